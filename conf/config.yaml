@@ -45,6 +45,7 @@ model:
   activation_penalty: 0.0  # times the mean square of the last layer's output
   temporal_penalty: 0.0    # times the mean square of its change from step to step
   weight_decay: 0.0        # each step multiplies the weights by 1 - lr x weight_decay
+  decay_biases: true       # false spares the biases, so the head's can keep the words' frequencies
   # Batches and loss
   batch_size: 20        # over all devices
   bptt: 35              # steps in a window

@@ -40,7 +40,7 @@ def check_head(device, fused, tokens, width, words, sampled=0, spread=0.5, toler
 
 
 def rule(optimizer, step=1):
-    return Rule(OPTIMIZERS.index(optimizer), 2.0, 0.1, 0.05, 0.9, 0.99, 1e-8, 1 - 0.9**step, 1 - 0.99**step, 0.25)
+    return Rule(OPTIMIZERS.index(optimizer), 2.0, 0.1, 0.9, 0.99, 1e-8, 1 - 0.9**step, 1 - 0.99**step, 0.25)
 
 
 def check_update(device, fused, optimizer, shapes, steps=3, sparse=False):
@@ -49,9 +49,9 @@ def check_update(device, fused, optimizer, shapes, steps=3, sparse=False):
     weights, averages = ([w.detach().float().to(device) for w in exact] for _ in range(2))
     expected_averages = [w.detach().clone() for w in exact]
     moments = [[torch.zeros_like(w) if optimizer == "adamw" else None for _ in range(2)] for w in weights]
-    stock = torch.optim.SGD(exact, 0.1, weight_decay=0.05)
-    if optimizer == "adamw":
-        stock = torch.optim.AdamW(exact, 0.1, (0.9, 0.99), weight_decay=0.05)
+    decays = [(0.05, 0.0, 0.2)[index % 3] for index in range(len(shapes))]
+    groups = [{"params": [weight], "weight_decay": decay} for weight, decay in zip(exact, decays, strict=True)]
+    stock = torch.optim.AdamW(groups, 0.1, (0.9, 0.99)) if optimizer == "adamw" else torch.optim.SGD(groups, 0.1)
     for step in range(1, steps + 1):
         gradients = [torch.randn(shape) * (1 if step % 2 else 1e-3) for shape in shapes]  # clipped, then not
         if sparse:
@@ -64,14 +64,15 @@ def check_update(device, fused, optimizer, shapes, steps=3, sparse=False):
         stock.step()
         for average, weight in zip(expected_averages, exact, strict=True):
             average.lerp_(weight.detach(), 0.25)
-        slots = [Slot(w, g.to(device), *m, a) for w, g, m, a in zip(weights, gradients, moments, averages, strict=True)]
+        parts = zip(weights, gradients, moments, averages, decays, strict=True)
+        slots = [Slot(w, g.to(device), *m, a, decay) for w, g, m, a, decay in parts]
         found = update(slots, rule(optimizer, step), fused)
         assert error([found, *weights, *averages], [norms, *exact, *expected_averages]) < 1e-5
 
 
 def check_refusal(device, fused):
     for bad in (math.nan, math.inf):
-        slots = [Slot(*torch.ones(5, 40, device=device)) for _ in range(2)]
+        slots = [Slot(*torch.ones(5, 40, device=device), weight_decay=0.05) for _ in range(2)]
         slots[1].gradient[7] = bad
         assert update(slots, rule("adamw"), fused).isfinite().tolist() == [True, False]
-        assert all((part == 1).all() for slot in slots for part in (slot.weight, *slot[2:]))
+        assert all((part == 1).all() for slot in slots for part in (slot.weight, *slot[2:5]))

@@ -50,7 +50,6 @@ def dynamic_losses(model: LanguageModel, segments: Iterable[Window], settings: D
             optimizer=OPTIMIZERS.index("adamw"),  # without momentum, it is RMSprop
             clip=math.inf,
             rate=settings.rate,
-            weight_decay=0.0,
             beta1=0.0,
             beta2=_BETA2,
             epsilon=settings.epsilon,

@@ -20,6 +20,7 @@ class Slot(NamedTuple):
     mean: Tensor | None = None
     variance: Tensor | None = None
     average: Tensor | None = None
+    weight_decay: float = 0.0
 
 
 class Rule(NamedTuple):
@@ -28,7 +29,6 @@ class Rule(NamedTuple):
     optimizer: int
     clip: float
     rate: float
-    weight_decay: float
     beta1: float
     beta2: float
     epsilon: float
@@ -52,7 +52,7 @@ def _update_kernel(slots: Sequence[Slot], rule: Rule) -> Tensor:
     for slot in slots:
         weight, gradient, index = slot.weight, slot.gradient, None
         for name, tensor in slot._asdict().items():
-            if tensor is not None:
+            if isinstance(tensor, Tensor):
                 check_tensor(name, tensor, weight.shape, torch.float32, device)
         if OPTIMIZERS[rule.optimizer] == "adamw" and (slot.mean is None or slot.variance is None):
             raise ValueError("AdamW needs a mean and a variance for every weight")
@@ -99,8 +99,8 @@ def _update_tensors(slots: Sequence[Slot], rule: Rule) -> Tensor:
     for slot, gradient in zip(slots, gradients, strict=True):
         if not total.is_cpu:
             gradient = torch.where(finite, gradient, 0.0)
-        if rule.weight_decay:
-            slot.weight.mul_(1 - rate * rule.weight_decay)
+        if slot.weight_decay:
+            slot.weight.mul_(1 - rate * slot.weight_decay)
         if slot.mean is None or slot.variance is None:
             slot.weight.addcmul_(gradient, rate * factor, value=-1)
         else:

@@ -32,6 +32,7 @@ class Recipe(Architecture, Dropout):
     lr: NonNegative
     clip: Positive | None
     weight_decay: NonNegative
+    decay_biases: bool = True
     beta1: Rate
     beta2: Rate
     schedule: Literal["constant", "step", "plateau", "linear", "cosine"]

@@ -31,7 +31,8 @@ class Optimizer(torch.optim.Optimizer):
             state["mean"], state["variance"] = (buffers.empty(weight.shape, weight).zero_() for _ in range(2))
         if self.averaging and "average" not in state:
             state["average"] = buffers.empty(weight.shape, weight).copy_(weight.detach())
-        return Slot(weight, weight.grad, **state)
+        decays = self.recipe.decay_biases or weight.dim() > 1
+        return Slot(weight, weight.grad, **state, weight_decay=self.recipe.weight_decay if decays else 0.0)
 
     def _average_share(self, count: int) -> float:
         if self.recipe.average == "triggered":
@@ -49,7 +50,6 @@ class Optimizer(torch.optim.Optimizer):
             optimizer=OPTIMIZERS.index(recipe.optimizer),
             clip=recipe.clip or math.inf,
             rate=group["lr"],
-            weight_decay=recipe.weight_decay,
             beta1=recipe.beta1,
             beta2=recipe.beta2,
             epsilon=1e-8,

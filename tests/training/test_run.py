@@ -16,6 +16,7 @@ from lm.errors import UserError
 from lm.ops import update
 from lm.training import first_use
 from lm.training.objective import initial_model
+from lm.training.optimizer import Optimizer
 from tests.support import (
     ROOT,
     TINY,
@@ -76,6 +77,16 @@ def test_the_small_recipe_and_its_logs_equal_a_plain_pytorch_loop(text, tmp_path
     assert [value for _, value in curve(run, "grad_norm/total")] == pytest.approx(norms, rel=1e-3)
     assert [value for _, value in curve(run, "grad_norm/clipped_fraction")] == [norm > 1 for norm in norms]
     assert results(run)["train_ppl"] == pytest.approx(math.exp(total[0] / total[1]), rel=1e-5)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("decay_biases", [True, False])
+def test_weight_decay_spares_the_biases_when_asked(decay_biases, fused):
+    matrix, bias = torch.ones(3, 1), torch.ones(3)
+    matrix.grad, bias.grad = torch.zeros(3, 1), torch.zeros(3)
+    settings = recipe("model.lr=0.5", "model.weight_decay=0.5", f"model.decay_biases={decay_biases}")
+    Optimizer([matrix, bias], settings, fused).step()
+    assert (matrix == 0.75).all() and (bias == (0.75 if decay_biases else 1)).all()
 
 
 def test_a_run_folder_has_all_its_parts(run):

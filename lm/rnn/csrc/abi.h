@@ -115,6 +115,7 @@ struct Parameter {
   float* mean;  // AdamW's moments
   float* variance;
   float* average;  // or null
+  double weight_decay;
 };
 
 // Clips by the global norm and updates. Changes nothing if that norm is not finite.
@@ -126,7 +127,6 @@ struct Update {
   float* partial_sums;     // CUDA only: [count, 256] workspace
   double clip;
   double rate;
-  double weight_decay;
   double beta1;
   double beta2;
   double epsilon;

@@ -9,10 +9,10 @@ struct UpdateRule {
   bool adamw;
   float clip_factor, shrink, rate, beta1, rest1, beta2, rest2, epsilon, root_correction2, share;
 
-  WORDLM_INLINE UpdateRule(const Update& u, double total_norm)
+  WORDLM_INLINE UpdateRule(const Update& u, const Parameter& p, double total_norm)
       : adamw(u.optimizer == kAdamw),
         clip_factor(float(total_norm > u.clip ? u.clip / total_norm : 1.0)),
-        shrink(float(1 - u.rate * u.weight_decay)),
+        shrink(float(1 - u.rate * p.weight_decay)),
         rate(float(adamw ? u.rate / u.correction1 : u.rate)),
         beta1(float(u.beta1)),
         rest1(float(1 - u.beta1)),

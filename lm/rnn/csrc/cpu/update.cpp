@@ -82,15 +82,15 @@ void update_all(const Worker& worker, const Update& update) {
   }
   if (!isfinite(float(total))) return;
 
-  const UpdateRule rule(update, sqrt(total));
   for (int64_t n = update.count - 1; n >= 0; --n) {  // the last gradients read are still in cache
     const Parameter& p = parameters[n];
+    const UpdateRule rule(update, p, sqrt(total));
     if (!p.index) {
       const Range run = worker.share(p.rows * p.width, 16);
       update_run(rule, p, run.begin, run.size(), p.gradient + run.begin);
       continue;
     }
-    const bool all_rows_move = rule.adamw || update.weight_decay != 0 || p.average;
+    const bool all_rows_move = rule.adamw || p.weight_decay != 0 || p.average;
     for (int64_t stripe = worker.id * kStripeRows; stripe < p.rows; stripe += worker.count * kStripeRows)
       for (int64_t row = stripe; row < least(stripe + kStripeRows, p.rows); ++row) {
         const int64_t place = places[n][row];

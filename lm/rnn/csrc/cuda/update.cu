@@ -41,8 +41,8 @@ __global__ void __launch_bounds__(kThreads, 2) apply(const __grid_constant__ Gro
   float squares = 0;
   for (int64_t n = 0; n < update.count; ++n) squares += update.norms[n] * update.norms[n];
   if (!isfinite(squares)) return;
-  const UpdateRule rule(update, sqrtf(squares));
   const Parameter& p = group.parameters[blockIdx.y];
+  const UpdateRule rule(update, p, sqrtf(squares));
   for (int64_t i = blockIdx.x * kThreads + threadIdx.x; i < p.rows * p.width; i += gridDim.x * kThreads)
     rule.apply(p, Scalar<float, float>(), i, p.gradient[i]);
 }
