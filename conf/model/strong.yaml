@@ -1,15 +1,17 @@
 # A much better model within an hour on two cores: quick, wider, longer and more regularised.
 defaults: [quick, _self_]
 name: strong
-hidden_size: 768
-embedding_size: 288
-dropout: 0.4
-locked_dropout: true
+hidden_size: 640
+embedding_size: 256
+dropout: 0.45
 word_dropout: 0.1
-weight_drop: 0.4
+weight_drop: 0.45
 activation_penalty: 1.0
 temporal_penalty: 1.0
-epochs: 24
+weight_decay: 0.1
+decay_biases: false
+epochs: 30
 sampled_words: 1500
 lr: 0.006
-weight_decay: 0.12
+beta1: 0.7
+beta2: 0.998

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from lm.data.batches import Window
 from lm.model import LanguageModel, State
+from lm.ops.penalties import mean_square, mean_square_change
 from lm.ops.sampling import Sampler
 from lm.training.config import Recipe
 
@@ -43,7 +44,7 @@ class Objective(nn.Module):
         objective = model.loss(features.head_input, window.targets, weight / (steps * batch), candidates)
         loss = objective.detach() / weight
         if recipe.activation_penalty:
-            objective = objective + weight * recipe.activation_penalty * features.dropped.float().square().mean()
-        if recipe.temporal_penalty and steps > 1:
-            objective = objective + weight * recipe.temporal_penalty * features.raw.float().diff(dim=0).square().mean()
+            objective = objective + weight * recipe.activation_penalty * mean_square(features.dropped.float())
+        if recipe.temporal_penalty:
+            objective = objective + weight * recipe.temporal_penalty * mean_square_change(features.raw.float())
         return objective, loss, [part.detach().float() for part in features.state]

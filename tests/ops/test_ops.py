@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lm.ops.head import cross_entropy, token_losses
 from lm.ops.linear import product
+from lm.ops.penalties import mean_square, mean_square_change
 from lm.ops.sampling import Sampler, inclusion_chances
 from tests import references
 
@@ -93,3 +94,17 @@ def test_update_matches_torch(fused, optimizer, sparse, threads):
 @pytest.mark.parametrize("fused", [True, False])
 def test_update_refuses_a_non_finite_gradient(fused):
     references.check_refusal(CPU, fused)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 35])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_penalties_match_autograd(steps, transposed):
+    torch.manual_seed(0)
+    x = torch.randn(5, steps, 301).transpose(0, 1) if transposed else torch.randn(steps, 5, 301)
+    x.requires_grad_()
+    change = x.diff(dim=0).square().mean() if steps > 1 else 0 * x.sum()
+    for penalty, expected in ((mean_square, x.square().mean()), (mean_square_change, change)):
+        with torch.autocast("cpu"):
+            found = penalty(x)
+        torch.testing.assert_close(found, expected)
+        torch.testing.assert_close(*(torch.autograd.grad(x.numel() * value, x) for value in (found, expected)))
