@@ -15,7 +15,7 @@ LAYOUT = {
         "Words per second": ["Multiline", ["throughput/words_per_sec"]],
         "GFLOP per second": ["Multiline", ["throughput/gflops"]],
     },
-    "Gradients": {"Norm by layer": ["Multiline", [r"grad_norm/(embedding|rnn_\d+|projection|head)"]]},
+    "Gradients": {"Norm by layer": ["Multiline", [r"grad_norm/(embedding|rnn_\d+|projection|shortcut|head)"]]},
 }
 
 

@@ -26,6 +26,7 @@ model:
   num_layers: 2
   tied: false           # the head uses the embedding's matrix
   projection: false     # a linear map to the embedding's width; without it, tying narrows the last layer
+  shortcut: false       # adds a linear map of the present word's embedding to the head's input
   bidirectional: false  # always: a language model must not see its targets
   recurrent_bias: true  # false holds bias_hh at zero
   # First weights

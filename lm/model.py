@@ -31,6 +31,7 @@ class Architecture:
     num_layers: Count
     tied: bool = False
     projection: bool = False
+    shortcut: bool = False
     zoneout_h: Share = 0.0
     zoneout_c: Share = 0.0
 
@@ -51,7 +52,8 @@ class Architecture:
         hidden, last, inner = self.hidden_size, self.last_width, self.num_layers - 1
         first_layers = hidden * (self.input_width + (2 * inner - 1) * hidden) if inner else 0
         last_layer = last * ((hidden if inner else self.input_width) + last)
-        return GATES[self.cell] * (first_layers + last_layer) + self.projection * hidden * self.head_width
+        into_head = (self.projection * hidden + self.shortcut * self.input_width) * self.head_width
+        return GATES[self.cell] * (first_layers + last_layer) + into_head
 
     def weights(self, vocab_size: int) -> int:
         return self.body_weights() + vocab_size * (self.input_width + (0 if self.tied else self.head_width))
@@ -133,7 +135,9 @@ class LanguageModel(nn.Module):
         else:
             self.rnn = layers(a.input_width, a.hidden_size, a.num_layers - 1, **options)
             self.last_rnn = layers(a.hidden_size, a.last_width, **options)
-        self.projection = Matrix(_uniform(a.head_width, a.hidden_size, a.hidden_size**-0.5)) if a.projection else None
+        bound = a.hidden_size**-0.5
+        self.projection = Matrix(_uniform(a.head_width, a.hidden_size, bound)) if a.projection else None
+        self.shortcut = Matrix(_uniform(a.head_width, a.input_width, bound)) if a.shortcut else None
         self.head = Matrix(self.embedding.weight if a.tied else _uniform(vocab_size, a.head_width, 0.1), bias=True)
 
     @property
@@ -155,7 +159,7 @@ class LanguageModel(nn.Module):
         return [zeros(s.num_layers, batch, s.hidden_size) for s in self.stacks for _ in range(parts)]
 
     def layer_of(self, parameter: str) -> str:
-        """The layer that a parameter's name belongs to: embedding, rnn_0, ..., projection or head."""
+        """The layer that a parameter's name belongs to: embedding, rnn_0, ..., projection, shortcut or head."""
         owner, _, name = parameter.partition(".")
         if owner == "rnn":
             return f"rnn_{name.rpartition('_l')[2]}"
@@ -171,9 +175,10 @@ class LanguageModel(nn.Module):
         x = embed(ids, self.embedding.weight, self.sparse_gradients)
         if self.training and self.dropout.word_dropout:
             x = x * drop_weights(x.new_ones(self.vocab_size, 1), self.dropout.word_dropout, self.fused)[ids]
+        x = embedded = self._drop(x, "input")
         final: State = []
         for index, stack in enumerate(self.stacks):
-            x = self._drop(x, "hidden" if index else "input")
+            x = self._drop(x, "hidden") if index else x
             if self.architecture.cell == "lstm":
                 x, pair = stack(x, state[2 * index : 2 * index + 2], lengths)
                 final += pair
@@ -182,6 +187,8 @@ class LanguageModel(nn.Module):
                 final.append(h)
         dropped = self._drop(x, "output")
         head_input = dropped if self.projection is None else linear(dropped, self.projection.weight, self.fused)
+        if self.shortcut is not None:
+            head_input = head_input + linear(embedded, self.shortcut.weight, self.fused)
         return Features(head_input, x, dropped, final)
 
     def loss(self, head_input: Tensor, targets: Tensor, scale: float, candidates: Candidates | None = None) -> Tensor:

@@ -12,12 +12,12 @@ from lm.perplexity import perplexity, total_loss
 
 
 @pytest.mark.parametrize(
-    ("cell", "layers", "tied", "projection"),
-    list(itertools.product(["lstm", "gru"], [1, 3], [False, True], [False, True])),
+    ("cell", "layers", "tied", "projection", "shortcut"),
+    list(itertools.product(["lstm", "gru"], [1, 3], [False, True], [False, True], [False, True])),
 )
-def test_every_shape_runs_and_counts_its_weights(cell, layers, tied, projection):
+def test_every_shape_runs_and_counts_its_weights(cell, layers, tied, projection, shortcut):
     shape = Architecture(
-        cell=cell, hidden_size=7, embedding_size=5, num_layers=layers, tied=tied, projection=projection
+        cell=cell, hidden_size=7, embedding_size=5, num_layers=layers, tied=tied, projection=projection, shortcut=shortcut
     )
     model = LanguageModel(shape, 11)
     assert shape.weights(11) == sum(p.numel() for p in model.parameters() if p.dim() == 2)
@@ -43,6 +43,14 @@ def test_every_token_is_scored_whatever_the_batch(batch):
     ids = np.random.default_rng(0).integers(11, size=4636)
     expected = -model.head.bias.log_softmax(0)[ids].sum().item()
     assert total_loss(model, Streams(ids, batch, every_token=True).windows(35)) == (pytest.approx(expected), 4636)
+
+
+def test_the_shortcut_adds_a_map_of_the_present_word_alone():
+    model = LanguageModel(Architecture(hidden_size=7, embedding_size=5, num_layers=2, shortcut=True), 11)
+    ids = torch.randint(11, (6, 2))
+    features = model(ids)
+    expected = features.raw + model.embedding.weight[ids] @ model.shortcut.weight.T
+    torch.testing.assert_close(features.head_input, expected)
 
 
 def test_a_hopeless_model_has_infinite_perplexity():

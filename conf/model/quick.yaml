@@ -5,6 +5,7 @@ embedding_size: 192
 num_layers: 1
 tied: true
 projection: true
+shortcut: true
 embedding_std: 0.05
 unigram_bias: true
 dropout: 0.1
@@ -12,11 +13,14 @@ word_dropout: 0.02
 weight_drop: 0.1
 batch_size: 32
 bptt: 32
-epochs: 5
+epochs: 4
 sampled_words: 1000
 optimizer: adamw
 lr: 0.01
 clip: 1.0
+beta1: 0.7
+beta2: 0.998
 weight_decay: 0.15
+decay_biases: false
 schedule: linear
 warmup_steps: 30

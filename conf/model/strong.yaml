@@ -3,15 +3,13 @@ defaults: [quick, _self_]
 name: strong
 hidden_size: 640
 embedding_size: 256
+shortcut: false
 dropout: 0.45
 word_dropout: 0.1
 weight_drop: 0.45
 activation_penalty: 1.0
 temporal_penalty: 1.0
 weight_decay: 0.1
-decay_biases: false
 epochs: 30
 sampled_words: 1500
 lr: 0.006
-beta1: 0.7
-beta2: 0.998

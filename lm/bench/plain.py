@@ -24,6 +24,7 @@ class PlainModel(nn.Module):
         )
         narrows = recipe.projection or recipe.head_width != recipe.hidden_size
         self.projection = nn.Linear(recipe.hidden_size, recipe.head_width, bias=False) if narrows else nn.Identity()
+        self.shortcut = nn.Linear(recipe.input_width, recipe.head_width, bias=False) if recipe.shortcut else None
         self.head = nn.Linear(recipe.head_width, vocab_size)
         if recipe.tied:
             self.head.weight = self.embedding.weight
@@ -32,8 +33,10 @@ class PlainModel(nn.Module):
 
     def forward(self, ids: Tensor, targets: Tensor, state: Any = None) -> tuple[Tensor, Any]:
         """The summed loss and the next state."""
-        x, state = self.rnn(self.dropout(self.embedding(ids)), state)
-        logits = self.head(self.projection(self.dropout(x)))
+        embedded = self.dropout(self.embedding(ids))
+        x, state = self.rnn(embedded, state)
+        x = self.projection(self.dropout(x))
+        logits = self.head(x if self.shortcut is None else x + self.shortcut(embedded))
         return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum"), state
 
 

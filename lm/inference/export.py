@@ -82,7 +82,7 @@ def export_onnx(model: LanguageModel, vocabulary: Vocabulary, data: DataConfig, 
             "the model is over the 2 GiB that one ONNX file can hold; train one with a lower data.max_vocab"
         )
     g = _Graph()
-    x = g("Gather", model.embedding.weight, "token")
+    x = embedded = g("Gather", model.embedding.weight, "token")
     states: dict[str, int] = {}
     for index, weights in enumerate(weights for stack in model.stacks for weights in stack.all_weights):
         x = _layer(g, model, x, weights, index)
@@ -91,6 +91,8 @@ def export_onnx(model: LanguageModel, vocabulary: Vocabulary, data: DataConfig, 
         }
     if model.projection is not None:
         x = g.linear(x, model.projection.weight)
+    if model.shortcut is not None:
+        x = g("Add", x, g.linear(embedded, model.shortcut.weight))
     g("LogSoftmax", g.linear(x, model.head.weight, model.head.bias), name="log_probs", axis=1)
 
     def matrices(widths: dict[str, int]) -> list[Any]:

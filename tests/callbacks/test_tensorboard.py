@@ -14,7 +14,7 @@ TAGS = [
     *("loss/train", "lr", "throughput/words_per_sec", "throughput/gflops", "memory/peak_mib"),
     *(
         f"grad_norm/{name}"
-        for name in ("total", "clipped_fraction", "embedding", "rnn_0", "rnn_1", "projection", "head")
+        for name in ("total", "clipped_fraction", "embedding", "rnn_0", "rnn_1", "projection", "shortcut", "head")
     ),
 ]
 
@@ -24,7 +24,7 @@ def test_the_tags_are_all_there_and_layers_add_up(run):
     assert sorted(logged.Tags()["scalars"]) == sorted(TAGS)
     assert len(logged.Tensors("sample/text_summary")) == results(run)["epochs"]
     assert b"hidden_size: 16" in logged.Tensors("config/text_summary")[0].tensor_proto.string_val[0]
-    layers = sum(logged.Scalars(tag)[0].value ** 2 for tag in TAGS[-5:])
+    layers = sum(logged.Scalars(tag)[0].value ** 2 for tag in TAGS[-6:])
     assert layers**0.5 == pytest.approx(logged.Scalars("grad_norm/total")[0].value)
 
 
