@@ -16,7 +16,7 @@ from torch import Tensor
 from lm import atomic, memory, schema
 from lm.data.config import DataConfig
 from lm.data.vocabulary import Vocabulary
-from lm.errors import UserError
+from lm.errors import UserError, newer_format
 from lm.model import Architecture, LanguageModel
 
 FORMAT_VERSION = 1
@@ -94,7 +94,7 @@ def describe(folder: Path) -> Description:
             return schema.parse(Description, values)
     except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError, UserError) as error:
         raise _damaged(path, "missing" if isinstance(error, FileNotFoundError) else error) from error
-    raise UserError(f"{path} has format version {version}, newer than this wordlm's {FORMAT_VERSION}; upgrade wordlm")
+    raise newer_format(path, version, FORMAT_VERSION)
 
 
 def load_vocabulary(folder: Path, description: Description) -> Vocabulary:

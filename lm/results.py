@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from lm.errors import UserError
+from lm.errors import UserError, newer_format
 
 FORMAT_VERSION = 1  # of the run folder as a whole
 LOCK = ".lock"
@@ -18,7 +18,5 @@ def read_results(run: Path) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged; delete it, and resuming the run will write it again") from error
     if version > FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format version {version}, newer than this wordlm's {FORMAT_VERSION}; upgrade wordlm"
-        )
+        raise newer_format(path, version, FORMAT_VERSION)
     return results

@@ -17,7 +17,13 @@ from lm.perplexity import perplexity, total_loss
 )
 def test_every_shape_runs_and_counts_its_weights(cell, layers, tied, projection, shortcut):
     shape = Architecture(
-        cell=cell, hidden_size=7, embedding_size=5, num_layers=layers, tied=tied, projection=projection, shortcut=shortcut
+        cell=cell,
+        hidden_size=7,
+        embedding_size=5,
+        num_layers=layers,
+        tied=tied,
+        projection=projection,
+        shortcut=shortcut,
     )
     model = LanguageModel(shape, 11)
     assert shape.weights(11) == sum(p.numel() for p in model.parameters() if p.dim() == 2)

@@ -10,7 +10,7 @@ from torch import Tensor
 from lm.data.vocabulary import EOS_ID
 
 PADDING = -1  # the target where a stream has already ended
-_EVALUATION_TOKENS = 2048
+EVALUATION_TOKENS = 2048
 _BLOCK_STEPS = 2048
 
 
@@ -61,12 +61,12 @@ class Streams:
 
     def windows(self, steps: int | None = None) -> Iterator[Window]:
         """All of them in order, by default of a length that suits evaluation."""
-        steps = steps or max(1, _EVALUATION_TOKENS // max(self.width, 1))
+        steps = steps or max(1, EVALUATION_TOKENS // max(self.width, 1))
         for first in range(0, self.steps, steps):
             yield self.window(first, min(first + steps, self.steps))
 
 
-def unbroken_windows(blocks: Iterable[np.ndarray], steps: int = _EVALUATION_TOKENS) -> Iterator[Window]:
+def unbroken_windows(blocks: Iterable[np.ndarray], steps: int = EVALUATION_TOKENS) -> Iterator[Window]:
     """One stream over ids that arrive in blocks. The windows do not depend on where blocks end."""
     pending = np.array([EOS_ID], np.int64)
     for block in blocks:

@@ -11,7 +11,7 @@ import torch
 from pytorch_lightning.plugins import TorchCheckpointIO
 
 from lm import atomic
-from lm.errors import UserError
+from lm.errors import UserError, newer_format
 
 FORMAT_VERSION = 1
 
@@ -36,9 +36,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
             f"{path} is damaged or is not a wordlm checkpoint; restore it, or start anew with init_from="
         ) from error
     if version > FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format version {version}, newer than this wordlm's {FORMAT_VERSION}; upgrade wordlm"
-        )
+        raise newer_format(path, version, FORMAT_VERSION)
     return checkpoint
 
 

@@ -12,7 +12,7 @@ import torch
 from pytorch_lightning import Callback, LightningModule
 from torch import Tensor
 
-from lm.data.batches import Streams, Window, window_edges
+from lm.data.batches import EVALUATION_TOKENS, Streams, Window, window_edges
 from lm.data.corpus import Corpus
 from lm.model import LanguageModel, State
 from lm.perplexity import perplexity, read_window
@@ -204,7 +204,7 @@ class Training(LightningModule):
         self.optimizer.swap_average()
 
     def validation_step(self, batch: int, batch_idx: int) -> None:
-        steps = max(1, 2048 // VALIDATION_STREAMS)
+        steps = max(1, EVALUATION_TOKENS // VALIDATION_STREAMS)
         count = portion(self.options.limit_val_batches, math.ceil(self._valid.steps / steps))
         sums, state = torch.zeros(2, dtype=torch.float64, device=self.device), None
         for window in itertools.islice(self._valid.windows(steps), count):

@@ -21,7 +21,7 @@ from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from lm import hardware, model_folder, schema
-from lm.data.batches import unbroken_windows
+from lm.data.batches import EVALUATION_TOKENS, unbroken_windows
 from lm.errors import UserError, explain
 from lm.perplexity import perplexity, total_loss
 from lm.rnn.native import buffers, library
@@ -226,7 +226,7 @@ def _finish(folder: RunFolder, module: Training, trainer: Trainer) -> None:
     results: dict[str, Any] = {"valid_ppl": valid_ppl}
     if options.limit_test_batches != 0:
         hardware.set_tf32(False)  # as `evaluate` has it
-        ids, steps = module.corpus.ids["test"], 2048
+        ids, steps = module.corpus.ids["test"], EVALUATION_TOKENS
         count = portion(options.limit_test_batches, math.ceil(len(ids) / steps))
         windows = itertools.islice(unbroken_windows([ids], steps), count)
         loss, tokens = total_loss(model.to(trainer.strategy.root_device).eval(), windows)
