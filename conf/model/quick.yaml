@@ -1,6 +1,6 @@
 # A good model in a few minutes on two cores.
 name: quick
-hidden_size: 384
+hidden_size: 352
 embedding_size: 192
 num_layers: 1
 tied: true
