@@ -13,7 +13,7 @@ word_dropout: 0.02
 weight_drop: 0.1
 batch_size: 32
 bptt: 32
-epochs: 4
+epochs: 3
 sampled_words: 1000
 optimizer: adamw
 lr: 0.01
