@@ -1,4 +1,4 @@
-# A much better model within an hour on two cores: quick, wider, longer and more regularised.
+# A much better model within an hour on two cores: wider, longer and more regularised than quick.
 defaults: [quick, _self_]
 name: strong
 hidden_size: 640
