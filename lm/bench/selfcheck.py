@@ -97,7 +97,7 @@ def head_results(backend: str, dtype: torch.dtype, device: torch.device) -> list
     else:
         loss = cross_entropy(x, weight, bias, targets, scale=1.0, fused=backend == "fused")
     gradients = torch.autograd.grad(loss, [x, weight, bias])
-    slots = [Slot(weight, gradients[1], weight_decay=0.01), Slot(bias, gradients[2])]
+    slots = [Slot(weight, gradients[1], weight_decay=0.01), Slot(bias, gradients[2], weight_decay=0.01)]
     norms = update(slots, Rule(0, 5.0, 1.0, 0.9, 0.99, 1e-8, 1.0, 1.0, 0.0), backend == "fused")
     return [loss, *gradients, norms, weight, bias]
 

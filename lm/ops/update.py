@@ -52,7 +52,7 @@ def _update_kernel(slots: Sequence[Slot], rule: Rule) -> Tensor:
     for slot in slots:
         weight, gradient, index = slot.weight, slot.gradient, None
         for name, tensor in slot._asdict().items():
-            if isinstance(tensor, Tensor):
+            if name != "weight_decay" and tensor is not None:
                 check_tensor(name, tensor, weight.shape, torch.float32, device)
         if OPTIMIZERS[rule.optimizer] == "adamw" and (slot.mean is None or slot.variance is None):
             raise ValueError("AdamW needs a mean and a variance for every weight")
