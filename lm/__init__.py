@@ -6,6 +6,8 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lm.compat import hook
+
 if TYPE_CHECKING:
     from lm.inference.trained import TrainedModel
 
@@ -15,6 +17,8 @@ __version__ = "0.1.0"
 _package = Path(__file__).resolve().parent
 if not (_package / "conf").is_dir():
     __path__.append(str(_package.parent))
+
+hook.install()
 
 
 def load(run: str | os.PathLike[str], backend: str | None = None, device: str = "cpu") -> TrainedModel:

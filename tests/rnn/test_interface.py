@@ -1,5 +1,7 @@
 """The layers and the cell as drop-in replacements, and what they refuse."""
 
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -128,6 +130,5 @@ def test_mask_elements_are_uncorrelated():
 def test_the_package_imports_only_torch():
     code = "import sys, torch; old = set(sys.modules); import lm.rnn; print(*set(sys.modules) - old)"
     modules = finish(start("-c", code))[0].split()
-    assert not [
-        m for m in modules if m.startswith(("lm.", "hydra", "pytorch_lightning")) and not m.startswith("lm.rnn")
-    ]
+    packages = {module.split(".")[0] for module in modules} - sys.stdlib_module_names
+    assert packages <= {"lm", "filelock", "torch"}

@@ -1,0 +1,4 @@
+"""Keeps every released name working, with a `DeprecationWarning` that says where it is now.
+
+`moved` is the table, and `hook` applies it as modules are imported. Nothing else in wordlm uses an old name.
+"""

@@ -1,0 +1,73 @@
+"""The import hook that serves the table in `lm.compat.moved`."""
+
+import importlib
+import pkgutil
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+from typing import Any
+
+from lm.compat import moved
+
+
+def install() -> None:
+    sys.meta_path.insert(0, _Finder())
+    _serve_lost_names(sys.modules["lm"])
+
+
+def warn(old: str, new: str) -> None:
+    """Blames the caller of the function that calls this."""
+    warnings.warn(f"{old} is deprecated; use {new}", DeprecationWarning, stacklevel=3)
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name in moved.MODULES:
+            return ModuleSpec(name, _AliasLoader())  # type: ignore[arg-type]
+        if not _has_lost_names(name):
+            return None
+        spec = PathFinder.find_spec(name, path)
+        if spec is not None and spec.origin is not None:
+            spec.loader = _LoaderWithLostNames(name, spec.origin)
+        return spec
+
+
+class _AliasLoader:
+    """Gives the old path the new module itself, so that patching one patches both."""
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, placeholder: ModuleType) -> None:
+        old = placeholder.__name__
+        new = moved.MODULES[old]
+        warn(old, new)
+        sys.modules[old] = importlib.import_module(new)
+
+
+class _LoaderWithLostNames(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        _serve_lost_names(module)
+
+
+def _has_lost_names(module: str) -> bool:
+    lost_a_submodule = any(old.rpartition(".")[0] == module for old in moved.MODULES)
+    return module in moved.NAMES or lost_a_submodule
+
+
+def _serve_lost_names(module: ModuleType) -> None:
+    def find(name: str) -> Any:
+        old = f"{module.__name__}.{name}"
+        if old in moved.MODULES:
+            warn(old, moved.MODULES[old])
+            return importlib.import_module(moved.MODULES[old])
+        place = moved.NAMES.get(module.__name__, {}).get(name)
+        if place is None:
+            raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+        warn(old, place.replace(":", "."))
+        return pkgutil.resolve_name(place)
+
+    vars(module)["__getattr__"] = find
