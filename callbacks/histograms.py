@@ -5,7 +5,7 @@ from typing import Any
 from pytorch_lightning import Callback, Trainer
 
 from lm.callbacks.board import writer_of
-from lm.schema import Count, convert
+from lm.system.schema import Count, convert
 
 
 class Histograms(Callback):

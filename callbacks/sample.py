@@ -6,7 +6,7 @@ from pytorch_lightning import Callback, Trainer
 
 from lm.callbacks.board import fenced, writer_of
 from lm.inference.generate import Sampling, as_text, generate
-from lm.schema import Count, convert
+from lm.system.schema import Count, convert
 
 
 class Sample(Callback):

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from pytorch_lightning import Callback, Trainer
 
-from lm import hardware, memory
-from lm.schema import Natural, convert
+from lm.system import hardware, memory
+from lm.system.schema import Natural, convert
 
 
 class Throughput(Callback):

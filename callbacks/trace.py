@@ -7,7 +7,7 @@ import torch
 from pytorch_lightning import Callback, Trainer
 
 from lm.callbacks.board import fenced, writer_of
-from lm.schema import Count, Natural, convert
+from lm.system.schema import Count, Natural, convert
 
 
 class Trace(Callback):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from lm import __version__
-from lm.errors import one_line_errors
+from lm.system.errors import one_line_errors
 
 BACKENDS = ("fused", "cudnn", "unrolled")
 

@@ -15,8 +15,8 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from lm.errors import UserError
 from lm.results import LOCK, read_results
+from lm.system.errors import UserError
 from lm.tables import format_table, plotting
 
 _FIGURES = ("valid_ppl", "test_ppl", "words_per_sec", "seconds", "steps")

@@ -6,7 +6,6 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lm.errors import UserError
 from lm.ops.head import cross_entropy, token_losses
 from lm.ops.linear import linear
 from lm.ops.rows import embed
@@ -15,7 +14,8 @@ from lm.rnn import GRU, LSTM
 from lm.rnn.layers import Layers
 from lm.rnn.masks import Masks, drop_weights
 from lm.rnn.spec import GATES
-from lm.schema import Count, Rate, Share
+from lm.system.errors import UserError
+from lm.system.schema import Count, Rate, Share
 
 # h, and c for an LSTM, of each stack of layers: [layers, batch, width] each.
 State = list[Tensor]

@@ -13,11 +13,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from lm import atomic, memory, schema
 from lm.data.config import DataConfig
 from lm.data.vocabulary import Vocabulary
-from lm.errors import UserError, newer_format
 from lm.model import Architecture, LanguageModel
+from lm.system import atomic, memory, schema
+from lm.system.errors import UserError, newer_format
 
 FORMAT_VERSION = 1
 BackendName = Literal["fused", "cudnn", "unrolled"]

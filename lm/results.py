@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from lm.errors import UserError, newer_format
+from lm.system.errors import UserError, newer_format
 
 FORMAT_VERSION = 1  # of the run folder as a whole
 LOCK = ".lock"

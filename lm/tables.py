@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lm import atomic
+from lm.system import atomic
 
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from lm import cli, schema
+from lm import cli
+from lm.system import schema
 
 ROOT = Path(__file__).parents[1]
 TINY = [

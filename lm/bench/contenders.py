@@ -23,12 +23,12 @@ from omegaconf import OmegaConf
 from pytorch_lightning import Callback
 from tqdm import tqdm
 
-from lm import hardware, memory, schema
 from lm.bench import timing
 from lm.bench.plain import PlainTrainer
 from lm.data.batches import Streams, Window
 from lm.data.corpus import load_corpus
-from lm.errors import explain
+from lm.system import hardware, memory, schema
+from lm.system.errors import explain
 from lm.training import arguments
 from lm.training.config import Config
 from lm.training.objective import Objective, initial_model

@@ -12,10 +12,11 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from tqdm import tqdm
 
-from lm import hardware, memory, rnn
+from lm import rnn
 from lm.bench import timing
-from lm.errors import UserError
 from lm.rnn.native import buffers
+from lm.system import hardware, memory
+from lm.system.errors import UserError
 from lm.tables import format_table, plotting
 
 

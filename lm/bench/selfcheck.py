@@ -17,9 +17,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from lm import hardware, rnn
+from lm import rnn
 from lm.ops.head import cross_entropy
 from lm.ops.update import Rule, Slot, update
+from lm.system import hardware
 from lm.tables import format_table
 
 MULTIPLE = 8  # of the yardstick's error

@@ -13,13 +13,14 @@ from typing import Any
 
 import torch
 
-from lm import memory, model_folder, schema
+from lm import model_folder
 from lm.bench import synthetic, timing
 from lm.data import published
 from lm.data.config import DataConfig
 from lm.data.corpus import load_corpus
 from lm.data.vocabulary import EOS_ID
 from lm.inference.trained import TrainedModel
+from lm.system import memory, schema
 from lm.tables import format_table
 
 _WORDS = 500_000

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lm import atomic, hardware
+from lm.system import atomic, hardware
 
 FEWEST_ROUNDS = 3
 

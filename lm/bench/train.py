@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from lm import hardware, schema
 from lm.bench import contenders, synthetic, timing
-from lm.errors import UserError
 from lm.ops.linear import product
 from lm.rnn import BACKENDS
 from lm.rnn.native import buffers
+from lm.system import hardware, schema
+from lm.system.errors import UserError
 from lm.tables import format_table, plotting
 from lm.training.config import Config
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from lm.schema import Count, Limit
+from lm.system.schema import Count, Limit
 
 SPLITS = ("train", "valid", "test")
 

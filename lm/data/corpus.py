@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from lm import atomic
 from lm.data.config import SPLITS, DataConfig
 from lm.data.encoding import ID, encode_corpus
 from lm.data.published import digest
 from lm.data.sources import find_sources
 from lm.data.vocabulary import Vocabulary
-from lm.errors import UserError
-from lm.rnn.native.build import cache_folder
+from lm.system import atomic
+from lm.system.cache import cache_folder
+from lm.system.errors import UserError
 
 _CACHE_VERSION = 1
 _FILES = ("vocab.txt", "counts.ids", "splits.json", *(f"{split}.ids" for split in SPLITS))

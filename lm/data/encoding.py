@@ -15,13 +15,13 @@ from typing import IO, Any
 import numpy as np
 from tqdm import tqdm
 
-from lm import memory
 from lm.data.config import SPLITS, DataConfig
 from lm.data.reading import read_text
 from lm.data.sources import WHOLE
 from lm.data.tokenizer import Tokenizer
 from lm.data.vocabulary import EOS, EOS_ID, UNK, UNK_ID, Vocabulary
-from lm.errors import UserError
+from lm.system import memory
+from lm.system.errors import UserError
 
 ID = np.dtype("<i4")
 _BLOCK = 1 << 22

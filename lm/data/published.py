@@ -9,9 +9,9 @@ import urllib.request
 import warnings
 from pathlib import Path
 
-from lm import atomic
-from lm.errors import UserError
-from lm.rnn.native.build import cache_folder
+from lm.system import atomic
+from lm.system.cache import cache_folder
+from lm.system.errors import UserError
 
 HASHES = {
     "ptb": {

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from lm.errors import UserError
+from lm.system.errors import UserError
 
 _BLOCK_BYTES = 1 << 20
 _LONGEST_WORD = 1 << 26

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lm.data import published
 from lm.data.config import DataConfig
-from lm.errors import UserError
+from lm.system.errors import UserError
 
 WHOLE = "all"  # the key of a single file, which is split after it is read
 

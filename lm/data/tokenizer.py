@@ -6,7 +6,7 @@ from io import StringIO
 
 from lm.data.config import DataConfig
 from lm.data.vocabulary import EOS
-from lm.errors import UserError
+from lm.system.errors import UserError
 
 _NEEDS = {"moses": "sacremoses", "toktok": "nltk", "spacy": "spacy", "revtok": "revtok", "subword": "revtok"}
 

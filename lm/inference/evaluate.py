@@ -11,11 +11,11 @@ from tqdm import tqdm
 
 from lm.data.batches import Window, unbroken_windows
 from lm.data.vocabulary import UNK_ID
-from lm.errors import UserError
 from lm.inference.cache import cached_losses, tune_cache
 from lm.inference.dynamic import SEGMENT, dynamic_losses, tune_dynamic
 from lm.model import LanguageModel
 from lm.perplexity import perplexity, read_windows
+from lm.system.errors import UserError
 
 _CACHE_TUNING_TOKENS = 100_000
 

@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from lm import __version__, atomic
+from lm import __version__
 from lm.data.config import DataConfig
 from lm.data.vocabulary import Vocabulary
-from lm.errors import UserError
 from lm.model import LanguageModel
+from lm.system import atomic
+from lm.system.errors import UserError
 
 try:
     from onnx import TensorProto, checker, helper, numpy_helper

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lm.data.vocabulary import EOS, EOS_ID
-from lm.errors import UserError
 from lm.model import LanguageModel, State
+from lm.system.errors import UserError
 
 
 @dataclass(frozen=True)

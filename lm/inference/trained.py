@@ -10,17 +10,18 @@ from typing import overload
 
 import numpy as np
 
-from lm import hardware, model_folder, schema
+from lm import model_folder
 from lm.data.config import SPLITS
 from lm.data.corpus import Corpus, load_corpus
 from lm.data.reading import clean, read_text
 from lm.data.tokenizer import Tokenizer
 from lm.data.vocabulary import EOS_ID, UNK_ID, Vocabulary
-from lm.errors import UserError
 from lm.inference.evaluate import Evaluation, evaluate
 from lm.inference.generate import Sampling, as_text, generate, next_word
 from lm.inference.score import LineScore, score_ids
 from lm.model import LanguageModel
+from lm.system import hardware, schema
+from lm.system.errors import UserError
 
 Text = str | Iterable[str] | os.PathLike[str]  # the text itself, its lines, or a file
 

@@ -12,8 +12,8 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString, Valu
 from hydra.errors import HydraException
 
 import lm
-from lm import schema
-from lm.errors import UserError
+from lm.system import schema
+from lm.system.errors import UserError
 
 PATH_KEYS = ("data.path", "resume", "init_from", "hydra.run.dir", "hydra.sweep.dir")
 _FLAGS_WITH_VALUES = (

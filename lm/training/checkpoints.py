@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from pytorch_lightning.plugins import TorchCheckpointIO
 
-from lm import atomic
-from lm.errors import UserError, newer_format
+from lm.system import atomic
+from lm.system.errors import UserError, newer_format
 
 FORMAT_VERSION = 1
 

@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from lm.errors import explain
+from lm.system.errors import explain
 from lm.training.pacing import Interrupted
 from lm.training.run import train
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from lm.data.config import DataConfig
-from lm.errors import UserError
 from lm.model import Architecture, Dropout
 from lm.model_folder import BackendName
-from lm.schema import Count, Natural, NonNegative, Positive, Rate, Share
+from lm.system.errors import UserError
+from lm.system.schema import Count, Natural, NonNegative, Positive, Rate, Share
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,8 +7,8 @@ from typing import Any
 import yaml
 
 from lm import model_folder
-from lm.errors import UserError
 from lm.model import Architecture
+from lm.system.errors import UserError
 from lm.training.arguments import conf_folder
 
 Settings = dict[str, Any]

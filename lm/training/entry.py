@@ -24,7 +24,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from lm.errors import UserError, explain, one_line_errors
+from lm.system.errors import UserError, explain, one_line_errors
 from lm.training import arguments
 
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lm import hardware
 from lm.data.batches import Window
-from lm.errors import UserError
+from lm.system import hardware
+from lm.system.errors import UserError
 from lm.training.config import Recipe
 from lm.training.graph import GraphedPasses
 from lm.training.objective import Objective, initial_model

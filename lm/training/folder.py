@@ -15,9 +15,9 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 import lm
-from lm import atomic
-from lm.errors import UserError
 from lm.results import FORMAT_VERSION, LOCK, read_results
+from lm.system import atomic
+from lm.system.errors import UserError
 
 log = logging.getLogger("wordlm")
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lm.errors import UserError
+from lm.system.errors import UserError
 
 _LARGEST_NORM = torch.finfo(torch.float32).max ** 0.5  # the update needs its square
 

@@ -8,13 +8,14 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from pytorch_lightning import Callback
 
-from lm import hardware, memory, model_folder
+from lm import model_folder
 from lm.data.corpus import Corpus, load_corpus
 from lm.data.vocabulary import Vocabulary
-from lm.errors import UserError
 from lm.model import LanguageModel
 from lm.rnn.native import library
 from lm.rnn.spec import GATES
+from lm.system import hardware, memory
+from lm.system.errors import UserError
 from lm.training.checkpoints import read_checkpoint
 from lm.training.config import Config
 from lm.training.first_use import check_backend

@@ -18,7 +18,7 @@ from unittest import mock
 import torch
 
 import lm
-from lm.errors import UserError
+from lm.system.errors import UserError
 from lm.training.trainer_options import TrainerOptions
 
 

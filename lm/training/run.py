@@ -20,11 +20,12 @@ from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
-from lm import hardware, model_folder, schema
+from lm import model_folder
 from lm.data.batches import EVALUATION_TOKENS, unbroken_windows
-from lm.errors import UserError, explain
 from lm.perplexity import perplexity, total_loss
 from lm.rnn.native import buffers, library
+from lm.system import hardware, schema
+from lm.system.errors import UserError, explain
 from lm.training import processes
 from lm.training.checkpoints import AtomicCheckpointIO, read_checkpoint
 from lm.training.config import Config

@@ -13,9 +13,9 @@ from typing import Annotated, Any, Literal
 import torch
 from pytorch_lightning import Trainer
 
-from lm import schema
-from lm.errors import UserError
-from lm.schema import Count, Limit, Natural, Positive
+from lm.system import schema
+from lm.system.errors import UserError
+from lm.system.schema import Count, Limit, Natural, Positive
 
 Portion = Count | Annotated[float, Limit("a fraction above 0 and up to 1.0", lambda x: 0 < x <= 1)]
 

@@ -11,7 +11,8 @@ import pytest
 from lm.rnn import BackendError
 from lm.rnn.native import cxx, nvcc
 from lm.rnn.native.abi import SOURCES
-from lm.rnn.native.build import Recipe, build, cache_folder
+from lm.rnn.native.build import Recipe, build
+from lm.system.cache import cache_folder
 
 pytestmark = pytest.mark.cuda_check
 

@@ -9,7 +9,7 @@ from lm.data import published
 from lm.data.config import SPLITS, DataConfig
 from lm.data.corpus import load_corpus
 from lm.data.reading import read_lines
-from lm.errors import UserError
+from lm.system.errors import UserError
 from tests.support import results, train, write_lines
 
 WIKITEXT2 = DataConfig(name="wikitext2", keep_blank_lines=True)

@@ -9,7 +9,7 @@ from lm import cli
 from lm.data import reading
 from lm.data.config import DataConfig
 from lm.data.corpus import load_corpus
-from lm.errors import UserError
+from lm.system.errors import UserError
 from tests.support import sentences, write_lines
 
 CLEAN = "".join(f"{line}\n" for line in sentences(40))
@@ -148,7 +148,7 @@ def test_the_cache_is_reused_and_rebuilt_when_damaged(name, text, tmp_path, monk
 
 def test_a_vocabulary_too_large_for_memory_is_refused(text, tmp_path, monkeypatch):
     monkeypatch.setenv("WORDLM_CACHE", str(tmp_path))
-    monkeypatch.setattr("lm.memory.available_bytes", lambda: 100)
+    monkeypatch.setattr("lm.system.memory.available_bytes", lambda: 100)
     with pytest.raises(UserError, match="a vocabulary of over"):
         corpus_of(text)
     assert not list(tmp_path.rglob("*.ids"))

@@ -15,9 +15,9 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from lm import atomic, hardware
-from lm.errors import one_line_errors
-from lm.rnn.native.build import cache_folder
+from lm.system import atomic, hardware
+from lm.system.cache import cache_folder
+from lm.system.errors import one_line_errors
 
 ROOT = Path(__file__).parents[2]
 TOTAL_SECONDS = 580

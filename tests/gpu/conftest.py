@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from lm import hardware
 from lm.rnn.native import library
+from lm.system import hardware
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ from lm.bench.plain import PlainModel
 from lm.data.batches import Streams
 from lm.data.config import DataConfig
 from lm.data.corpus import load_corpus
-from lm.errors import UserError
 from lm.ops import update
+from lm.system.errors import UserError
 from lm.training import first_use
 from lm.training.objective import initial_model
 from lm.training.optimizer import Optimizer

@@ -15,6 +15,7 @@ from filelock import FileLock
 
 from lm.rnn.native.abi import SOURCES
 from lm.rnn.spec import BackendError
+from lm.system.cache import cache_folder
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,6 @@ class Recipe:
     link: Sequence[str]  # followed by: OBJECTS -o LIBRARY, then `libraries`
     libraries: Sequence[str]
     toolchain: str  # changes with the compiler's version and the machine's instructions
-
-
-def cache_folder() -> Path:
-    if folder := os.environ.get("WORDLM_CACHE"):
-        return Path(folder).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "wordlm"
 
 
 def library_path(recipe: Recipe) -> Path:

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import os
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +11,7 @@ from lm.rnn.native import cxx
 from lm.rnn.native.abi import STRUCTS
 from lm.rnn.native.build import Recipe, build
 from lm.rnn.spec import BackendError
-
-
-def thread_count() -> int:
-    """torch's thread count, but no more than the cores this process may run on."""
-    # Under OMP_PROC_BIND the calling thread is pinned to one core, which says nothing of the team.
-    if not hasattr(os, "sched_getaffinity") or _OPENMP_PINS_THREADS:
-        return torch.get_num_threads()
-    return min(torch.get_num_threads(), len(os.sched_getaffinity(0)))
-
-
-_OPENMP_PINS_THREADS = any(name in os.environ for name in ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"))
+from lm.system.hardware import thread_count
 
 
 class Library:

@@ -1,13 +1,23 @@
 """Names the hardware, and sets how a GPU multiplies float32."""
 
+import os
 import platform
 import re
 from pathlib import Path
 
 import torch
 
-from lm.errors import UserError
-from lm.rnn.native.library import thread_count
+from lm.system.errors import UserError
+
+_OPENMP_PINS_THREADS = any(name in os.environ for name in ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"))
+
+
+def thread_count() -> int:
+    """torch's thread count, but no more than the cores this process may run on."""
+    # Under OMP_PROC_BIND the calling thread is pinned to one core, which says nothing of the team.
+    if not hasattr(os, "sched_getaffinity") or _OPENMP_PINS_THREADS:
+        return torch.get_num_threads()
+    return min(torch.get_num_threads(), len(os.sched_getaffinity(0)))
 
 
 def describe(device: torch.device) -> str:

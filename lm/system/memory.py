@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 
-from lm.errors import UserError
+from lm.system.errors import UserError
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
