@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lm.kernels.abi import GATES
 from lm.ops.head import cross_entropy, token_losses
 from lm.ops.linear import linear
 from lm.ops.rows import embed
@@ -13,7 +14,6 @@ from lm.ops.sampling import Candidates
 from lm.rnn import GRU, LSTM
 from lm.rnn.layers import Layers
 from lm.rnn.masks import Masks, drop_weights
-from lm.rnn.spec import GATES
 from lm.system.errors import UserError
 from lm.system.schema import Count, Rate, Share
 

@@ -32,7 +32,7 @@ def seeded():
 @pytest.fixture
 def threads(monkeypatch):
     """Sets the kernels' thread count, beyond the machine's cores if need be."""
-    from lm.rnn.native import library
+    from lm.kernels import library
 
     return lambda count: monkeypatch.setattr(library, "thread_count", lambda: count)
 

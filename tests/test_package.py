@@ -15,7 +15,7 @@ def test_the_wheel_holds_only_lm_and_trains_outside_the_checkout(text, tmp_path)
     finish(start("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path))
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert {name.split("/")[0] for name in wheel.namelist() if ".dist-info" not in name} == {"lm"}
-        assert {"lm/rnn/csrc/cuda/layer.cu", "lm/conf/config.yaml", "lm/callbacks/throughput.py"} <= set(
+        assert {"lm/kernels/csrc/cuda/layer.cu", "lm/conf/config.yaml", "lm/callbacks/throughput.py"} <= set(
             wheel.namelist()
         )
         wheel.extractall(tmp_path / "site")

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from lm import rnn
 from lm.bench import timing
-from lm.rnn.native import buffers
+from lm.kernels import buffers
 from lm.system import hardware, memory
 from lm.system.errors import UserError
 from lm.tables import format_table, plotting

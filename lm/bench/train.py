@@ -14,9 +14,9 @@ import torch
 from tqdm import tqdm
 
 from lm.bench import contenders, synthetic, timing
+from lm.kernels import buffers
 from lm.ops.linear import product
 from lm.rnn import BACKENDS
-from lm.rnn.native import buffers
 from lm.system import hardware, schema
 from lm.system.errors import UserError
 from lm.tables import format_table, plotting

@@ -7,7 +7,23 @@ MODULES: dict[str, str] = {
     "lm.hardware": "lm.system.hardware",
     "lm.memory": "lm.system.memory",
     "lm.schema": "lm.system.schema",
+    "lm.rnn.native": "lm.kernels",
+    "lm.rnn.native.abi": "lm.kernels.abi",
+    "lm.rnn.native.buffers": "lm.kernels.buffers",
+    "lm.rnn.native.build": "lm.kernels.build",
+    "lm.rnn.native.cxx": "lm.kernels.cxx",
+    "lm.rnn.native.library": "lm.kernels.library",
+    "lm.rnn.native.nvcc": "lm.kernels.nvcc",
+    "lm.rnn.native.recurrence": "lm.kernels.recurrence",
 }
 
 # A module of today, the names that it has lost, and each one's place as MODULE:NAME.
-NAMES: dict[str, dict[str, str]] = {}
+NAMES: dict[str, dict[str, str]] = {
+    "lm.rnn.checks": {"check_tensor": "lm.kernels.checks:check_tensor"},
+    "lm.rnn.spec": {
+        "BackendError": "lm.system.errors:BackendError",
+        "CELLS": "lm.kernels.abi:CELLS",
+        "ACTIVATIONS": "lm.kernels.abi:ACTIVATIONS",
+        "GATES": "lm.kernels.abi:GATES",
+    },
+}

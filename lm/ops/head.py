@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lm.kernels import abi, buffers, library
+from lm.kernels.checks import check_tensor
 from lm.ops.rows import row_gradient
 from lm.ops.sampling import Candidates
-from lm.rnn.checks import check_tensor
-from lm.rnn.native import abi, buffers, library
 
 _CHUNK_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 26}
 

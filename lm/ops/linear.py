@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lm.rnn.native import abi, buffers, library
+from lm.kernels import abi, buffers, library
 
 
 def product(a: Tensor, b: Tensor, precision: int | None = None) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lm.rnn.native import buffers
+from lm.kernels import buffers
 
 
 def _sum_of_squares(x: Tensor) -> Tensor:

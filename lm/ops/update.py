@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lm.rnn.checks import check_tensor
-from lm.rnn.native import abi, library
+from lm.kernels import abi, library
+from lm.kernels.checks import check_tensor
 
 OPTIMIZERS = ("sgd", "adamw")  # in the order of `enum Optimizer`
 

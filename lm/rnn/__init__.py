@@ -3,6 +3,6 @@
 from lm.rnn.backends import BACKENDS
 from lm.rnn.cell import LSTMCell
 from lm.rnn.layers import GRU, LSTM
-from lm.rnn.spec import BackendError
+from lm.system.errors import BackendError
 
 __all__ = ["BACKENDS", "GRU", "LSTM", "BackendError", "LSTMCell"]

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lm.kernels.abi import ACTIVATIONS, GATES
+from lm.kernels.checks import check_tensor
 from lm.rnn.backends import BACKENDS, cudnn
-from lm.rnn.checks import check_choice, check_rate, check_size, check_tensor
+from lm.rnn.checks import check_choice, check_rate, check_size
 from lm.rnn.masks import Masks
-from lm.rnn.spec import ACTIVATIONS, GATES, Cell
+from lm.rnn.spec import Cell
 
 WEIGHT_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 

@@ -5,6 +5,8 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
+from lm.kernels.checks import check_length_values
+
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if value not in choices:
@@ -19,26 +21,6 @@ def check_size(name: str, value: object) -> None:
 def check_rate(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
         raise ValueError(f"{name}: expected a number from 0 to 1, got {value!r}")
-
-
-def check_tensor(
-    name: str, value: object, shape: Sequence[int], dtype: torch.dtype | None, device: torch.device
-) -> None:
-    """A `dtype` of None accepts any."""
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
-    if tuple(value.shape) != tuple(shape):
-        raise ValueError(f"{name}: expected shape {tuple(shape)}, got {tuple(value.shape)}")
-    if dtype is not None and value.dtype != dtype:
-        raise ValueError(f"{name}: expected dtype {dtype}, got {value.dtype}")
-    if value.device != device:
-        raise ValueError(f"{name}: expected device {device}, got {value.device}")
-
-
-def check_length_values(lengths: Sequence[int], steps: int) -> None:
-    for length in lengths:
-        if not 1 <= length <= steps:
-            raise ValueError(f"lengths: expected values from 1 to {steps}, got {length}")
 
 
 def as_lengths(lengths: Tensor | Sequence[int], steps: int, batch: int) -> tuple[Tensor, int]:

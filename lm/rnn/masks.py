@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lm.rnn.native import abi, buffers, library
+from lm.kernels import abi, buffers, library
 
 _RANGE = 1 << 32
 

@@ -5,15 +5,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-# In the order of the enums in csrc/abi.h.
-CELLS = ("lstm", "gru")
-ACTIVATIONS = ("tanh", "sigmoid", "relu", "hard_sigmoid")
-GATES = {"lstm": 4, "gru": 3}
-
-
-class BackendError(RuntimeError):
-    """A backend cannot run here. The message names the cause and a cure."""
-
 
 class Cell(NamedTuple):
     kind: str

@@ -12,13 +12,17 @@ class UserError(Exception):
     """Bad input. The message is one line that names the cause and the cure."""
 
 
+class BackendError(RuntimeError):
+    """A backend cannot run here. The message names the cause and a cure."""
+
+
 def newer_format(path: os.PathLike[str], version: int, known: int) -> UserError:
     return UserError(f"{path} has format version {version}, newer than this wordlm's {known}; upgrade wordlm")
 
 
 def explain(error: BaseException) -> str | None:
     """One line for a failure that is not a bug, or None."""
-    if isinstance(error, UserError) or type(error).__name__ == "BackendError":  # without importing torch
+    if isinstance(error, UserError | BackendError):
         message = str(error)
     elif isinstance(error, OSError):
         cure = (

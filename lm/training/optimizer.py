@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lm.kernels import buffers
 from lm.ops.update import OPTIMIZERS, Rule, Slot, update
-from lm.rnn.native import buffers
 from lm.training.config import Recipe
 
 

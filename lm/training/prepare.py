@@ -11,9 +11,9 @@ from pytorch_lightning import Callback
 from lm import model_folder
 from lm.data.corpus import Corpus, load_corpus
 from lm.data.vocabulary import Vocabulary
+from lm.kernels import library
+from lm.kernels.abi import GATES
 from lm.model import LanguageModel
-from lm.rnn.native import library
-from lm.rnn.spec import GATES
 from lm.system import hardware, memory
 from lm.system.errors import UserError
 from lm.training.checkpoints import read_checkpoint

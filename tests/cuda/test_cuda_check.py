@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from lm.kernels import cxx, nvcc
+from lm.kernels.abi import SOURCES
+from lm.kernels.build import Recipe, build
 from lm.rnn import BackendError
-from lm.rnn.native import cxx, nvcc
-from lm.rnn.native.abi import SOURCES
-from lm.rnn.native.build import Recipe, build
 from lm.system.cache import cache_folder
 
 pytestmark = pytest.mark.cuda_check

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from lm.rnn.native import library
+from lm.kernels import library
 from lm.system import hardware
 
 

@@ -7,7 +7,7 @@ import torch
 
 from lm import rnn
 from lm.bench.selfcheck import MULTIPLE, Case, error, layer_results
-from lm.rnn.spec import ACTIVATIONS
+from lm.kernels.abi import ACTIVATIONS
 from lm.training.first_use import check_backend
 from tests import references
 from tests.support import recipe

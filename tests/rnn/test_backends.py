@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from lm import rnn
 from lm.bench import selfcheck
-from lm.rnn.spec import ACTIVATIONS
+from lm.kernels.abi import ACTIVATIONS
 
 BACKENDS = list(rnn.BACKENDS)
 CPU = torch.device("cpu")

@@ -10,13 +10,13 @@ import torch
 
 from lm import rnn
 from lm.bench import selfcheck
-from lm.rnn.native import buffers, build, cxx, library, nvcc
+from lm.kernels import buffers, build, cxx, library, nvcc
 from tests import references
 from tests.support import finish, start
 
 BUILD = """
 import pathlib, sys
-from lm.rnn.native.build import Recipe, build
+from lm.kernels.build import Recipe, build
 source = pathlib.Path(sys.argv[1])
 print(build(Recipe("toy", [source], ["sh", str(source.with_suffix(".sh"))], ["g++", "-shared"], [], "")))
 """

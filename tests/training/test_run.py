@@ -158,7 +158,7 @@ def test_bfloat16_follows_float32_and_logs_true_norms(backend, text, tmp_path):
 
 
 def test_a_cpu_without_bfloat16_says_so(text, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("lm.rnn.native.library.has_fast_bfloat16", lambda: False)
+    monkeypatch.setattr("lm.kernels.library.has_fast_bfloat16", lambda: False)
     train(tmp_path / "run", text, "trainer.precision=bf16-mixed", "trainer.max_steps=1")
     assert "will not be faster" in capsys.readouterr().err
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lm.kernels import recurrence
+from lm.kernels.abi import ACTIVATIONS, CELLS, precision_of
 from lm.rnn.backends.stack import run_stack
-from lm.rnn.native import recurrence
-from lm.rnn.native.abi import precision_of
-from lm.rnn.spec import ACTIVATIONS, CELLS, Cell, Direction, Result, Stack
+from lm.rnn.spec import Cell, Direction, Result, Stack
 
 _SHARED = (
     "Tensor x, Tensor h, Tensor? c, Tensor weight_ih, Tensor weight_hh, Tensor? bias_ih, Tensor? bias_hh, "

@@ -1,4 +1,4 @@
-// A stand-in for the CUDA runtime, enough to run lm/rnn/csrc/cuda on a host. See shim.cpp.
+// A stand-in for the CUDA runtime, enough to run lm/kernels/csrc/cuda on a host. See shim.cpp.
 #pragma once
 #include <stddef.h>
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lm.rnn.checks import check_length_values, check_tensor
-from lm.rnn.native import abi, buffers, library
-from lm.rnn.spec import ACTIVATIONS, CELLS, GATES
+from lm.kernels import abi, buffers, library
+from lm.kernels.abi import ACTIVATIONS, CELLS, GATES
+from lm.kernels.checks import check_length_values, check_tensor
 
 Shape = tuple[int, ...]
 

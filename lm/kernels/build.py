@@ -13,9 +13,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from lm.rnn.native.abi import SOURCES
-from lm.rnn.spec import BackendError
+from lm.kernels.abi import SOURCES
 from lm.system.cache import cache_folder
+from lm.system.errors import BackendError
 
 
 @dataclass(frozen=True)

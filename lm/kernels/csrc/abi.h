@@ -1,6 +1,6 @@
 // The C interface of the CPU and CUDA libraries.
 //
-// lm/rnn/native/abi.py reads the structs and enums from this file, so keep to one field a line,
+// lm/kernels/abi.py reads the structs and enums from this file, so keep to one field a line,
 // each an int64_t, a double or a pointer. Arrays are contiguous. "real" is double for kFloat64
 // and float otherwise. T = steps, B = batch, I = inputs, H = hidden, G = gates (LSTM 4, GRU 3).
 // Every function returns null, or a message that says what failed.

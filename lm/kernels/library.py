@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from lm.rnn.native import cxx
-from lm.rnn.native.abi import STRUCTS
-from lm.rnn.native.build import Recipe, build
-from lm.rnn.spec import BackendError
+from lm.kernels import cxx
+from lm.kernels.abi import STRUCTS
+from lm.kernels.build import Recipe, build
+from lm.system.errors import BackendError
 from lm.system.hardware import thread_count
 
 
@@ -63,7 +63,7 @@ def _cpu_library() -> Library:
 
 @functools.cache
 def _cuda_library(capability: tuple[int, int]) -> Library:
-    from lm.rnn.native import nvcc
+    from lm.kernels import nvcc
 
     return open_library(nvcc.recipe_for_torch(capability), cuda=True)
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
-from lm.rnn.native.abi import SOURCES
-from lm.rnn.native.build import Recipe
-from lm.rnn.native.cxx import find_compiler
-from lm.rnn.spec import BackendError
+from lm.kernels.abi import SOURCES
+from lm.kernels.build import Recipe
+from lm.kernels.cxx import find_compiler
+from lm.system.errors import BackendError
 
 OLDEST = (7, 5)
 

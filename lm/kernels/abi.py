@@ -8,10 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-SOURCES = Path(__file__).resolve().parent.parent / "csrc"
+SOURCES = Path(__file__).resolve().parent / "csrc"
 
-# In the order of `enum Precision`.
+# In the order of the header's enums.
 PRECISIONS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+CELLS = ("lstm", "gru")
+ACTIVATIONS = ("tanh", "sigmoid", "relu", "hard_sigmoid")
+
+GATES = {"lstm": 4, "gru": 3}
 
 _SCALARS = {"int64_t": ctypes.c_int64, "double": ctypes.c_double}
 _POINTEES = {"float": torch.float32, "int64_t": torch.int64, "void": None}

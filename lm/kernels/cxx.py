@@ -7,9 +7,9 @@ import shutil
 import subprocess
 import sys
 
-from lm.rnn.native.abi import SOURCES
-from lm.rnn.native.build import Recipe
-from lm.rnn.spec import BackendError
+from lm.kernels.abi import SOURCES
+from lm.kernels.build import Recipe
+from lm.system.errors import BackendError
 
 FLAGS = ["-std=c++17", "-O3", "-fPIC", "-ffp-contract=fast", "-fno-math-errno", "-pthread"]
 
