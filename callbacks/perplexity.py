@@ -5,7 +5,7 @@ from typing import Any
 
 from pytorch_lightning import Callback, Trainer
 
-from lm.perplexity import perplexity
+from lm.model.perplexity import perplexity
 
 log = logging.getLogger("wordlm")
 

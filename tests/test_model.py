@@ -8,7 +8,7 @@ from torch import nn
 
 from lm.data.batches import Streams, unbroken_windows
 from lm.model import Architecture, Dropout, LanguageModel
-from lm.perplexity import perplexity, total_loss
+from lm.model.perplexity import perplexity, total_loss
 
 
 @pytest.mark.parametrize(

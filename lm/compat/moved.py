@@ -15,6 +15,7 @@ MODULES: dict[str, str] = {
     "lm.rnn.native.library": "lm.kernels.library",
     "lm.rnn.native.nvcc": "lm.kernels.nvcc",
     "lm.rnn.native.recurrence": "lm.kernels.recurrence",
+    "lm.perplexity": "lm.model.perplexity",
 }
 
 # A module of today, the names that it has lost, and each one's place as MODULE:NAME.

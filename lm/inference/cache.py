@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lm.data.batches import Window
 from lm.model import LanguageModel
-from lm.perplexity import read_windows
+from lm.model.perplexity import read_windows
 
 _BLOCK = 256
 _SIZES = (500, 2000)

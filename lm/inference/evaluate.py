@@ -14,7 +14,7 @@ from lm.data.vocabulary import UNK_ID
 from lm.inference.cache import cached_losses, tune_cache
 from lm.inference.dynamic import SEGMENT, dynamic_losses, tune_dynamic
 from lm.model import LanguageModel
-from lm.perplexity import perplexity, read_windows
+from lm.model.perplexity import perplexity, read_windows
 from lm.system.errors import UserError
 
 _CACHE_TUNING_TOKENS = 100_000

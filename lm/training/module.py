@@ -15,7 +15,7 @@ from torch import Tensor
 from lm.data.batches import EVALUATION_TOKENS, Streams, Window, window_edges
 from lm.data.corpus import Corpus
 from lm.model import LanguageModel, State
-from lm.perplexity import perplexity, read_window
+from lm.model.perplexity import perplexity, read_window
 from lm.rnn.masks import Masks
 from lm.training.checkpoints import FORMAT_VERSION
 from lm.training.config import Config

@@ -23,7 +23,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from lm import model_folder
 from lm.data.batches import EVALUATION_TOKENS, unbroken_windows
 from lm.kernels import buffers, library
-from lm.perplexity import perplexity, total_loss
+from lm.model.perplexity import perplexity, total_loss
 from lm.system import hardware, schema
 from lm.system.errors import UserError, explain
 from lm.training import processes
