@@ -127,7 +127,7 @@ def parser() -> argparse.ArgumentParser:
     verbs.add_parser("train", help="the same as train.py")
     _model_verbs(verbs)
 
-    compare = _verb(verbs, "compare", "lm.compare:compare", "the runs under some folders, best first")
+    compare = _verb(verbs, "compare", "lm.runs.compare:compare", "the runs under some folders, best first")
     compare.add_argument("folders", nargs="+", metavar="DIR")
     compare.add_argument("--csv", action="store_true", help="print CSV")
     compare.add_argument("--plot", type=_picture, metavar="FILE", help="validation perplexity against time")

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import lm
-from lm.compare import find_runs
+from lm.runs.compare import find_runs
 from tests.support import ROOT, losses, results, train
 
 RUNS = sorted((ROOT / "tests/formats").iterdir())

@@ -15,9 +15,9 @@ from tqdm import tqdm
 from lm import rnn
 from lm.bench import timing
 from lm.kernels import buffers
+from lm.runs.tables import format_table, plotting
 from lm.system import hardware, memory
 from lm.system.errors import UserError
-from lm.tables import format_table, plotting
 
 
 class Shape(NamedTuple):

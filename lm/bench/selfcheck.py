@@ -20,8 +20,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from lm import rnn
 from lm.ops.head import cross_entropy
 from lm.ops.update import Rule, Slot, update
+from lm.runs.tables import format_table
 from lm.system import hardware
-from lm.tables import format_table
 
 MULTIPLE = 8  # of the yardstick's error
 _ROUNDING = 1e-7  # a yardstick below this was lucky

@@ -13,15 +13,15 @@ from typing import Any
 
 import torch
 
-from lm import model_folder
 from lm.bench import synthetic, timing
 from lm.data import published
 from lm.data.config import DataConfig
 from lm.data.corpus import load_corpus
 from lm.data.vocabulary import EOS_ID
 from lm.inference.trained import TrainedModel
+from lm.runs import model_folder
+from lm.runs.tables import format_table
 from lm.system import memory, schema
-from lm.tables import format_table
 
 _WORDS = 500_000
 _LINE_TOKENS = 2_000_000  # a little over 10 MB

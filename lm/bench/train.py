@@ -17,9 +17,9 @@ from lm.bench import contenders, synthetic, timing
 from lm.kernels import buffers
 from lm.ops.linear import product
 from lm.rnn import BACKENDS
+from lm.runs.tables import format_table, plotting
 from lm.system import hardware, schema
 from lm.system.errors import UserError
-from lm.tables import format_table, plotting
 from lm.training.config import Config
 
 _TURN_SECONDS = 0.5

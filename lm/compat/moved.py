@@ -16,6 +16,12 @@ MODULES: dict[str, str] = {
     "lm.rnn.native.nvcc": "lm.kernels.nvcc",
     "lm.rnn.native.recurrence": "lm.kernels.recurrence",
     "lm.perplexity": "lm.model.perplexity",
+    "lm.model_folder": "lm.runs.model_folder",
+    "lm.results": "lm.runs.results",
+    "lm.compare": "lm.runs.compare",
+    "lm.tables": "lm.runs.tables",
+    "lm.training.folder": "lm.runs.folder",
+    "lm.training.checkpoints": "lm.runs.checkpoints",
 }
 
 # A module of today, the names that it has lost, and each one's place as MODULE:NAME.
@@ -27,4 +33,5 @@ NAMES: dict[str, dict[str, str]] = {
         "ACTIVATIONS": "lm.kernels.abi:ACTIVATIONS",
         "GATES": "lm.kernels.abi:GATES",
     },
+    "lm.runs.checkpoints": {"AtomicCheckpointIO": "lm.launch.checkpoint_io:AtomicCheckpointIO"},
 }

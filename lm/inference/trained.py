@@ -10,7 +10,6 @@ from typing import overload
 
 import numpy as np
 
-from lm import model_folder
 from lm.data.config import SPLITS
 from lm.data.corpus import Corpus, load_corpus
 from lm.data.reading import clean, read_text
@@ -20,6 +19,7 @@ from lm.inference.evaluate import Evaluation, evaluate
 from lm.inference.generate import Sampling, as_text, generate, next_word
 from lm.inference.score import LineScore, score_ids
 from lm.model import LanguageModel
+from lm.runs import model_folder
 from lm.system import hardware, schema
 from lm.system.errors import UserError
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from lm.data.config import DataConfig
 from lm.model import Architecture, Dropout
-from lm.model_folder import BackendName
+from lm.runs.model_folder import BackendName
 from lm.system.errors import UserError
 from lm.system.schema import Count, Natural, NonNegative, Positive, Rate, Share
 

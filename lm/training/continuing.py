@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from lm import model_folder
 from lm.model import Architecture
+from lm.runs import model_folder
 from lm.system.errors import UserError
 from lm.training.arguments import conf_folder
 

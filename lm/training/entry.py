@@ -96,7 +96,7 @@ def _settings(composed: DictConfig, overrides: list[str], folder: Path) -> dict[
 
 def _record_failure(folder: Path, settings: dict[str, Any] | None, error: Exception) -> None:
     """A trial that was refused still gets a row in the sweep's table."""
-    from lm.training.folder import RunFolder
+    from lm.runs.folder import RunFolder
 
     if (message := explain(error)) is None:
         traceback.print_exception(error)
@@ -111,7 +111,7 @@ class SweepSummary(Callback):
     """Ends a sweep with its trials, best first. The exit status is 1 if none finished."""
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
-        from lm.compare import find_runs, table
+        from lm.runs.compare import find_runs, table
 
         folder = Path(config.hydra.sweep.dir)
         if any(folder.glob("*/results.json")):

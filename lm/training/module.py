@@ -17,7 +17,7 @@ from lm.data.corpus import Corpus
 from lm.model import LanguageModel, State
 from lm.model.perplexity import perplexity, read_window
 from lm.rnn.masks import Masks
-from lm.training.checkpoints import FORMAT_VERSION
+from lm.runs.checkpoints import FORMAT_VERSION
 from lm.training.config import Config
 from lm.training.graph import GraphedPasses
 from lm.training.guard import Step, check_finite

@@ -8,18 +8,18 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from pytorch_lightning import Callback
 
-from lm import model_folder
 from lm.data.corpus import Corpus, load_corpus
 from lm.data.vocabulary import Vocabulary
 from lm.kernels import library
 from lm.kernels.abi import GATES
 from lm.model import LanguageModel
+from lm.runs import model_folder
+from lm.runs.checkpoints import read_checkpoint
+from lm.runs.folder import RunFolder
 from lm.system import hardware, memory
 from lm.system.errors import UserError
-from lm.training.checkpoints import read_checkpoint
 from lm.training.config import Config
 from lm.training.first_use import check_backend
-from lm.training.folder import RunFolder
 from lm.training.objective import initial_model
 from lm.training.trainer_options import TrainerOptions
 

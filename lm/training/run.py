@@ -20,16 +20,17 @@ from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
-from lm import model_folder
 from lm.data.batches import EVALUATION_TOKENS, unbroken_windows
 from lm.kernels import buffers, library
+from lm.launch.checkpoint_io import AtomicCheckpointIO
 from lm.model.perplexity import perplexity, total_loss
+from lm.runs import model_folder
+from lm.runs.checkpoints import read_checkpoint
+from lm.runs.folder import RunFolder, log
 from lm.system import hardware, schema
 from lm.system.errors import UserError, explain
 from lm.training import processes
-from lm.training.checkpoints import AtomicCheckpointIO, read_checkpoint
 from lm.training.config import Config
-from lm.training.folder import RunFolder, log
 from lm.training.module import Training
 from lm.training.pacing import Interrupted, Pacing, Saving
 from lm.training.prepare import Prepared, prepare

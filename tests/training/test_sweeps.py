@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from lm import cli
-from lm.compare import find_runs
+from lm.runs.compare import find_runs
 from tests.support import ROOT, arguments, finish, refusal, results, start
 
 

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 import lm
-from lm.results import FORMAT_VERSION, LOCK, read_results
+from lm.runs.results import FORMAT_VERSION, LOCK, read_results
 from lm.system import atomic
 from lm.system.errors import UserError
 

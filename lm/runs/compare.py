@@ -15,9 +15,9 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from lm.results import LOCK, read_results
+from lm.runs.results import LOCK, read_results
+from lm.runs.tables import format_table, plotting
 from lm.system.errors import UserError
-from lm.tables import format_table, plotting
 
 _FIGURES = ("valid_ppl", "test_ppl", "words_per_sec", "seconds", "steps")
 # They change what is shown or stored, not what is learnt.
