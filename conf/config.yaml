@@ -112,7 +112,7 @@ hydra:
     chdir: false
   callbacks:
     summary:
-      _target_: lm.training.entry.SweepSummary
+      _target_: lm.launch.entry.SweepSummary
   help:
     template: |
       Train a word-level recurrent language model.

@@ -141,7 +141,7 @@ def parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if argv is None else argv)
     if arguments[:1] == ["train"]:
-        return importlib.import_module("lm.training.entry").main(arguments[1:])
+        return importlib.import_module("lm.launch.entry").main(arguments[1:])
     top = parser()
     args, extra = top.parse_known_args(arguments)
     # argparse cannot take `score RUN --words FILE`: it has given FILE... no values by then.

@@ -27,13 +27,13 @@ from lm.bench import timing
 from lm.bench.plain import PlainTrainer
 from lm.data.batches import Streams, Window
 from lm.data.corpus import load_corpus
+from lm.launch import arguments
+from lm.launch.run import train
 from lm.system import hardware, memory, schema
 from lm.system.errors import explain
-from lm.training import arguments
 from lm.training.config import Config
 from lm.training.objective import Objective, initial_model
 from lm.training.optimizer import Optimizer
-from lm.training.run import train
 
 PLAIN = {"plain": "eager", "plain-compiled": "compiled", "plain-captured": "captured"}
 BARE = "fused-bare"  # the fused step in a bare loop: no Lightning, no callbacks, no graph

@@ -22,6 +22,16 @@ MODULES: dict[str, str] = {
     "lm.tables": "lm.runs.tables",
     "lm.training.folder": "lm.runs.folder",
     "lm.training.checkpoints": "lm.runs.checkpoints",
+    "lm.training.arguments": "lm.launch.arguments",
+    "lm.training.entry": "lm.launch.entry",
+    "lm.training.prepare": "lm.launch.prepare",
+    "lm.training.processes": "lm.launch.processes",
+    "lm.training.run": "lm.launch.run",
+    "lm.training.trainer_options": "lm.launch.trainer_options",
+    "lm.training.pacing": "lm.launch.pacing",
+    "lm.training.continuing": "lm.launch.resuming",
+    "lm.training.companion": "lm.launch.worker",
+    "lm.training.first_use": "lm.launch.gpu_check",
 }
 
 # A module of today, the names that it has lost, and each one's place as MODULE:NAME.

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lm.data.batches import EVALUATION_TOKENS, Streams, Window, window_edges
 from lm.data.corpus import Corpus
+from lm.launch.trainer_options import TrainerOptions, portion
 from lm.model import LanguageModel, State
 from lm.model.perplexity import perplexity, read_window
 from lm.rnn.masks import Masks
@@ -24,7 +25,6 @@ from lm.training.guard import Step, check_finite
 from lm.training.objective import Objective
 from lm.training.optimizer import Optimizer
 from lm.training.schedule import Progress, learning_rate
-from lm.training.trainer_options import TrainerOptions, portion
 
 VALIDATION_STREAMS = 20
 

@@ -8,7 +8,7 @@ import torch
 from lm import rnn
 from lm.bench.selfcheck import MULTIPLE, Case, error, layer_results
 from lm.kernels.abi import ACTIVATIONS
-from lm.training.first_use import check_backend
+from lm.launch.gpu_check import check_backend
 from tests import references
 from tests.support import recipe
 

@@ -12,9 +12,9 @@ from lm.bench.plain import PlainModel
 from lm.data.batches import Streams
 from lm.data.config import DataConfig
 from lm.data.corpus import load_corpus
+from lm.launch import gpu_check
 from lm.ops import update
 from lm.system.errors import UserError
-from lm.training import first_use
 from lm.training.objective import initial_model
 from lm.training.optimizer import Optimizer
 from tests.support import (
@@ -182,8 +182,8 @@ def test_cudnn_needs_no_compiler_and_the_screen_stays_clean(text, tmp_path):
 
 def test_the_first_use_check_refuses_a_wrong_backend(monkeypatch):
     settings, cpu = recipe("model=quick"), torch.device("cpu")
-    first_use.check_backend(settings, "fused", cpu, graph=False)
+    gpu_check.check_backend(settings, "fused", cpu, graph=False)
     right = update._update_kernel
     monkeypatch.setattr(update, "_update_kernel", lambda slots, rule: right(slots, rule._replace(rate=rule.rate * 1.1)))
     with pytest.raises(UserError, match=r"differs from unrolled.*backend=cudnn"):
-        first_use.check_backend(settings, "fused", cpu, graph=False)
+        gpu_check.check_backend(settings, "fused", cpu, graph=False)

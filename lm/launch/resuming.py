@@ -6,10 +6,10 @@ from typing import Any
 
 import yaml
 
+from lm.launch.arguments import conf_folder
 from lm.model import Architecture
 from lm.runs import model_folder
 from lm.system.errors import UserError
-from lm.training.arguments import conf_folder
 
 Settings = dict[str, Any]
 

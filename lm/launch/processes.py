@@ -18,8 +18,8 @@ from unittest import mock
 import torch
 
 import lm
+from lm.launch.trainer_options import TrainerOptions
 from lm.system.errors import UserError
-from lm.training.trainer_options import TrainerOptions
 
 
 def started_by_slurm() -> bool:
@@ -57,7 +57,7 @@ def companions(options: TrainerOptions, settings: dict[str, Any], folder: Path) 
         shared = {name: os.environ.get(name, value) for name, value in defaults.items()} | {"LOCAL_RANK": "0"}
         search = os.pathsep.join(filter(None, [str(Path(lm.__file__).parent.parent), os.environ.get("PYTHONPATH")]))
         for local in range(1, options.processes):
-            command = [sys.executable, "-P", "-m", "lm.training.companion", str(folder), json.dumps(settings)]
+            command = [sys.executable, "-P", "-m", "lm.launch.worker", str(folder), json.dumps(settings)]
             environment = os.environ | shared | {"LOCAL_RANK": str(local), "PYTHONPATH": search}
             children.append(subprocess.Popen(command, env=environment))
     try:

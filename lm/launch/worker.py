@@ -4,9 +4,9 @@ import json
 import sys
 from pathlib import Path
 
+from lm.launch.pacing import Interrupted
+from lm.launch.run import train
 from lm.system.errors import explain
-from lm.training.pacing import Interrupted
-from lm.training.run import train
 
 if __name__ == "__main__":
     try:

@@ -22,19 +22,19 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from lm.data.batches import EVALUATION_TOKENS, unbroken_windows
 from lm.kernels import buffers, library
+from lm.launch import processes
 from lm.launch.checkpoint_io import AtomicCheckpointIO
+from lm.launch.pacing import Interrupted, Pacing, Saving
+from lm.launch.prepare import Prepared, prepare
+from lm.launch.trainer_options import TrainerOptions, parse_trainer, portion
 from lm.model.perplexity import perplexity, total_loss
 from lm.runs import model_folder
 from lm.runs.checkpoints import read_checkpoint
 from lm.runs.folder import RunFolder, log
 from lm.system import hardware, schema
 from lm.system.errors import UserError, explain
-from lm.training import processes
 from lm.training.config import Config
 from lm.training.module import Training
-from lm.training.pacing import Interrupted, Pacing, Saving
-from lm.training.prepare import Prepared, prepare
-from lm.training.trainer_options import TrainerOptions, parse_trainer, portion
 
 
 def train(

@@ -12,6 +12,8 @@ from lm.data.corpus import Corpus, load_corpus
 from lm.data.vocabulary import Vocabulary
 from lm.kernels import library
 from lm.kernels.abi import GATES
+from lm.launch.gpu_check import check_backend
+from lm.launch.trainer_options import TrainerOptions
 from lm.model import LanguageModel
 from lm.runs import model_folder
 from lm.runs.checkpoints import read_checkpoint
@@ -19,9 +21,7 @@ from lm.runs.folder import RunFolder
 from lm.system import hardware, memory
 from lm.system.errors import UserError
 from lm.training.config import Config
-from lm.training.first_use import check_backend
 from lm.training.objective import initial_model
-from lm.training.trainer_options import TrainerOptions
 
 
 @dataclass

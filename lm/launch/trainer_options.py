@@ -27,7 +27,7 @@ _REFUSED = {
     "overfit_batches": "use trainer.limit_train_batches",
     "default_root_dir": "use hydra.run.dir",
     "callbacks": "add to the callbacks section",
-    "plugins": "change lm/training/run.py",
+    "plugins": "change lm/launch/run.py",
     "min_steps": "use trainer.max_steps",
     "min_epochs": "use trainer.max_epochs",
     "barebones": "use callbacks=minimal",

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from pytorch_lightning import Callback, Trainer
 
+from lm.launch.trainer_options import portion
 from lm.training.module import Training
-from lm.training.trainer_options import portion
 
 
 class Interrupted(Exception):

@@ -24,8 +24,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from lm.launch import arguments
 from lm.system.errors import UserError, explain, one_line_errors
-from lm.training import arguments
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -60,8 +60,8 @@ def job(composed: DictConfig) -> float:
     runtime: Any = OmegaConf.to_container(context.runtime, resolve=False)  # a path may contain ${
     folder, settings = Path(runtime["output_dir"]), None
 
-    from lm.training.pacing import Interrupted
-    from lm.training.run import train
+    from lm.launch.pacing import Interrupted
+    from lm.launch.run import train
 
     try:
         settings = _settings(composed, list(context.overrides.task), folder)
@@ -80,7 +80,7 @@ def job(composed: DictConfig) -> float:
 
 
 def _settings(composed: DictConfig, overrides: list[str], folder: Path) -> dict[str, Any]:
-    from lm.training import continuing
+    from lm.launch import resuming
 
     settings: Any = OmegaConf.to_container(composed, resolve=True)
     for section, key in ((settings.get("data") or {}, "path"), (settings, "init_from")):
@@ -88,9 +88,9 @@ def _settings(composed: DictConfig, overrides: list[str], folder: Path) -> dict[
             section[key] = os.path.abspath(os.path.expanduser(str(section[key])))
     overridden = [arguments.key_of(override) for override in overrides]
     if settings["resume"] is not None:
-        return continuing.resumed_settings(folder, settings, overridden)
+        return resuming.resumed_settings(folder, settings, overridden)
     if settings["init_from"] is not None:
-        continuing.adopt_architecture(settings, overridden)
+        resuming.adopt_architecture(settings, overridden)
     return dict(settings)
 
 
