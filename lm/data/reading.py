@@ -1,29 +1,38 @@
 """Turns bytes into clean text, a bounded piece at a time. All text comes in through here."""
 
 import codecs
-import gzip
 import io
 import itertools
 import re
 import sys
 import unicodedata
-import zlib
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import BinaryIO
+
+from charset_normalizer.utils import identify_sig_or_bom
 
 from lm.system.errors import UserError
 
 _BLOCK_BYTES = 1 << 20
 _LONGEST_WORD = 1 << 26
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_CONTROL = re.compile(rb"[\x00-\x06\x0e-\x19]")
+_LONGEST_MARK = 4
+# The library also knows UTF-7's and GB18030's marks, but those can start other text: "+/v8" is one.
+_MARKED_ENCODINGS = ("utf_8", "utf_16", "utf_32")
 _SPACE = re.compile(r"\s")
+
+# Bytes that do not decode become a lone surrogate, which no text holds, so that their line can be counted.
+_UNDECODABLE = "\udfff"
+_FLAG_UNDECODABLE = "wordlm.flag"
+
+
+def _flag_undecodable(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return _UNDECODABLE, error.end
+
+
+codecs.register_error(_FLAG_UNDECODABLE, _flag_undecodable)
 
 
 def read_text(source: Path | bytes | None, encoding: str = "utf-8", option: str = "data.encoding=") -> Iterator[str]:
@@ -32,20 +41,21 @@ def read_text(source: Path | bytes | None, encoding: str = "utf-8", option: str 
     Pieces end at a line's end or, within a very long line, at a space. The last line is always
     ended. `option` is how the user would name another encoding.
     """
-    name = "standard input" if source is None else "the corpus" if isinstance(source, bytes) else str(source)
-    pending, ended = "", True
+    name = _name_of(source)
+    pending = ""
+    line_ended = True
     for text in _decode(_blocks(source, name), name, encoding, option):
         pending += text
-        cut = pending.rfind("\n") + 1
-        if not cut and len(pending) > _BLOCK_BYTES and (space := _SPACE.search(text[::-1])):
-            cut = len(pending) - space.start()
+        cut = _end_of_piece(pending, text)
         if cut:
             yield clean(pending[:cut])
-            pending, ended = pending[cut:], pending[cut - 1] == "\n"
+            line_ended = pending[cut - 1] == "\n"
+            pending = pending[cut:]
         elif len(pending) > _LONGEST_WORD:
             raise UserError(f"{name} has over {_LONGEST_WORD:,} characters without a space; separate its words")
-    if (pending := clean(pending)) or not ended:
-        yield pending + "\n"
+    rest = clean(pending)
+    if rest or not line_ended:
+        yield rest + "\n"
 
 
 def read_lines(
@@ -69,24 +79,69 @@ def clean(text: str) -> str:
     return unicodedata.normalize("NFC", text.replace("\x1a", ""))
 
 
-def _blocks(source: Path | bytes | None, name: str) -> Iterator[bytes]:
-    if isinstance(source, Path) and (source.is_dir() or not source.exists()):
-        raise UserError(
-            f"{name} {'is a folder' if source.is_dir() else 'does not exist'}; give the path of a text file"
-        )
+def _name_of(source: Path | bytes | None) -> str:
     if source is None:
-        file = open(sys.stdin.fileno(), "rb", closefd=False)  # noqa: SIM115
-    else:
-        file = io.BufferedReader(io.BytesIO(source)) if isinstance(source, bytes) else source.open("rb")
-    with file:
-        reader = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-        # read1 returns what a pipe has now; on gzip it would return a few kilobytes at a time.
-        read = file.read1 if reader is file else reader.read
+        return "standard input"
+    if isinstance(source, bytes):
+        return "the corpus"
+    return str(source)
+
+
+def _end_of_piece(pending: str, newest: str) -> int:
+    """How much of `pending`, which ends in `newest`, can be handed on; 0 to wait for more."""
+    last_line_end = pending.rfind("\n") + 1
+    if last_line_end or len(pending) <= _BLOCK_BYTES:
+        return last_line_end
+    last_space = _SPACE.search(newest[::-1])
+    return len(pending) - last_space.start() if last_space else 0
+
+
+@contextmanager
+def _open_nameless(source: Path | bytes | None, name: str) -> Iterator[io.BufferedReader]:
+    """xopen trusts a file's extension over its content, so it must not see the name."""
+    if isinstance(source, bytes):
+        yield io.BufferedReader(io.BytesIO(source))
+        return
+    with ExitStack() as stack:
+        if source is None:
+            descriptor = sys.stdin.fileno()
+        elif source.is_dir():
+            raise UserError(f"{name} is a folder; give the path of a text file")
+        elif not source.exists():
+            raise UserError(f"{name} does not exist; give the path of a text file")
+        else:
+            descriptor = stack.enter_context(source.open("rb")).fileno()
+        yield stack.enter_context(open(descriptor, "rb", closefd=False))
+
+
+def _decompressed(file: io.BufferedReader, name: str) -> BinaryIO:
+    """`file` itself if it is not compressed."""
+    try:
+        from xopen import xopen  # it imports every format's module, and any of them may be missing
+
+        return xopen(file, "rb", threads=0)  # with threads, it starts other programs
+    except ImportError as error:
+        cure = "run `pip install xopen`, on a Python built with bz2 and lzma"
+        raise UserError(f"cannot read {name}: a decompressor is missing ({error}); {cure}") from error
+
+
+def _blocks(source: Path | bytes | None, name: str) -> Iterator[bytes]:
+    """The decompressed bytes. If there is a byte-order mark, the first block holds all of it."""
+    with _open_nameless(source, name) as file, _decompressed(file, name) as stream:
+        # read1 returns what a pipe has now; on a compressed stream it would return a few kilobytes at a time.
+        read = file.read1 if stream is file else stream.read
         try:
-            while block := read(_BLOCK_BYTES):
+            block = read(_BLOCK_BYTES)
+            if 0 < len(block) < _LONGEST_MARK and b"\n" not in block:
+                block += stream.readline(_LONGEST_MARK)  # read would keep a short first line waiting in a pipe
+            while block:
                 yield block
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise UserError(f"{name} is a damaged gzip file ({error}); compress or fetch it again") from error
+                block = read(_BLOCK_BYTES)
+        except Exception as error:  # the decompressors' errors have no narrower class in common
+            from_system = isinstance(error, OSError) and error.errno is not None
+            if stream is file or from_system or isinstance(error, MemoryError):
+                raise
+            raise UserError(f"{name} is a damaged compressed file ({error}); compress or fetch it again") from error
 
 
 def _decode(blocks: Iterator[bytes], name: str, encoding: str, option: str) -> Iterator[str]:
@@ -95,32 +150,26 @@ def _decode(blocks: Iterator[bytes], name: str, encoding: str, option: str) -> I
     except (LookupError, ValueError) as error:
         raise UserError(f"{option}{encoding} is not a text encoding; try utf-8, cp1252 or utf-16") from error
     first = next(blocks, b"")
-    while first and any(len(first) < len(bom) and bom.startswith(first) for bom, _ in _BOMS):
-        if not (more := next(blocks, b"")):
-            break
-        first += more
-    encoding = next((marked for bom, marked in _BOMS if first.startswith(bom)), encoding)
-    decoder, newlines = codecs.getincrementaldecoder(encoding)(), io.IncrementalNewlineDecoder(None, translate=True)
+    marked, _ = identify_sig_or_bom(first)
+    if marked in _MARKED_ENCODINGS:
+        encoding = codecs.lookup(marked).name
+    invalid = f"not valid {encoding}; name the encoding it was saved in with {option}NAME"
+    binary = (
+        "has NUL bytes, so it is binary data or UTF-16 without a byte-order mark; "
+        f"save it as UTF-8 text, or name its encoding with {option}NAME"
+    )
+
+    # The decoder of io.TextIOWrapper, whose own reads would wait for a full block or give one line at a time.
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(_FLAG_UNDECODABLE), translate=True)
     line = 1
     for block in itertools.chain([first], blocks, [b""]):
         try:
-            text = newlines.decode(decoder.decode(block, final=not block), final=not block)
-        except UnicodeError as error:
-            if isinstance(error, UnicodeDecodeError):
-                line += newlines.decode(error.object[: error.start].decode(encoding, "replace"), True).count("\n")
-            raise _undecodable(name, line, encoding, block, option) from error
-        if "\0" in text:
-            raise _undecodable(name, line + text.count("\n", 0, text.index("\0")), encoding, block, option)
+            text = decoder.decode(block, final=not block)
+        except UnicodeError as error:  # "utf-16" and "utf-32" insist on a byte-order mark
+            raise UserError(f"{name}, line {line}: {invalid}") from error
+        for character, problem in (("\0", binary), (_UNDECODABLE, invalid)):
+            if character in text:
+                line += text.count("\n", 0, text.index(character))
+                raise UserError(f"{name}, line {line}: {problem}")
         line += text.count("\n")
         yield text
-
-
-def _undecodable(name: str, line: int, encoding: str, block: bytes, option: str) -> UserError:
-    even, odd = block[0::2].count(0), block[1::2].count(0)
-    if max(even, odd) > len(block) / 8 and min(even, odd) < max(even, odd) / 50:
-        guess = "utf-16-le" if odd > even else "utf-16-be"
-    elif b"\0" in block or len(_CONTROL.findall(block)) > len(block) / 50:
-        return UserError(f"{name}, line {line}: this is binary data, not text; save it as plain text or gzip")
-    else:
-        guess = "cp1252" if codecs.lookup(encoding).name == "utf-8" else "utf-8"
-    return UserError(f"{name}, line {line}: not valid {encoding}; try {option}{guess}, or the encoding it was saved in")

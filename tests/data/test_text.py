@@ -1,9 +1,16 @@
 """Text as people save it, and text that cannot be read."""
 
+import bz2
 import gzip
+import lzma
+import os
+import sys
 import unicodedata
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
+import xopen
 
 from lm import cli
 from lm.data import reading
@@ -13,6 +20,7 @@ from lm.system.errors import UserError
 from tests.support import sentences, write_lines
 
 CLEAN = "".join(f"{line}\n" for line in sentences(40))
+COMPRESSORS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "zst": xopen.zstd.compress}
 FORMS = {
     "bom": CLEAN.encode("utf-8-sig"),
     "joined files": b"".join(line.encode("utf-8-sig") for line in CLEAN.splitlines(keepends=True)),
@@ -28,11 +36,17 @@ FORMS = {
     "non-breaking spaces": CLEAN.replace(" ", "\xa0").encode(),
     "nfd": unicodedata.normalize("NFD", CLEAN).encode(),
     "gzip": gzip.compress(CLEAN.encode("utf-16")),
+    "bz2": bz2.compress(CLEAN.encode("utf-8-sig")),
+    "xz": lzma.compress(CLEAN.encode("utf-32")),
 }
 
 
 def corpus_of(path, **options):
     return load_corpus(DataConfig(name="text", path=str(path), **options))
+
+
+def text_of(source, *options):
+    return "".join(reading.read_text(source, *options))
 
 
 def tokens(corpus, split):
@@ -68,16 +82,90 @@ def test_it_does_not_matter_where_blocks_end(form, size, monkeypatch):
     [
         (b"", "is empty"),
         (b" \n\n", "is empty"),
-        (b"one\r\ntwo\rcaf\xe9\n", r"bad, line 3: not valid utf-8; try data.encoding=cp1252"),
-        ("plain words\n".encode("utf-16-le"), "data.encoding=utf-16-le"),
-        (bytes(range(256)) * 9, "binary"),
-        (gzip.compress(CLEAN.encode())[:-20], "damaged gzip"),
+        (b"one\r\ntwo\rcaf\xe9\n", "bad, line 3: not valid utf-8; name the encoding .* with data.encoding=NAME$"),
+        ("école\n".encode("utf-16-le"), "bad, line 1: .*binary data or UTF-16 without a byte-order mark"),
+        (b"one\n\xff\x00\x01", "bad, line 2: has NUL bytes"),
     ],
 )
 def test_unreadable_files_name_the_cause(content, words, tmp_path):
     (tmp_path / "bad").write_bytes(content)
     with pytest.raises(UserError, match=words):
         corpus_of(tmp_path / "bad")
+
+
+@pytest.mark.parametrize("size", [1, 7, 1 << 20])
+@pytest.mark.parametrize(
+    ("content", "encoding", "words"),
+    [
+        (b"one\r\ntwo\r\xe9cole\n", "utf-8", "line 3: not valid utf-8"),
+        (b"one\ncaf\xc3", "utf-8", "line 2: not valid utf-8"),
+        (b"one\n\n\n\x81\n", "cp1252", "line 4: not valid cp1252"),
+        ("\ufeffone\ntwo\n\ud800x".encode("utf-16-be", "surrogatepass"), "utf-8", "line 3: not valid utf-16"),
+        ("one\n".encode("utf-16-le"), "utf-16", "line 1: not valid utf-16"),
+    ],
+)
+def test_undecodable_text_names_its_line_wherever_blocks_end(content, encoding, words, size, monkeypatch):
+    monkeypatch.setattr(reading, "_BLOCK_BYTES", size)
+    with pytest.raises(UserError, match=words):
+        text_of(content, encoding)
+
+
+@pytest.mark.parametrize("name", ["text", "text.gz", "text.bz2", "text.xz", "text.zst"])
+def test_the_content_decides_the_compression_whatever_the_name(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("subprocess.Popen", lambda *args, **options: pytest.fail("a program was started"))
+    for compress in (bytes, *COMPRESSORS.values()):
+        (tmp_path / name).write_bytes(compress(b"one t") + compress(b"wo\n"))
+        assert text_of(tmp_path / name) == "one two\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_mark_inside_gzip_overrides_the_named_encoding(encoding):
+    assert text_of(gzip.compress("\ufeffcafé\n".encode(encoding)), "cp1252") == "café\n"
+
+
+@pytest.mark.parametrize("line", ["+/v8 a+b\n", "„1•3 café\n"])
+def test_text_may_start_like_the_mark_of_utf_7_or_gb18030(line):
+    assert text_of(line.encode("cp1252"), "cp1252") == line
+
+
+@pytest.mark.parametrize("extension", COMPRESSORS)
+def test_a_damaged_compressed_file_gets_one_line(extension):
+    whole = COMPRESSORS[extension](CLEAN.encode())
+    for damaged in (whole[:-20], whole[:10] + b"\xff" * 20 + whole[30:]):
+        with pytest.raises(UserError, match=r"^the corpus is a damaged compressed file \(.+\); compress or fetch it"):
+            text_of(damaged)
+
+
+def test_a_missing_decompressor_gets_one_line(monkeypatch):
+    monkeypatch.setattr(xopen, "zstd", None)
+    with pytest.raises(UserError, match=r"a decompressor is missing \(zstd.*pip install"):
+        text_of(COMPRESSORS["zst"](b"one\n"))
+
+
+@pytest.fixture
+def pipe(monkeypatch):
+    """Standard input becomes a pipe; this is the end to write to."""
+    read_end, write_end = os.pipe()
+    with open(read_end) as stdin, open(write_end, "wb", buffering=0) as writer:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        yield writer
+
+
+@pytest.mark.parametrize("form", ["crlf", "utf-16-be", "gzip", "bz2", "xz"])
+@pytest.mark.parametrize("by_path", [False, True])
+def test_a_pipe_reads_as_standard_input_or_as_a_file(form, by_path, pipe):
+    pipe.write(FORMS[form])
+    pipe.close()
+    assert text_of(Path(f"/dev/fd/{sys.stdin.fileno()}") if by_path else None) == CLEAN
+
+
+def test_a_pipe_gives_all_the_lines_that_have_arrived_without_waiting_for_more(pipe):
+    lines = reading.read_lines(None)
+    with ThreadPoolExecutor(1) as pool, pipe:
+        for count in (1, 2000, 1):
+            pipe.write(b"a\n" * count)
+            assert pool.submit(next, lines).result(timeout=30) == ["a"] * count
+    assert list(lines) == []
 
 
 def test_options_shape_the_vocabulary(tmp_path):

@@ -169,6 +169,7 @@ def test_a_damaged_model_folder_gets_one_line(name, change, words, model_copy):
 def test_bad_text_gets_one_line_and_a_failing_status(run, tmp_path):
     (tmp_path / "latin").write_bytes(b"caf\xe9\n")
     _, err = finish(start("-m", "lm", "score", run, tmp_path / "latin"), 1)
-    assert err.count("\n") == 1 and "line 1" in err and "--encoding cp1252" in err
+    cure = "name the encoding it was saved in with --encoding NAME"
+    assert err == f"error: {tmp_path / 'latin'}, line 1: not valid utf-8; {cure}\n"
     assert "does not exist" in refusal("score", run, tmp_path / "absent")
     assert "empty" in refusal("evaluate", run, "--text", write_lines(tmp_path / "empty", []))
