@@ -12,6 +12,8 @@ WHOLE = "all"  # the key of a single file, which is split after it is read
 
 _NAMES = {"train": {"train", "training"}, "valid": {"valid", "val", "dev", "validation"}, "test": {"test"}}
 _EXTENSIONS = {"txt", "text", "tokens", "raw", "gz"}
+# An archive is often kept beside the text unpacked from it, so these count only where a split has no other file.
+_ARCHIVE_EXTENSIONS = {"bz2", "xz", "zst"}
 
 
 def find_sources(config: DataConfig) -> tuple[Mapping[str, Path | bytes], dict[str, str]]:
@@ -32,19 +34,21 @@ def find_sources(config: DataConfig) -> tuple[Mapping[str, Path | bytes], dict[s
     return sources, hashes
 
 
-def _split_named(path: Path) -> str | None:
+def _names_split(path: Path, split: str, extensions: set[str]) -> bool:
     """Reads train.txt, ptb.train.txt, wiki.train.tokens, Train.TXT, news_train.txt.gz and the like."""
     parts = re.split(r"[._\- ]", path.name.lower())
-    while len(parts) > 1 and parts[-1] in _EXTENSIONS:
+    while len(parts) > 1 and parts[-1] in extensions:
         parts.pop()
-    return next((split for split, names in _NAMES.items() if parts[-1] in names), None)
+    return parts[-1] in _NAMES[split]
 
 
 def _find_splits(folder: Path) -> dict[str, Path]:
     files = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
     found = {}
     for split in _NAMES:
-        candidates = [path for path in files if _split_named(path) == split]
+        candidates = [path for path in files if _names_split(path, split, _EXTENSIONS)]
+        if not candidates:
+            candidates = [path for path in files if _names_split(path, split, _EXTENSIONS | _ARCHIVE_EXTENSIONS)]
         if not candidates:
             raise UserError(f"{folder} has no {split} split; add {split}.txt, or give a single file as data.path")
         if len(candidates) > 1:

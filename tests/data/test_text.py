@@ -213,6 +213,15 @@ def test_a_folders_splits_are_found_by_name(names, tmp_path):
     assert [len(ids) for ids in corpus_of(tmp_path).ids.values()] == [2, 4, 6]
 
 
+def test_splits_may_be_archives_and_unpacked_text_comes_first(tmp_path):
+    for count, name in enumerate(["train.txt.bz2", "valid.xz", "test.txt.zst"], start=1):
+        compress = COMPRESSORS[name.rpartition(".")[2]]
+        (tmp_path / name).write_bytes(compress(b"word\n" * count))
+    assert [len(ids) for ids in corpus_of(tmp_path).ids.values()] == [2, 4, 6]
+    write_lines(tmp_path / "train.txt", ["word"] * 5)
+    assert [len(ids) for ids in corpus_of(tmp_path).ids.values()] == [10, 4, 6]
+
+
 def test_missing_and_doubled_splits_are_named(tmp_path):
     for name in ("train.txt", "val.txt"):
         write_lines(tmp_path / name, ["word"])
