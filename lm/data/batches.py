@@ -30,13 +30,19 @@ class Streams:
     def __init__(self, ids: np.ndarray, count: int, part: int = 0, parts: int = 1, every_token: bool = False) -> None:
         self._ids = np.asarray(ids)
         length, extra = divmod(len(ids), count)
-        lengths = length + (np.arange(count) < (extra if every_token else 0))
+        lengths = np.full(count, length)
+        if every_token:
+            lengths[:extra] += 1
+        starts = np.cumsum(lengths) - lengths
         mine = slice(part * count // parts, (part + 1) * count // parts)
-        self._starts, self._lengths = (np.cumsum(lengths) - lengths)[mine], lengths[mine]
-        self.steps, self.width = int(self._lengths.max(initial=0)), len(self._lengths)
+        self._starts = starts[mine]
+        self._lengths = lengths[mine]
+        self.steps = int(self._lengths.max(initial=0))
+        self.width = len(self._lengths)
         self._shortest = int(self._lengths.min(initial=self.steps))
         # Steps _first - 1 onwards, cut from the ids: a block at a time on a CPU, all of them on a GPU.
-        self._first, self._block = 0, torch.empty(0, self.width, dtype=torch.int64)
+        self._first = 0
+        self._block = torch.empty(0, self.width, dtype=torch.int64)
 
     def _rows(self, first: int, last: int) -> Tensor:
         positions = self._starts + np.arange(first - 1, last)[:, None]
@@ -45,14 +51,21 @@ class Streams:
 
     def keep_on(self, device: torch.device) -> None:
         """Copies the streams to a GPU once. On a CPU they stay memory-mapped."""
-        if device.type != "cpu" and self.steps:
-            starts = range(0, self.steps, _BLOCK_STEPS)
-            blocks = (self._rows(s, min(s + _BLOCK_STEPS, self.steps))[bool(s) :] for s in starts)
-            self._first, self._block = 0, torch.cat([block.to(device, torch.int32) for block in blocks])
+        if device.type == "cpu" or not self.steps:
+            return
+        blocks = []
+        for first in range(0, self.steps, _BLOCK_STEPS):
+            rows = self._rows(first, min(first + _BLOCK_STEPS, self.steps))
+            if first:
+                rows = rows[1:]  # the block before ends with this row
+            blocks.append(rows.to(device, torch.int32))
+        self._first = 0
+        self._block = torch.cat(blocks)
 
     def window(self, first: int, last: int) -> Window:
         if first < self._first or last - self._first >= self._block.shape[0]:
-            self._first, self._block = first, self._rows(first, max(last, first + _BLOCK_STEPS))
+            self._block = self._rows(first, max(last, first + _BLOCK_STEPS))
+            self._first = first
         rows = self._block[first - self._first : last - self._first + 1].long()
         if last <= self._shortest:
             return Window(rows[:-1], rows[1:])
@@ -92,8 +105,11 @@ def window_edges(steps: int, bptt: int, vary: bool, seed: int, epoch: int) -> li
     """
     if not vary:
         return [*range(0, steps, bptt), steps]
-    generator, edges = np.random.default_rng([seed, epoch]), [0]
+    generator = np.random.default_rng([seed, epoch])
+    shortest = min(5, bptt)
+    edges = [0]
     while edges[-1] < steps:
         centre = bptt if generator.random() < 0.95 else bptt / 2
-        edges.append(min(steps, edges[-1] + max(min(5, bptt), int(generator.normal(centre, 5)))))
+        length = max(shortest, int(generator.normal(centre, 5)))
+        edges.append(min(steps, edges[-1] + length))
     return edges

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import numpy as np
 from filelock import FileLock
 
 from lm.data.config import SPLITS, DataConfig
-from lm.data.encoding import ID, encode_corpus
+from lm.data.encoding import ID, SplitSummary, encode_corpus
 from lm.data.published import digest
 from lm.data.sources import find_sources
 from lm.data.vocabulary import Vocabulary
@@ -43,14 +44,14 @@ class Corpus:
 def load_corpus(config: DataConfig, vocabulary: Vocabulary | None = None) -> Corpus:
     """With `vocabulary`, words get its ids in place of those that the training split would give."""
     corpus = _load(config, None)
-    return corpus if vocabulary is None or vocabulary.words == corpus.vocabulary.words else _load(config, vocabulary)
+    if vocabulary is None or vocabulary.words == corpus.vocabulary.words:
+        return corpus
+    return _load(config, vocabulary)
 
 
 def _load(config: DataConfig, vocabulary: Vocabulary | None) -> Corpus:
     sources, file_hashes = find_sources(config)
-    options = dataclasses.asdict(config) | {"path": None}
-    key = json.dumps([_CACHE_VERSION, file_hashes, options, vocabulary and vocabulary.digest()], sort_keys=True)
-    folder = cache_folder() / "corpora" / hashlib.sha256(key.encode()).hexdigest()[:24]
+    folder = _cache_entry(config, vocabulary, file_hashes)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -59,23 +60,47 @@ def _load(config: DataConfig, vocabulary: Vocabulary | None) -> Corpus:
         ) from error
     with FileLock(folder.with_suffix(".lock")):
         if not _is_whole(folder):
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
-            try:
-                atomic.write_json(folder / "splits.json", encode_corpus(sources, config, vocabulary, folder))
-                atomic.write_json(folder / "manifest.json", _hashes(folder))
-            except BaseException:
-                shutil.rmtree(folder, ignore_errors=True)
-                raise
-        splits = json.loads((folder / "splits.json").read_bytes())
-        return Corpus(
-            Vocabulary.load(folder / "vocab.txt"),
-            {s: np.memmap(folder / f"{s}.ids", ID, "r") if splits[s]["tokens"] else np.zeros(0, ID) for s in SPLITS},
-            np.fromfile(folder / "counts.ids", "<i8"),
-            {split: splits[split]["unknown"] for split in SPLITS},
-            {split: splits[split]["hash"] for split in SPLITS},
-            file_hashes,
-        )
+            _write_entry(folder, sources, config, vocabulary)
+        return _read_entry(folder, file_hashes)
+
+
+def _cache_entry(config: DataConfig, vocabulary: Vocabulary | None, file_hashes: dict[str, str]) -> Path:
+    options = dataclasses.asdict(config) | {"path": None}
+    vocabulary_hash = None if vocabulary is None else vocabulary.digest()
+    key = json.dumps([_CACHE_VERSION, file_hashes, options, vocabulary_hash], sort_keys=True)
+    return cache_folder() / "corpora" / hashlib.sha256(key.encode()).hexdigest()[:24]
+
+
+def _write_entry(
+    folder: Path, sources: Mapping[str, Path | bytes], config: DataConfig, vocabulary: Vocabulary | None
+) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    try:
+        splits = encode_corpus(sources, config, vocabulary, folder)
+        atomic.write_json(folder / "splits.json", splits)
+        atomic.write_json(folder / "manifest.json", _hashes(folder))
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+def _read_entry(folder: Path, file_hashes: dict[str, str]) -> Corpus:
+    splits: dict[str, SplitSummary] = json.loads((folder / "splits.json").read_bytes())
+    return Corpus(
+        vocabulary=Vocabulary.load(folder / "vocab.txt"),
+        ids={split: _map_ids(folder / f"{split}.ids", splits[split]["tokens"]) for split in SPLITS},
+        counts=np.fromfile(folder / "counts.ids", "<i8"),
+        unknown={split: splits[split]["unknown"] for split in SPLITS},
+        token_hashes={split: splits[split]["hash"] for split in SPLITS},
+        file_hashes=file_hashes,
+    )
+
+
+def _map_ids(path: Path, tokens: int) -> np.ndarray:
+    if not tokens:  # an empty file cannot be mapped
+        return np.zeros(0, ID)
+    return np.memmap(path, ID, "r")
 
 
 def _hashes(folder: Path) -> dict[str, str]:

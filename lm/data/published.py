@@ -65,7 +65,8 @@ def wikitext2() -> dict[str, Path]:
     for split, path in paths.items():
         if path.is_file() and digest(path) == HASHES["wikitext2"][split]:
             continue
-        url, cure = f"{WIKITEXT2_URL}/{split}.txt", "try again, or name a local copy with data.path=FOLDER"
+        url = f"{WIKITEXT2_URL}/{split}.txt"
+        cure = "try again, or name a local copy with data.path=FOLDER"
         print(f"Downloading {url}", file=sys.stderr)
         try:
             with urllib.request.urlopen(url, timeout=30) as response:

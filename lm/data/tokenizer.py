@@ -13,7 +13,8 @@ _NEEDS = {"moses": "sacremoses", "toktok": "nltk", "spacy": "spacy", "revtok": "
 
 class Tokenizer:
     def __init__(self, config: DataConfig) -> None:
-        self._lowercase, self._keep_blank_lines = config.lowercase, config.keep_blank_lines
+        self._lowercase = config.lowercase
+        self._keep_blank_lines = config.keep_blank_lines
         self._split = str.split if config.tokenizer == "whitespace" else _from_torchtext(config.tokenizer)
 
     def words(self, line: str) -> list[str]:
@@ -24,7 +25,9 @@ class Tokenizer:
         line_has_words = False
         for piece in pieces:
             tokens: list[str] = []
-            *lines, unfinished = (piece.lower() if self._lowercase else piece).split("\n")
+            if self._lowercase:
+                piece = piece.lower()
+            *lines, unfinished = piece.split("\n")
             for words in map(self._split, lines):
                 if words or line_has_words or self._keep_blank_lines:
                     tokens += words
@@ -45,5 +48,9 @@ def _from_torchtext(name: str) -> Callable[[str], list[str]]:
     except ImportError as error:
         package = _NEEDS.get(name, "torchtext==0.6.0")
         raise UserError(f"data.tokenizer={name} needs {error.name}; run `pip install {package}`") from error
-    # Tokens must hold no whitespace: vocab.txt has one a line.
-    return lambda line: " ".join(tokenize(" ".join(line.split()))).split()
+
+    def split(line: str) -> list[str]:
+        tokens = tokenize(" ".join(line.split()))
+        return " ".join(tokens).split()  # tokens must hold no whitespace: vocab.txt has one a line
+
+    return split

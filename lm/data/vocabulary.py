@@ -6,8 +6,10 @@ from pathlib import Path
 
 from lm.system import atomic
 
-EOS, UNK = "<eos>", "<unk>"
-EOS_ID, UNK_ID = 0, 1
+EOS = "<eos>"
+UNK = "<unk>"
+EOS_ID = 0
+UNK_ID = 1
 
 
 class Vocabulary:
