@@ -36,14 +36,26 @@ class Architecture:
 
     def body_weights(self) -> int:
         """Weights in the matrices between the embedding and the head."""
-        hidden, last, inner = self.hidden_size, self.last_width, self.num_layers - 1
-        first_layers = hidden * (self.input_width + (2 * inner - 1) * hidden) if inner else 0
-        last_layer = last * ((hidden if inner else self.input_width) + last)
-        into_head = (self.projection * hidden + self.shortcut * self.input_width) * self.head_width
-        return GATES[self.cell] * (first_layers + last_layer) + into_head
+        total = 0
+        inputs = self.input_width
+        if self.num_layers > 1:
+            total += self._layer_weights(inputs, self.hidden_size)
+            total += (self.num_layers - 2) * self._layer_weights(self.hidden_size, self.hidden_size)
+            inputs = self.hidden_size
+        total += self._layer_weights(inputs, self.last_width)
+        if self.projection:
+            total += self.hidden_size * self.head_width
+        if self.shortcut:
+            total += self.input_width * self.head_width
+        return total
+
+    def _layer_weights(self, inputs: int, width: int) -> int:
+        return GATES[self.cell] * width * (inputs + width)
 
     def weights(self, vocab_size: int) -> int:
-        return self.body_weights() + vocab_size * (self.input_width + (0 if self.tied else self.head_width))
+        embedding = vocab_size * self.input_width
+        head = 0 if self.tied else vocab_size * self.head_width
+        return embedding + self.body_weights() + head
 
     def training_flops(self, output_words: int) -> int:
         """Matrix work for one token, forward and backward."""

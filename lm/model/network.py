@@ -1,6 +1,6 @@
 """The language model: an embedding, recurrent layers and an output head."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -44,33 +44,48 @@ class LanguageModel(nn.Module):
         self, architecture: Architecture, vocab_size: int, backend: str = "fused", dropout: Dropout | None = None
     ) -> None:
         super().__init__()
-        a = self.architecture = architecture
-        a.check(backend)
+        architecture.check(backend)
+        self.architecture = architecture
         self.dropout = dropout or Dropout()
-        self.vocab_size, self.backend, self.fused = vocab_size, backend, backend == "fused"
+        self.vocab_size = vocab_size
+        self.backend = backend
+        self.fused = backend == "fused"
         self.sparse_gradients = False  # only `lm.training`'s optimizer takes them
         self.masks = Masks()
 
-        layers = LSTM if a.cell == "lstm" else GRU
-        options: dict[str, Any] = {
-            "backend": backend,
-            "zoneout_h": a.zoneout_h,
-            "zoneout_c": a.zoneout_c,
-            "dropout": self.dropout.rate("hidden"),
-            "locked_dropout": self.dropout.locked_dropout,
-            "weight_drop": self.dropout.weight_drop,
-        }
-        self.embedding = Matrix(_uniform(vocab_size, a.input_width, 0.1))
+        input_width = architecture.input_width
+        hidden_size = architecture.hidden_size
+        last_width = architecture.last_width
+        head_width = architecture.head_width
+        num_layers = architecture.num_layers
+
+        self.embedding = Matrix(_uniform(vocab_size, input_width, 0.1))
         # Tying without a projection gives the last layer the embedding's width, and its own stack.
-        if a.num_layers == 1 or a.last_width == a.hidden_size:
-            self.rnn, self.last_rnn = layers(a.input_width, a.last_width, a.num_layers, **options), None
+        if num_layers == 1 or last_width == hidden_size:
+            self.rnn = self._new_stack(input_width, last_width, num_layers)
+            self.last_rnn = None
         else:
-            self.rnn = layers(a.input_width, a.hidden_size, a.num_layers - 1, **options)
-            self.last_rnn = layers(a.hidden_size, a.last_width, **options)
-        bound = a.hidden_size**-0.5
-        self.projection = Matrix(_uniform(a.head_width, a.hidden_size, bound)) if a.projection else None
-        self.shortcut = Matrix(_uniform(a.head_width, a.input_width, bound)) if a.shortcut else None
-        self.head = Matrix(self.embedding.weight if a.tied else _uniform(vocab_size, a.head_width, 0.1), bias=True)
+            self.rnn = self._new_stack(input_width, hidden_size, num_layers - 1)
+            self.last_rnn = self._new_stack(hidden_size, last_width, 1)
+        bound = hidden_size**-0.5
+        self.projection = Matrix(_uniform(head_width, hidden_size, bound)) if architecture.projection else None
+        self.shortcut = Matrix(_uniform(head_width, input_width, bound)) if architecture.shortcut else None
+        head_weight = self.embedding.weight if architecture.tied else _uniform(vocab_size, head_width, 0.1)
+        self.head = Matrix(head_weight, bias=True)
+
+    def _new_stack(self, input_size: int, hidden_size: int, num_layers: int) -> Layers:
+        layers = LSTM if self.architecture.cell == "lstm" else GRU
+        return layers(
+            input_size,
+            hidden_size,
+            num_layers,
+            backend=self.backend,
+            zoneout_h=self.architecture.zoneout_h,
+            zoneout_c=self.architecture.zoneout_c,
+            dropout=self.dropout.rate("hidden"),
+            locked_dropout=self.dropout.locked_dropout,
+            weight_drop=self.dropout.weight_drop,
+        )
 
     @property
     def stacks(self) -> list[Layers]:
@@ -88,14 +103,16 @@ class LanguageModel(nn.Module):
     def initial_state(self, batch: int) -> State:
         parts = 2 if self.architecture.cell == "lstm" else 1
         zeros = self.embedding.weight.new_zeros
-        return [zeros(s.num_layers, batch, s.hidden_size) for s in self.stacks for _ in range(parts)]
+        return [zeros(stack.num_layers, batch, stack.hidden_size) for stack in self.stacks for _ in range(parts)]
 
     def layer_of(self, parameter: str) -> str:
         """The layer that a parameter's name belongs to: embedding, rnn_0, ..., projection, shortcut or head."""
         owner, _, name = parameter.partition(".")
         if owner == "rnn":
             return f"rnn_{name.rpartition('_l')[2]}"
-        return f"rnn_{self.architecture.num_layers - 1}" if owner == "last_rnn" else owner
+        if owner == "last_rnn":
+            return f"rnn_{self.architecture.num_layers - 1}"
+        return owner
 
     def _drop(self, x: Tensor, place: str) -> Tensor:
         rate = self.dropout.rate(place) if self.training else 0.0
@@ -106,11 +123,14 @@ class LanguageModel(nn.Module):
         state = state or self.initial_state(ids.shape[1])
         x = embed(ids, self.embedding.weight, self.sparse_gradients)
         if self.training and self.dropout.word_dropout:
-            x = x * drop_weights(x.new_ones(self.vocab_size, 1), self.dropout.word_dropout, self.fused)[ids]
-        x = embedded = self._drop(x, "input")
+            kept_words = drop_weights(x.new_ones(self.vocab_size, 1), self.dropout.word_dropout, self.fused)
+            x = x * kept_words[ids]
+        embedded = self._drop(x, "input")
+        x = embedded
         final: State = []
         for index, stack in enumerate(self.stacks):
-            x = self._drop(x, "hidden") if index else x
+            if index > 0:
+                x = self._drop(x, "hidden")
             if self.architecture.cell == "lstm":
                 x, pair = stack(x, state[2 * index : 2 * index + 2], lengths)
                 final += pair
@@ -118,7 +138,9 @@ class LanguageModel(nn.Module):
                 x, h = stack(x, state[index], lengths)
                 final.append(h)
         dropped = self._drop(x, "output")
-        head_input = dropped if self.projection is None else linear(dropped, self.projection.weight, self.fused)
+        head_input = dropped
+        if self.projection is not None:
+            head_input = linear(head_input, self.projection.weight, self.fused)
         if self.shortcut is not None:
             head_input = head_input + linear(embedded, self.shortcut.weight, self.fused)
         return Features(head_input, x, dropped, final)
@@ -143,4 +165,5 @@ class LanguageModel(nn.Module):
 
     def log_probabilities(self, head_input: Tensor) -> Tensor:
         """Of every next word, [..., vocabulary]; for a few positions at a time."""
-        return (linear(head_input, self.head.weight, self.fused) + self.head.bias).log_softmax(-1)
+        logits = linear(head_input, self.head.weight, self.fused) + self.head.bias
+        return logits.log_softmax(-1)

@@ -21,23 +21,28 @@ def read_window(model: LanguageModel, window: Window, state: State | None) -> tu
     """The losses of a window's real tokens, the head's inputs for them, and the next state."""
     with torch.autocast(model.device.type, enabled=False):
         features = model(window.inputs.to(model.device), state)
-        x, targets = features.head_input.flatten(0, 1), window.targets.to(model.device).flatten()
+        head_input = features.head_input.flatten(0, 1)  # [steps * streams, head width]
+        targets = window.targets.to(model.device).flatten()
         if window.padded:
-            x, targets = x[targets != PADDING], targets[targets != PADDING]
-        return model.token_losses(x, targets)[0], x, features.state
+            real = targets != PADDING
+            head_input = head_input[real]
+            targets = targets[real]
+        losses, _ = model.token_losses(head_input, targets)
+        return losses, head_input, features.state
 
 
 def read_windows(model: LanguageModel, windows: Iterable[Window]) -> Iterator[tuple[Window, Tensor, Tensor]]:
     """Each window with its losses and the head's inputs, carrying the state."""
     state = None
     for window in windows:
-        losses, x, state = read_window(model, window, state)
-        yield window, losses, x
+        losses, head_input, state = read_window(model, window, state)
+        yield window, losses, head_input
 
 
 def total_loss(model: LanguageModel, windows: Iterable[Window]) -> tuple[float, int]:
     """The summed loss and the number of tokens."""
-    total, tokens = torch.zeros((), dtype=torch.float64, device=model.device), 0
+    total = torch.zeros((), dtype=torch.float64, device=model.device)
+    tokens = 0
     for _, losses, _ in read_windows(model, windows):
         total += losses.sum(dtype=torch.float64)
         tokens += len(losses)
