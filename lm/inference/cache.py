@@ -37,30 +37,40 @@ class Cache:
     def probabilities(self, states: Tensor, words: Tensor, thetas: Sequence[float]) -> Tensor:
         """[thetas, positions]: each word's cache probability; NaN at the stream's first position."""
         blocks = zip(states.split(_BLOCK), words.split(_BLOCK), strict=True)
-        return torch.cat([self._block(x, w, thetas) for x, w in blocks], dim=1)
+        parts = [self._read_block(block_states, block_words, thetas) for block_states, block_words in blocks]
+        return torch.cat(parts, dim=1)
 
-    def _block(self, states: Tensor, words: Tensor, thetas: Sequence[float]) -> Tensor:
+    def _read_block(self, states: Tensor, words: Tensor, thetas: Sequence[float]) -> Tensor:
         keys = states if self._states is None else torch.cat([self._states, states])
         values = words if self._words is None else torch.cat([self._words, words])
         places = torch.arange(len(keys), device=keys.device)
-        age = places[-len(states) :, None] - places
-        similarity = (states @ keys.T).masked_fill_((age < 1) | (age > self._size), -torch.inf)
+        age = places[-len(states) :, None] - places  # [positions, keys]
+        out_of_reach = (age < 1) | (age > self._size)
+        similarity = (states @ keys.T).masked_fill_(out_of_reach, -torch.inf)
         matches = (words[:, None] == values).to(states.dtype)
-        self._states, self._words = keys[-self._size :], values[-self._size :]
-        return torch.stack([(theta * similarity).softmax(1).mul_(matches).sum(1) for theta in thetas])
+        self._states = keys[-self._size :]
+        self._words = values[-self._size :]
+        rows = []
+        for theta in thetas:
+            attention = (theta * similarity).softmax(1)
+            rows.append(attention.mul_(matches).sum(1))
+        return torch.stack(rows)
 
 
 def _mix(losses: Tensor, cached: Tensor, share: float) -> Tensor:
     losses = losses.double()
     weight = losses.new_tensor(share)
-    mixed = -torch.logaddexp((1 - weight).log() - losses, (weight * cached.double()).log())
+    from_model = (1 - weight).log() - losses
+    from_cache = (weight * cached.double()).log()
+    mixed = -torch.logaddexp(from_model, from_cache)
     return torch.where(cached.isnan(), losses, mixed)
 
 
 def cached_losses(model: LanguageModel, windows: Iterable[Window], settings: CacheSettings) -> Iterable[Tensor]:
     cache = Cache(settings.window)
     for window, losses, states in read_windows(model, windows):
-        cached = cache.probabilities(states, window.targets.flatten().to(model.device), [settings.theta])[0]
+        words = window.targets.flatten().to(model.device)
+        cached = cache.probabilities(states, words, [settings.theta])[0]
         yield _mix(losses, cached, settings.share)
 
 
@@ -73,8 +83,9 @@ def tune_cache(model: LanguageModel, windows: Iterable[Window]) -> CacheSettings
         if not thetas:
             norm = max(float(states.square().sum(1).mean()), 1e-12)
             thetas = [float(f"{sharpness / norm:.3g}") for sharpness in _SHARPNESSES]
+        words = window.targets.flatten().to(model.device)
         for size, cache in caches.items():
-            rows = cache.probabilities(states, window.targets.flatten().to(model.device), thetas)
+            rows = cache.probabilities(states, words, thetas)
             for theta, cached in zip(thetas, rows, strict=True):
                 for share in _SHARES:
                     key = CacheSettings(size, theta, share)

@@ -5,10 +5,13 @@ import itertools
 import json
 import sys
 from argparse import Namespace
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from lm.data.reading import read_lines, read_text
+from lm.inference.evaluate import Evaluation
 from lm.inference.generate import Sampling, spaced
 from lm.inference.score import LineScore
 from lm.inference.trained import TrainedModel
@@ -26,33 +29,48 @@ def _source(name: str) -> Path | None:
 
 def evaluate(args: Namespace) -> None:
     trained = _open(args)
+    blocks: Iterable[np.ndarray]
     if args.text is None:
-        blocks: Any = [trained.split_ids(args.split)]
+        blocks = [trained.split_ids(args.split)]
     else:
         blocks = trained.encode(read_text(_source(args.text), args.encoding, "--encoding "))
-    methods = ["static", *["cache"] * args.cache, *["dynamic"] * args.dynamic]
+    methods = ["static"]
+    if args.cache:
+        methods.append("cache")
+    if args.dynamic:
+        methods.append("dynamic")
     if len(methods) > 1:
         blocks = list(blocks)
         trained.split_ids("valid")  # fail now if there is nothing to tune on
-    results = [dataclasses.asdict(trained.evaluate_ids(blocks, method)) for method in methods]
+    results = [trained.evaluate_ids(blocks, method) for method in methods]
     if args.json:
-        print(json.dumps(results[-1] | {f"{result['method']}_ppl": result["ppl"] for result in results}))
+        perplexities = {f"{result.method}_ppl": result.ppl for result in results}
+        print(json.dumps(dataclasses.asdict(results[-1]) | perplexities))
         return
     for result in results:
-        tuned = ", ".join(f"{name} {value:g}" for name, value in result["settings"].items())
-        label = result["method"] + (f"; tuned on validation: {tuned}" if tuned else "")
-        print("ppl {ppl:.2f}  tokens {tokens}  oov {oov} ({oov_rate:.2%})  [{label}]".format(**result, label=label))
+        print(_format_evaluation(result))
+
+
+def _format_evaluation(result: Evaluation) -> str:
+    label = result.method
+    if result.settings:
+        tuned = ", ".join(f"{name} {value:g}" for name, value in result.settings.items())
+        label += f"; tuned on validation: {tuned}"
+    return f"ppl {result.ppl:.2f}  tokens {result.tokens}  oov {result.oov} ({result.oov_rate:.2%})  [{label}]"
 
 
 def _cell(text: str) -> str:
     """Text for a TSV cell: no tabs or line breaks, and quoted if a reader would take it for quoting."""
     text = " ".join(text.split())
-    return '"' + text.replace('"', '""') + '"' if text.startswith('"') else text
+    if not text.startswith('"'):
+        return text
+    escaped = text.replace('"', '""')
+    return f'"{escaped}"'
 
 
-def _format(number: int, score: LineScore, args: Namespace) -> str:
+def _format_score(number: int, score: LineScore, args: Namespace) -> str:
     if args.json:
-        row: dict[str, Any] = {name: getattr(score, name) for name in ("text", "logprob", "tokens", "oov")}
+        row = {"text": score.text, "logprob": score.logprob, "tokens": score.tokens, "oov": score.oov}
         if args.words:
             row["words"] = [word._asdict() for word in score.words]
         return json.dumps(row)
@@ -64,7 +82,8 @@ def _format(number: int, score: LineScore, args: Namespace) -> str:
 
 
 def score(args: Namespace) -> None:
-    trained, numbers = _open(args), itertools.count(1)
+    trained = _open(args)
+    line_numbers = itertools.count(1)
     header = "line\tword\tsurprisal\tentropy\toov" if args.words else "text\tlogprob\ttokens\toov"
     if args.header and not args.json:
         print(header)
@@ -72,7 +91,7 @@ def score(args: Namespace) -> None:
         for lines in read_lines(_source(name), args.encoding, "--encoding "):
             for first in range(0, len(lines), _LINES_AT_ONCE):
                 for line in trained.score(lines[first : first + _LINES_AT_ONCE], args.batch_size):
-                    print(_format(next(numbers), line, args))
+                    print(_format_score(next(line_numbers), line, args))
                 sys.stdout.flush()
 
 
@@ -87,5 +106,6 @@ def generate(args: Namespace) -> None:
 
 
 def export(args: Namespace) -> None:
-    TrainedModel.open(args.run, "unrolled").export_onnx(Path(args.onnx).expanduser())
+    trained = TrainedModel.open(args.run, "unrolled")
+    trained.export_onnx(Path(args.onnx).expanduser())
     print(f"Wrote {args.onnx}", file=sys.stderr)

@@ -44,7 +44,8 @@ def dynamic_losses(model: LanguageModel, segments: Iterable[Window], settings: D
         with torch.enable_grad():
             features = learner(segment.inputs.to(model.device), state)
             losses, _ = learner.token_losses(features.head_input, targets)
-            gradients = torch.autograd.grad(learner.loss(features.head_input, targets, 1 / SEGMENT), weights)
+            loss = learner.loss(features.head_input, targets, 1 / SEGMENT)
+            gradients = torch.autograd.grad(loss, weights)
         yield losses
         rule = Rule(
             optimizer=OPTIMIZERS.index("adamw"),  # without momentum, it is RMSprop
@@ -57,10 +58,15 @@ def dynamic_losses(model: LanguageModel, segments: Iterable[Window], settings: D
             correction2=1 - _BETA2**step,
             average_share=0.0,
         )
-        update([Slot(w, g, *m) for w, g, m in zip(weights, gradients, moments, strict=True)], rule, learner.fused)
+        slots = [
+            Slot(weight, gradient, mean, variance)
+            for weight, gradient, (mean, variance) in zip(weights, gradients, moments, strict=True)
+        ]
+        update(slots, rule, learner.fused)
         if settings.decay and step % _DECAY_EVERY == 0:
+            pull = 1 - (1 - settings.decay) ** _DECAY_EVERY
             for weight, trained in zip(weights, model.parameters(), strict=True):
-                weight.detach().lerp_(trained.detach(), 1 - (1 - settings.decay) ** _DECAY_EVERY)
+                weight.detach().lerp_(trained.detach(), pull)
         state = [part.detach() for part in features.state]
 
 
@@ -75,8 +81,8 @@ def tune_dynamic(model: LanguageModel, validation: np.ndarray) -> DynamicSetting
 
     best = DynamicSettings(rate=6e-4, decay=0.005)
     # The decay is only raised: a short text cannot show how far the weights drift on a long one.
-    for name, factor, most in (("rate", 2.0, 4), ("rate", 0.5, 6), ("decay", 3.0, 2)):
-        for _ in range(most):
+    for name, factor, most_trials in (("rate", 2.0, 4), ("rate", 0.5, 6), ("decay", 3.0, 2)):
+        for _ in range(most_trials):
             trial = best._replace(**{name: getattr(best, name) * factor})
             if loss(trial) >= loss(best):
                 break

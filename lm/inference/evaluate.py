@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
@@ -27,7 +26,7 @@ class Evaluation:
     oov: int  # tokens that the model reads as <unk>
     oov_rate: float
     method: str  # static, cache or dynamic
-    settings: dict[str, Any] = field(default_factory=dict)  # as tuned on validation
+    settings: dict[str, float] = field(default_factory=dict)  # as tuned on validation
 
 
 def evaluate(
@@ -42,25 +41,31 @@ def evaluate(
             unknown += int((window.targets == UNK_ID).sum())
             yield window
 
-    settings: dict[str, Any] = {}
+    settings: dict[str, float] = {}
     losses: Iterable[Tensor]
     if method == "static":
-        losses = (window_losses for _, window_losses, _ in read_windows(model, counted(unbroken_windows(blocks))))
+        windows = counted(unbroken_windows(blocks))
+        losses = (window_losses for _, window_losses, _ in read_windows(model, windows))
     elif method == "cache" and validation is not None:
         cache = tune_cache(model, unbroken_windows([validation[:_CACHE_TUNING_TOKENS]]))
-        settings, losses = cache._asdict(), cached_losses(model, counted(unbroken_windows(blocks)), cache)
+        settings = cache._asdict()
+        windows = counted(unbroken_windows(blocks))
+        losses = cached_losses(model, windows, cache)
     elif method == "dynamic" and validation is not None:
         dynamic = tune_dynamic(model, validation)
-        settings, losses = dynamic._asdict(), dynamic_losses(model, counted(unbroken_windows(blocks, SEGMENT)), dynamic)
+        settings = dynamic._asdict()
+        segments = counted(unbroken_windows(blocks, SEGMENT))
+        losses = dynamic_losses(model, segments, dynamic)
     else:
         raise ValueError(f"method: expected static, or cache or dynamic with validation ids, got {method!r}")
 
-    total, tokens = 0.0, 0
-    with tqdm(
-        desc=f"Evaluating ({method})", unit=" tokens", unit_scale=True, delay=2, leave=False, disable=None
-    ) as bar:
+    total = 0.0
+    tokens = 0
+    title = f"Evaluating ({method})"
+    with tqdm(desc=title, unit=" tokens", unit_scale=True, delay=2, leave=False, disable=None) as bar:
         for part in losses:
-            total, tokens = total + float(part.sum(dtype=torch.float64)), tokens + len(part)
+            total += float(part.sum(dtype=torch.float64))
+            tokens += len(part)
             bar.update(len(part))
     if not tokens:
         raise UserError("the text is empty; give one with some words in it")

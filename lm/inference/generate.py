@@ -30,13 +30,17 @@ class Sampling:
     def choose(self, log_p: Tensor, generator: torch.Generator) -> int:
         if self.temperature == 0:
             return int(log_p.argmax())
-        log_p, words = log_p.double(), None
+        log_p = log_p.double()
+        words = None
         if self.top_k is not None or self.top_p < 1:
-            log_p, words = log_p.topk(min(self.top_k or len(log_p), len(log_p)))
+            count = min(self.top_k or len(log_p), len(log_p))
+            log_p, words = log_p.topk(count)
         # From the maximum, so that a tiny temperature cannot give infinity less infinity.
-        sums = ((log_p - log_p.max()) / self.temperature).exp().cumsum(0)
+        weights = ((log_p - log_p.max()) / self.temperature).exp()
+        sums = weights.cumsum(0)
         if self.top_p < 1:
-            sums = sums[: int(torch.searchsorted(sums, self.top_p * sums[-1])) + 1]
+            last = int(torch.searchsorted(sums, self.top_p * sums[-1]))
+            sums = sums[: last + 1]
         draw = torch.rand((), dtype=torch.float64, generator=generator) * sums[-1]
         index = min(int(torch.searchsorted(sums, draw, right=True)), len(sums) - 1)
         return index if words is None else int(words[index])
@@ -55,18 +59,25 @@ def generate(model: LanguageModel, prompt: Sequence[int], count: int, sampling: 
         generator.seed()
     else:
         generator.manual_seed(sampling.seed % 2**64)
-    ids, state = [EOS_ID, *prompt], None
+    ids = [EOS_ID, *prompt]
+    state = None
     for _ in range(count):
         log_p, state = next_word(model, ids, state)
-        ids = [sampling.choose(log_p, generator)]
-        yield ids[0]
+        word = sampling.choose(log_p, generator)
+        yield word
+        ids = [word]
 
 
 def spaced(words: Iterable[str]) -> Iterator[str]:
     """The words with spaces between them, and a line break for each <eos>."""
     previous = EOS
     for word in words:
-        yield "\n" if word == EOS else word if previous == EOS else f" {word}"
+        if word == EOS:
+            yield "\n"
+        elif previous == EOS:
+            yield word
+        else:
+            yield f" {word}"
         previous = word
 
 

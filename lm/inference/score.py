@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from lm.data.vocabulary import EOS, EOS_ID, UNK_ID
-from lm.model import LanguageModel
+from lm.model import LanguageModel, State
 
 _WINDOW_TOKENS = 4096  # a longer batch is read a window at a time
 
@@ -55,22 +55,38 @@ def score_ids(model: LanguageModel, lines: Sequence[list[int]], batch_size: int)
 @torch.no_grad()
 def _score_batch(model: LanguageModel, lines: list[list[int]], scores: list[np.ndarray]) -> None:
     """The lines are ordered from the longest, so those that have not ended are always the first."""
-    state, start = None, 0
-    while count := sum(len(line) > start for line in lines):
-        steps = min(max(1, _WINDOW_TOKENS // count), len(lines[0]) - start)
-        lengths = [min(steps, len(line) - start) for line in lines[:count]]
-        rows = np.full((count, steps + 1), EOS_ID, np.int64)
-        for row, line, length in zip(rows, lines, lengths, strict=False):
-            row[0] = line[start - 1] if start else EOS_ID
-            row[1 : length + 1] = line[start : start + length]
-        ids = torch.from_numpy(rows).to(model.device)
-        features = model(ids[:, :-1].T, state and [part[:, :count] for part in state], torch.tensor(lengths))
+    state: State | None = None
+    start = 0
+    longest = len(lines[0])
+    while start < longest:
+        unfinished = [line for line in lines if len(line) > start]
+        count = len(unfinished)
+        steps = min(max(1, _WINDOW_TOKENS // count), longest - start)
+        lengths = [min(steps, len(line) - start) for line in unfinished]
+        ids = _window_ids(unfinished, start, steps).to(model.device)
+        if state is not None:
+            state = [part[:, :count] for part in state]
+        features = model(ids[:, :-1].T, state, torch.tensor(lengths))
+
         live = (torch.arange(steps) < torch.tensor(lengths)[:, None]).to(model.device)  # [lines, steps]
-        losses, entropies = model.token_losses(
-            features.head_input.transpose(0, 1)[live], ids[:, 1:][live], entropy=True
-        )
+        head_input = features.head_input.transpose(0, 1)[live]  # [tokens, head width], line after line
+        targets = ids[:, 1:][live]
+        losses, entropies = model.token_losses(head_input, targets, entropy=True)
         assert entropies is not None
         values = torch.stack([losses, entropies]).cpu().numpy()
-        for score, part in zip(scores, np.split(values, np.cumsum(lengths)[:-1], axis=1), strict=False):
+        by_line = np.split(values, np.cumsum(lengths)[:-1], axis=1)
+        for score, part in zip(scores, by_line, strict=False):
             score[:, start : start + part.shape[1]] = part
-        state, start = features.state, start + steps
+        state = features.state
+        start += steps
+
+
+def _window_ids(lines: list[list[int]], start: int, steps: int) -> torch.Tensor:
+    """[lines, steps + 1]: the word before `start`, then the words to predict, padded with <eos>."""
+    rows = np.full((len(lines), steps + 1), EOS_ID, np.int64)
+    for row, line in zip(rows, lines, strict=True):
+        if start:
+            row[0] = line[start - 1]
+        targets = line[start : start + steps]
+        row[1 : len(targets) + 1] = targets
+    return torch.from_numpy(rows)

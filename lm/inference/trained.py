@@ -1,6 +1,5 @@
 """A saved model with its vocabulary and tokenizer: what `lm.load` returns."""
 
-import itertools
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -40,7 +39,8 @@ class TrainedModel:
         backend = schema.convert(model_folder.BackendName, backend or description.backend, "backend")
         vocabulary = model_folder.load_vocabulary(folder, description)
         model = model_folder.load_model(folder, description, len(vocabulary), backend)
-        if (place := hardware.find_device(device)).type == "cuda":
+        place = hardware.find_device(device)
+        if place.type == "cuda":
             hardware.set_tf32(False)
         return cls(model.to(place).requires_grad_(False), vocabulary, description)
 
@@ -60,8 +60,19 @@ class TrainedModel:
         texts = [clean(line).rstrip("\r\n") for line in lines]
         words = [self.tokenizer.words(text) for text in texts]
         ids = [[*self.vocabulary.encode(line), EOS_ID] for line in words]
-        rows = zip(texts, words, ids, score_ids(self.model, ids, batch_size), strict=True)
-        return [LineScore(t, -float(nats[0].sum()), len(i), i.count(UNK_ID), w, i, nats) for t, w, i, nats in rows]
+        nats = score_ids(self.model, ids, batch_size)
+        return [
+            LineScore(
+                text=text,
+                logprob=-float(line_nats[0].sum()),
+                tokens=len(line_ids),
+                oov=line_ids.count(UNK_ID),
+                _words=line_words,
+                _ids=line_ids,
+                _nats=line_nats,
+            )
+            for text, line_words, line_ids, line_nats in zip(texts, words, ids, nats, strict=True)
+        ]
 
     def next_word_probabilities(self, prompt: str = "") -> dict[str, float]:
         log_p, _ = next_word(self.model, [EOS_ID, *self._prompt_ids(prompt)], None)
@@ -88,7 +99,8 @@ class TrainedModel:
         return self.evaluate_ids(self.encode(pieces), method)
 
     def evaluate_ids(self, blocks: Iterable[np.ndarray], method: str) -> Evaluation:
-        return evaluate(self.model, blocks, method, None if method == "static" else self.split_ids("valid"))
+        validation = None if method == "static" else self.split_ids("valid")
+        return evaluate(self.model, blocks, method, validation)
 
     def encode(self, pieces: Iterable[str]) -> Iterator[np.ndarray]:
         """The ids of text from `read_text`."""
@@ -115,12 +127,14 @@ class TrainedModel:
         return self._corpus.ids[split]
 
     def _prompt_ids(self, prompt: str) -> list[int]:
-        return self.vocabulary.encode(itertools.chain.from_iterable(self.tokenizer.stream([clean(prompt)])))
+        (tokens,) = self.tokenizer.stream([clean(prompt)])
+        return self.vocabulary.encode(tokens)
 
     def continuation(self, prompt: str, words: int, sampling: Sampling) -> Iterator[str]:
         """The next `words` tokens, as they are drawn."""
         schema.convert(schema.Natural, words, "words")
-        return (self.vocabulary.words[i] for i in generate(self.model, self._prompt_ids(prompt), words, sampling))
+        ids = generate(self.model, self._prompt_ids(prompt), words, sampling)
+        return (self.vocabulary.words[index] for index in ids)
 
     def generate(
         self,
