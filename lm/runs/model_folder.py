@@ -53,7 +53,8 @@ def save(
         "vocabulary_hash": vocabulary.digest(),
         "backend": model.backend,
     }
-    new, old = folder.with_name(f".{folder.name}.new"), folder.with_name(f".{folder.name}.old")
+    new = folder.with_name(f".{folder.name}.new")
+    old = folder.with_name(f".{folder.name}.old")
     try:
         # Copies, because cuDNN keeps a layer's weights in one buffer, which safetensors refuses.
         weights = {name: weight.to("cpu", copy=weight.is_cuda) for name, weight in distinct_weights(model).items()}
@@ -81,7 +82,9 @@ def locate(run: str | os.PathLike[str]) -> Path:
     raise UserError(f"{path} holds no model; give a run folder or its model/")
 
 
-def _damaged(path: Path, why: object) -> UserError:
+def _damaged(path: Path, why: str | Exception) -> UserError:
+    if isinstance(why, FileNotFoundError):
+        why = "missing"
     return UserError(f"{path} is damaged ({why}); restore it from a copy, or save it again with `train.py resume=RUN`")
 
 
@@ -93,7 +96,7 @@ def describe(folder: Path) -> Description:
         if version <= FORMAT_VERSION:
             return schema.parse(Description, values)
     except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError, UserError) as error:
-        raise _damaged(path, "missing" if isinstance(error, FileNotFoundError) else error) from error
+        raise _damaged(path, error) from error
     raise newer_format(path, version, FORMAT_VERSION)
 
 
@@ -102,21 +105,22 @@ def load_vocabulary(folder: Path, description: Description) -> Vocabulary:
     try:
         vocabulary = Vocabulary.load(path)
     except (FileNotFoundError, ValueError) as error:
-        raise _damaged(path, "missing" if isinstance(error, FileNotFoundError) else error) from error
+        raise _damaged(path, error) from error
     if vocabulary.digest() != description.vocabulary_hash:
         raise _damaged(path, "it is not the vocabulary that the model was trained with")
     return vocabulary
 
 
 def load_model(folder: Path, description: Description, vocab_size: int, backend: str) -> LanguageModel:
-    path, count = folder / "weights.safetensors", description.architecture.weights(vocab_size)
+    path = folder / "weights.safetensors"
+    weight_bytes = 4 * description.architecture.weights(vocab_size)
     try:
-        if 4 * count > path.stat().st_size:
+        if weight_bytes > path.stat().st_size:
             raise _damaged(path, "it is too short for the model in config.json")
-        memory.require(8 * count, f"the model in {folder}", "use a machine with more memory")
+        memory.require(2 * weight_bytes, f"the model in {folder}", "use a machine with more memory")
         weights = safetensors.torch.load_file(path)
     except (FileNotFoundError, safetensors.SafetensorError) as error:
-        raise _damaged(path, "missing" if isinstance(error, FileNotFoundError) else error) from error
+        raise _damaged(path, error) from error
     with torch.random.fork_rng(devices=[]):
         model = LanguageModel(description.architecture, vocab_size, backend)
     own = distinct_weights(model)

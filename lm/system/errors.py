@@ -20,16 +20,28 @@ def newer_format(path: os.PathLike[str], version: int, known: int) -> UserError:
     return UserError(f"{path} has format version {version}, newer than this wordlm's {known}; upgrade wordlm")
 
 
+def _explain_os_error(error: OSError) -> str:
+    cause = error.strerror or str(error)
+    if error.filename:
+        cause = f"{error.filename}: {cause}"
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"{cause}; free some space"
+    return f"{cause}; check the path and its permissions"
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError):
+        return True
+    return "out of memory" in str(error) or "can't allocate memory" in str(error)
+
+
 def explain(error: BaseException) -> str | None:
     """One line for a failure that is not a bug, or None."""
     if isinstance(error, UserError | BackendError):
         message = str(error)
     elif isinstance(error, OSError):
-        cure = (
-            "free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "check the path and its permissions"
-        )
-        message = f"{error.filename}: " * bool(error.filename) + f"{error.strerror or error}; {cure}"
-    elif isinstance(error, MemoryError) or any(s in str(error) for s in ("out of memory", "can't allocate memory")):
+        message = _explain_os_error(error)
+    elif _is_out_of_memory(error):
         message = "out of memory; lower model.hidden_size, model.batch_size, model.bptt or data.max_vocab"
     else:
         return None
@@ -48,6 +60,7 @@ def one_line_errors() -> Iterator[None]:
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except Exception as error:
-        if (message := explain(error)) is None:
+        message = explain(error)
+        if message is None:
             raise
         sys.exit(f"error: {message}")

@@ -20,13 +20,20 @@ def thread_count() -> int:
     return min(torch.get_num_threads(), len(os.sched_getaffinity(0)))
 
 
+def _cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    if info.exists():
+        found = re.search(r"model name\s*: (.*)", info.read_text())
+        if found:
+            return found[1]
+    return platform.machine()
+
+
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    info = Path("/proc/cpuinfo")
-    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     instructions = torch.backends.cpu.get_cpu_capability()
-    return f"{name[1] if name else platform.machine()}, {instructions}, {thread_count()} threads"
+    return f"{_cpu_name()}, {instructions}, {thread_count()} threads"
 
 
 def find_device(name: str) -> torch.device:
@@ -35,9 +42,12 @@ def find_device(name: str) -> torch.device:
     if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
         raise UserError(f"unknown device {name}; use cpu, cuda or cuda:N")
     device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+    if device.type == "cpu":
+        return device
+    index = device.index or 0
+    if index >= torch.cuda.device_count():
         raise UserError(f"torch sees {torch.cuda.device_count()} GPUs, so there is no {name}; use the device cpu")
-    return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
+    return torch.device("cuda", index)
 
 
 def set_tf32(enabled: bool) -> None:

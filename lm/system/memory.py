@@ -13,13 +13,17 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 def available_bytes() -> int:
     limits = [int(psutil.virtual_memory().available)]
     for path in map(Path, _CONTAINER_LIMITS):
-        if path.is_file() and (text := path.read_text().strip()).isdigit():
+        if not path.is_file():
+            continue
+        text = path.read_text().strip()
+        if text.isdigit():
             limits.append(int(text))
     return min(limits)
 
 
 def require(needed: int, what: str, cure: str, available: int | None = None) -> None:
-    available = available_bytes() if available is None else available
+    if available is None:
+        available = available_bytes()
     if needed > available:
         raise UserError(
             f"{what} needs about {needed / 2**30:,.1f} GiB and {available / 2**30:,.1f} GiB is free; {cure}"
@@ -29,7 +33,9 @@ def require(needed: int, what: str, cure: str, available: int | None = None) -> 
 def peak_mib() -> float:
     """The most resident memory so far."""
     if sys.platform == "linux":  # getrusage would include the parent's peak from before the exec
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+        status = Path("/proc/self/status").read_text()
+        kibibytes = status.split("VmHWM:")[1].split()[0]
+        return int(kibibytes) / 1024
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset / 2**20
     import resource
