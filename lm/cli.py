@@ -6,7 +6,7 @@ import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn, TypeAlias
 
 from lm import __version__
 from lm.system.errors import one_line_errors
@@ -17,6 +17,9 @@ BACKENDS = ("fused", "cudnn", "unrolled")
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}; see `{self.prog} --help`\n")
+
+
+_Verbs: TypeAlias = "argparse._SubParsersAction[_Parser]"
 
 
 def _count(text: str) -> int:
@@ -37,15 +40,15 @@ def _picture(text: str) -> Path:
     return Path(text).expanduser()
 
 
-def _verb(verbs: Any, name: str, target: str, summary: str, json: bool = True) -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = verbs.add_parser(name, help=summary, description=summary)
+def _verb(verbs: _Verbs, name: str, target: str, summary: str, json: bool = True) -> argparse.ArgumentParser:
+    parser = verbs.add_parser(name, help=summary, description=summary)
     parser.set_defaults(target=target)
     if json:
         parser.add_argument("--json", action="store_true", help="print JSON")
     return parser
 
 
-def _model_verbs(verbs: Any) -> None:
+def _model_verbs(verbs: _Verbs) -> None:
     def verb(name: str, summary: str, reads_text: bool = False) -> argparse.ArgumentParser:
         parser = _verb(verbs, name, f"lm.inference.commands:{name}", summary, json=reads_text)
         parser.add_argument("run", metavar="RUN", help="a run folder, or its model/")
@@ -77,11 +80,13 @@ def _model_verbs(verbs: Any) -> None:
     generate.add_argument("--top-p", type=float, default=1.0)
     generate.add_argument("--seed", type=int)
 
-    verb("export", "write a one-step ONNX model").add_argument("--onnx", metavar="FILE", required=True)
+    export = verb("export", "write a one-step ONNX model")
+    export.add_argument("--onnx", metavar="FILE", required=True)
 
 
-def _bench_verbs(verbs: Any) -> None:
-    kinds = verbs.add_parser("bench", help="timings beside stock PyTorch").add_subparsers(required=True, metavar="KIND")
+def _bench_verbs(verbs: _Verbs) -> None:
+    bench = verbs.add_parser("bench", help="timings beside stock PyTorch")
+    kinds = bench.add_subparsers(required=True, metavar="KIND")
 
     def verb(name: str, summary: str, seconds: float) -> argparse.ArgumentParser:
         parser = _verb(kinds, name, f"lm.bench.{name}:main", summary)
@@ -138,19 +143,26 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    top = parser()
+    args, extra = top.parse_known_args(arguments)
+    if extra:
+        # argparse cannot take `score RUN --words FILE`: it has given FILE... no values by then.
+        has_option = any(word.startswith("-") and word != "-" for word in extra)
+        if has_option or not hasattr(args, "files"):
+            top.error(f"unrecognized arguments: {' '.join(extra)}")
+        args.files = [*args.files, *extra]
+    return args
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if argv is None else argv)
     if arguments[:1] == ["train"]:
         return importlib.import_module("lm.launch.entry").main(arguments[1:])
-    top = parser()
-    args, extra = top.parse_known_args(arguments)
-    # argparse cannot take `score RUN --words FILE`: it has given FILE... no values by then.
-    if extra and (not hasattr(args, "files") or any(word.startswith("-") and word != "-" for word in extra)):
-        top.error(f"unrecognized arguments: {' '.join(extra)}")
-    if extra:
-        args.files = [*args.files, *extra]
+    args = _parse(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     with one_line_errors():
-        module, _, function = args.target.partition(":")
-        getattr(importlib.import_module(module), function)(args)
+        module_name, _, function_name = args.target.partition(":")
+        command = getattr(importlib.import_module(module_name), function_name)
+        command(args)
