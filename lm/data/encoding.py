@@ -76,7 +76,7 @@ def _number_words(
     splits = (WHOLE,) if WHOLE in sources else SPLITS
     spans = {}
     total = 0
-    with tqdm(desc="Tokenising", unit=" tokens", unit_scale=True, delay=2, leave=False) as progress:
+    with tqdm(desc="Tokenising", unit=" tokens", unit_scale=True, delay=2, leave=False, disable=None) as progress:
         for split in splits:
             first = total
             has_words = False
