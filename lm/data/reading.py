@@ -137,6 +137,9 @@ def _blocks(source: Path | bytes | None, name: str) -> Iterator[bytes]:
             while block:
                 yield block
                 block = read(_BLOCK_BYTES)
+            # Python's bz2 and lzma stop without a word at a later stream whose start is damaged.
+            if stream is not file and file.read(1):
+                raise ValueError("only its first part decompresses")
         except Exception as error:  # the decompressors' errors have no narrower class in common
             from_system = isinstance(error, OSError) and error.errno is not None
             if stream is file or from_system or isinstance(error, MemoryError):

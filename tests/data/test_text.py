@@ -137,6 +137,13 @@ def test_a_damaged_compressed_file_gets_one_line(extension):
             text_of(damaged)
 
 
+@pytest.mark.parametrize("extension", COMPRESSORS)
+def test_damage_to_a_later_stream_does_not_pass_for_the_end(extension):
+    whole = COMPRESSORS[extension](CLEAN.encode())
+    with pytest.raises(UserError, match="damaged compressed file"):
+        text_of(whole + b"?" + whole[1:] + whole * 2000)
+
+
 def test_a_missing_decompressor_gets_one_line(monkeypatch):
     monkeypatch.setattr(xopen, "zstd", None)
     with pytest.raises(UserError, match=r"a decompressor is missing \(zstd.*pip install"):
