@@ -29,7 +29,12 @@ def test_every_shape_runs_and_counts_its_weights(cell, layers, tied, projection,
     assert shape.weights(11) == sum(p.numel() for p in model.parameters() if p.dim() == 2)
     ids = torch.randint(11, (6, 2))
     torch.testing.assert_close(model(ids[3:], model(ids[:3]).state).head_input, model(ids).head_input[3:])
-    assert {model.layer_of(name) for name, _ in model.named_parameters()} >= {f"rnn_{n}" for n in range(layers)}
+    expected = {"embedding", "head", *(f"rnn_{n}" for n in range(layers))}
+    if projection:
+        expected.add("projection")
+    if shortcut:
+        expected.add("shortcut")
+    assert {model.layer_of(name) for name, _ in model.named_parameters()} == expected
 
 
 def test_the_stream_equals_stock_pytorch_with_the_first_word_predicted_after_eos():

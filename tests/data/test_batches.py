@@ -1,6 +1,7 @@
 import itertools
 
 import numpy as np
+import pytest
 import torch
 from torchtext.data import BPTTIterator, Dataset, Example, Field
 
@@ -37,5 +38,8 @@ def test_unbroken_windows_ignore_block_boundaries():
 def test_varying_windows_cover_the_epoch_and_repeat():
     edges = window_edges(50_000, 70, True, 1, 0)
     lengths = [b - a for a, b in itertools.pairwise(edges)]
-    assert (edges[0], edges[-1]) == (0, 50_000) and 65 < np.mean(lengths) < 70 and np.std(lengths) > 5
+    assert edges[:6] == [0, 74, 137, 209, 281, 352]
+    assert edges[-1] == 50_000
+    assert len(lengths) == 743
+    assert np.std(lengths) == pytest.approx(9.57, abs=0.01)  # 5 without the occasional half window
     assert edges == window_edges(50_000, 70, True, 1, 0) != window_edges(50_000, 70, True, 1, 1)

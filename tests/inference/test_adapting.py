@@ -57,7 +57,8 @@ def test_dynamic_evaluation_learns_alike_on_every_backend_and_leaves_the_model_a
 def test_both_are_labelled_apart_and_tuned_on_validation_alone(run, model_copy, tmp_path, capsys):
     saved = {path: path.read_bytes() for path in model_copy.iterdir()}
     cli.main(["evaluate", str(model_copy), "--cache", "--dynamic"])
-    assert [line.partition("[")[2][:5] for line in capsys.readouterr().out.splitlines()] == ["stati", "cache", "dynam"]
+    labels = [line.partition("[")[2].partition(":")[0] for line in capsys.readouterr().out.splitlines()]
+    assert labels == ["static]", "cache; tuned on validation", "dynamic; tuned on validation"]
     settings = []
     for source in ([], ["--text", str(write_lines(tmp_path / "text", ["cat cat cat"] * 50))]):
         cli.main(["evaluate", str(model_copy), "--dynamic", "--json", *source])

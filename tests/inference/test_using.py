@@ -100,7 +100,7 @@ def test_the_tokenizer_is_saved_and_changed_text_is_noticed(tmp_path):
     write_lines(path, sentences(200, seed=1))
     assert "has changed" in refusal("evaluate", run)
     path.unlink()
-    assert "--text" in refusal("evaluate", run)
+    assert f"data.path={path} does not exist; put it back, or evaluate --text FILE" in refusal("evaluate", run)
 
 
 def test_a_tied_model_stays_tied(model):
@@ -121,7 +121,7 @@ def test_sampling_follows_the_distribution_and_its_seed(model, run, capsys):
     assert model.generate(seed=0) == model.generate(seed=0) != model.generate(seed=1)
     shown = output(capsys, "generate", run, "--prompt", "the cat", "--words", 9, "--seed", 0)
     assert shown.split() == ["the", "cat", *model.generate("the cat", 9, seed=0).split()]
-    assert "temperature" in refusal("generate", run, "--temperature", -1)
+    assert "the temperature is -1.0; use a number of 0 or more" in refusal("generate", run, "--temperature", -1)
 
 
 @pytest.mark.parametrize(
@@ -155,9 +155,9 @@ def test_onnx_runtime_reproduces_the_scores(overrides, text, tmp_path):
         ("config.json", lambda data: data.replace(b'"hidden_size": 16', b'"hidden_size": 9999999'), "too short"),
         ("config.json", lambda data: data.replace(b"whitespace", b"os.system"), "tokenizer"),
         ("weights.safetensors", lambda data: data[:-9], "weights.safetensors is damaged"),
-        ("weights.safetensors", None, "missing"),
+        ("weights.safetensors", None, "weights.safetensors is damaged (missing)"),
         ("vocab.txt", lambda data: data.replace(b"cat", b"cot"), "vocab.txt is damaged"),
-        ("vocab.txt", None, "missing"),
+        ("vocab.txt", None, "vocab.txt is damaged (missing)"),
     ],
 )
 def test_a_damaged_model_folder_gets_one_line(name, change, words, model_copy):
@@ -172,4 +172,4 @@ def test_bad_text_gets_one_line_and_a_failing_status(run, tmp_path):
     cure = "name the encoding it was saved in with --encoding NAME"
     assert err == f"error: {tmp_path / 'latin'}, line 1: not valid utf-8; {cure}\n"
     assert "does not exist" in refusal("score", run, tmp_path / "absent")
-    assert "empty" in refusal("evaluate", run, "--text", write_lines(tmp_path / "empty", []))
+    assert "the text is empty" in refusal("evaluate", run, "--text", write_lines(tmp_path / "empty", []))
