@@ -36,6 +36,7 @@ MODULES: dict[str, str] = {
 
 # A module of today, the names that it has lost, and each one's place as MODULE:NAME.
 NAMES: dict[str, dict[str, str]] = {
+    "lm.kernels.build": {"Recipe": "lm.kernels.build:BuildPlan"},
     "lm.rnn.checks": {"check_tensor": "lm.kernels.checks:check_tensor"},
     "lm.rnn.spec": {
         "BackendError": "lm.system.errors:BackendError",

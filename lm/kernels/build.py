@@ -19,7 +19,7 @@ from lm.system.errors import BackendError
 
 
 @dataclass(frozen=True)
-class Recipe:
+class BuildPlan:
     name: str
     sources: Sequence[Path]
     compile: Sequence[str]  # followed by: -c SOURCE -o OBJECT
@@ -28,14 +28,14 @@ class Recipe:
     toolchain: str  # changes with the compiler's version and the machine's instructions
 
 
-def library_path(recipe: Recipe) -> Path:
+def library_path(recipe: BuildPlan) -> Path:
     digest = hashlib.sha256(repr((recipe.compile, recipe.link, recipe.libraries, recipe.toolchain)).encode())
     for path in [*recipe.sources, *sorted(SOURCES.rglob("*.h"))]:
         digest.update(path.read_bytes())
     return cache_folder() / "kernels" / f"{recipe.name}-{digest.hexdigest()[:20]}.so"
 
 
-def build(recipe: Recipe) -> Path:
+def build(recipe: BuildPlan) -> Path:
     path = library_path(recipe)
     if path.exists():
         return path
@@ -56,7 +56,7 @@ def build(recipe: Recipe) -> Path:
     return path
 
 
-def _compile(recipe: Recipe, path: Path) -> None:
+def _compile(recipe: BuildPlan, path: Path) -> None:
     def run(command: list[str]) -> None:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode:

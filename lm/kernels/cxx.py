@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 from lm.kernels.abi import SOURCES
-from lm.kernels.build import Recipe
+from lm.kernels.build import BuildPlan
 from lm.system.errors import BackendError
 
 FLAGS = ["-std=c++17", "-O3", "-fPIC", "-ffp-contract=fast", "-fno-math-errno", "-pthread"]
@@ -31,7 +31,7 @@ def _install_hint() -> str:
     return "install one with `sudo apt install g++`"
 
 
-def recipe() -> Recipe:
+def recipe() -> BuildPlan:
     compiler = find_compiler()
     arm = platform.machine().lower() in ("arm64", "aarch64")
     target = shlex.split(os.environ.get("WORDLM_CPU_FLAGS", "-mcpu=native" if arm else "-march=native"))
@@ -47,4 +47,4 @@ def recipe() -> Recipe:
     # runtime, such as Clang's, would fight them for the cores.
     openmp = ["-fopenmp"] if sys.platform == "linux" and "__clang__" not in macros else []
     command = [*compiler, *FLAGS, *openmp, *target]
-    return Recipe("CPU", sorted((SOURCES / "cpu").glob("*.cpp")), command, [*command, "-shared"], [], macros)
+    return BuildPlan("CPU", sorted((SOURCES / "cpu").glob("*.cpp")), command, [*command, "-shared"], [], macros)

@@ -9,7 +9,7 @@ import torch
 
 from lm.kernels import cxx
 from lm.kernels.abi import STRUCTS
-from lm.kernels.build import Recipe, build
+from lm.kernels.build import BuildPlan, build
 from lm.system.errors import BackendError
 from lm.system.hardware import thread_count
 
@@ -35,7 +35,7 @@ class Library:
             raise kind(f"the fused {name} kernel failed: {failure.decode()}")
 
 
-def open_library(recipe: Recipe, cuda: bool) -> Library:
+def open_library(recipe: BuildPlan, cuda: bool) -> Library:
     path = build(recipe)
     try:
         return Library(path, cuda)

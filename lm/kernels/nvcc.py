@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from lm.kernels.abi import SOURCES
-from lm.kernels.build import Recipe
+from lm.kernels.build import BuildPlan
 from lm.kernels.cxx import find_compiler
 from lm.system.errors import BackendError
 
@@ -38,7 +38,7 @@ def find_nvcc() -> Path:
     raise BackendError(f"backend=fused needs nvcc on a GPU; install it with `{install}`, or use backend=cudnn")
 
 
-def recipe(capabilities: Sequence[tuple[int, int]], cublas: Path, flags: Sequence[str] = ()) -> Recipe:
+def recipe(capabilities: Sequence[tuple[int, int]], cublas: Path, flags: Sequence[str] = ()) -> BuildPlan:
     """`cublas` is the shared library to link with; its headers lie in ../include, or in nvcc's own."""
     nvcc, host = find_nvcc(), find_compiler()[-1]
     version = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
@@ -49,10 +49,10 @@ def recipe(capabilities: Sequence[tuple[int, int]], cublas: Path, flags: Sequenc
     include = ["-Xcompiler", f"-idirafter{headers}"] if (headers / "cublas_v2.h").exists() else []
     libraries = [f"-L{nvcc.parent.parent / 'lib'}", f"-L{cublas.parent}", f"-l:{cublas.name}"]
     compile = [*common, "-std=c++17", "-O3", *include, *flags]
-    return Recipe("CUDA", sorted((SOURCES / "cuda").glob("*.cu")), compile, [*common, "-shared"], libraries, version)
+    return BuildPlan("CUDA", sorted((SOURCES / "cuda").glob("*.cu")), compile, [*common, "-shared"], libraries, version)
 
 
-def recipe_for_torch(capability: tuple[int, int]) -> Recipe:
+def recipe_for_torch(capability: tuple[int, int]) -> BuildPlan:
     """Links with the cuBLAS that torch has loaded, since the kernels are given torch's handle."""
     if capability < OLDEST:
         raise BackendError(

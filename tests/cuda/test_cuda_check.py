@@ -10,7 +10,7 @@ import pytest
 
 from lm.kernels import cxx, nvcc
 from lm.kernels.abi import SOURCES
-from lm.kernels.build import Recipe, build
+from lm.kernels.build import BuildPlan, build
 from lm.rnn import BackendError
 from lm.system.cache import cache_folder
 
@@ -66,7 +66,7 @@ def test_the_same_source_is_right_on_the_host_under_sanitizers():
     ]
     sources = [*sorted((SOURCES / "cuda").glob("*.cu")), SHIM / "shim.cpp"]
     headers = "".join(path.read_text() for path in sorted(SHIM.glob("*.h")))
-    path = build(Recipe("shim", sources, [*command, f"-I{SHIM}", "-x", "c++"], [*command, "-shared"], [], headers))
+    path = build(BuildPlan("shim", sources, [*command, f"-I{SHIM}", "-x", "c++"], [*command, "-shared"], [], headers))
     environment = os.environ | {
         "LD_PRELOAD": f"{runtime('libasan.so')} {runtime('libstdc++.so')}",
         "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0",

@@ -16,9 +16,9 @@ from tests.support import finish, start
 
 BUILD = """
 import pathlib, sys
-from lm.kernels.build import Recipe, build
+from lm.kernels.build import BuildPlan, build
 source = pathlib.Path(sys.argv[1])
-print(build(Recipe("toy", [source], ["sh", str(source.with_suffix(".sh"))], ["g++", "-shared"], [], "")))
+print(build(BuildPlan("toy", [source], ["sh", str(source.with_suffix(".sh"))], ["g++", "-shared"], [], "")))
 """
 
 
@@ -26,7 +26,7 @@ print(build(Recipe("toy", [source], ["sh", str(source.with_suffix(".sh"))], ["g+
 def toy(tmp_path, monkeypatch):
     monkeypatch.setenv("WORDLM_CACHE", str(tmp_path / "cache"))
     (tmp_path / "toy.cpp").write_text('extern "C" int one() { return 1; }')
-    return build.Recipe("toy", [tmp_path / "toy.cpp"], ["g++", "-fPIC"], ["g++", "-shared"], [], "")
+    return build.BuildPlan("toy", [tmp_path / "toy.cpp"], ["g++", "-fPIC"], ["g++", "-shared"], [], "")
 
 
 def test_a_killed_build_blocks_nobody_and_two_runs_share_one_build(toy, tmp_path):
