@@ -29,8 +29,10 @@ class BuildPlan:
 
 
 def library_path(recipe: BuildPlan) -> Path:
-    digest = hashlib.sha256(repr((recipe.compile, recipe.link, recipe.libraries, recipe.toolchain)).encode())
-    for path in [*recipe.sources, *sorted(SOURCES.rglob("*.h"))]:
+    settings = (recipe.compile, recipe.link, recipe.libraries, recipe.toolchain)
+    digest = hashlib.sha256(repr(settings).encode())
+    headers = sorted(SOURCES.rglob("*.h"))
+    for path in [*recipe.sources, *headers]:
         digest.update(path.read_bytes())
     return cache_folder() / "kernels" / f"{recipe.name}-{digest.hexdigest()[:20]}.so"
 
@@ -56,7 +58,7 @@ def build(recipe: BuildPlan) -> Path:
     return path
 
 
-def _compile(recipe: BuildPlan, path: Path) -> None:
+def _compile(plan: BuildPlan, path: Path) -> None:
     def run(command: list[str]) -> None:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode:
@@ -67,9 +69,14 @@ def _compile(recipe: BuildPlan, path: Path) -> None:
             )
 
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        objects = [f"{folder}/{source.name}.o" for source in recipe.sources]
-        commands = [[*recipe.compile, "-c", str(s), "-o", o] for s, o in zip(recipe.sources, objects, strict=True)]
+        objects = []
+        commands = []
+        for source in plan.sources:
+            object_file = f"{folder}/{source.name}.o"
+            objects.append(object_file)
+            commands.append([*plan.compile, "-c", str(source), "-o", object_file])
         with ThreadPoolExecutor() as pool:
             list(pool.map(run, commands))
-        run([*recipe.link, *objects, "-o", f"{folder}/library.so", *recipe.libraries])
-        os.replace(f"{folder}/library.so", path)
+        linked = f"{folder}/library.so"
+        run([*plan.link, *objects, "-o", linked, *plan.libraries])
+        os.replace(linked, path)

@@ -16,7 +16,8 @@ FLAGS = ["-std=c++17", "-O3", "-fPIC", "-ffp-contract=fast", "-fno-math-errno", 
 
 def find_compiler() -> list[str]:
     chosen = shlex.split(os.environ.get("CXX", ""))
-    for command in [chosen] if chosen else [["g++"], ["c++"], ["clang++"]]:
+    candidates = [chosen] if chosen else [["g++"], ["c++"], ["clang++"]]
+    for command in candidates:
         if shutil.which(command[0]):
             return command
     missing = f"CXX={chosen[0]} was not found" if chosen else "none was found"
@@ -34,7 +35,8 @@ def _install_hint() -> str:
 def recipe() -> BuildPlan:
     compiler = find_compiler()
     arm = platform.machine().lower() in ("arm64", "aarch64")
-    target = shlex.split(os.environ.get("WORDLM_CPU_FLAGS", "-mcpu=native" if arm else "-march=native"))
+    native = "-mcpu=native" if arm else "-march=native"
+    target = shlex.split(os.environ.get("WORDLM_CPU_FLAGS", native))
     # The predefined macros name the compiler's version and every instruction set in use.
     probe = subprocess.run([*compiler, *target, "-dM", "-E", "-x", "c++", os.devnull], capture_output=True, text=True)
     if probe.returncode:
@@ -47,4 +49,11 @@ def recipe() -> BuildPlan:
     # runtime, such as Clang's, would fight them for the cores.
     openmp = ["-fopenmp"] if sys.platform == "linux" and "__clang__" not in macros else []
     command = [*compiler, *FLAGS, *openmp, *target]
-    return BuildPlan("CPU", sorted((SOURCES / "cpu").glob("*.cpp")), command, [*command, "-shared"], [], macros)
+    return BuildPlan(
+        name="CPU",
+        sources=sorted((SOURCES / "cpu").glob("*.cpp")),
+        compile=command,
+        link=[*command, "-shared"],
+        libraries=[],
+        toolchain=macros,
+    )

@@ -23,13 +23,17 @@ def _pip_folders() -> list[Path]:
     return [folder for entry in sys.path for folder in sorted(Path(entry).glob("nvidia/*"))]
 
 
-def find_nvcc() -> Path:
+def _nvcc_candidates() -> list[str]:
+    if "CUDACXX" in os.environ:
+        return [os.environ["CUDACXX"]]
     homes = [os.environ.get("CUDA_HOME"), "/usr/local/cuda", *_pip_folders()]
-    candidates = (
-        [os.environ["CUDACXX"]] if "CUDACXX" in os.environ else ["nvcc", *(f"{h}/bin/nvcc" for h in homes if h)]
-    )
-    for candidate in candidates:
-        if found := shutil.which(candidate):
+    return ["nvcc", *(f"{home}/bin/nvcc" for home in homes if home)]
+
+
+def find_nvcc() -> Path:
+    for candidate in _nvcc_candidates():
+        found = shutil.which(candidate)
+        if found:
             return Path(found)
     version = torch.version.cuda or "13.0"
     install = f"pip install 'cuda-toolkit[nvcc,cccl,cudart]=={version}.*'"
@@ -40,16 +44,22 @@ def find_nvcc() -> Path:
 
 def recipe(capabilities: Sequence[tuple[int, int]], cublas: Path, flags: Sequence[str] = ()) -> BuildPlan:
     """`cublas` is the shared library to link with; its headers lie in ../include, or in nvcc's own."""
-    nvcc, host = find_nvcc(), find_compiler()[-1]
+    nvcc = find_nvcc()
+    host_compiler = find_compiler()[-1]
     version = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
     targets = [f"-gencode=arch=compute_{major}{minor},code=sm_{major}{minor}" for major, minor in capabilities]
-    common = [str(nvcc), "-ccbin", host, *targets, "-Xcompiler", "-fPIC"]
+    common = [str(nvcc), "-ccbin", host_compiler, *targets, "-Xcompiler", "-fPIC"]
     headers = cublas.parent.parent / "include"
     # After nvcc's own folders, which must supply the runtime's headers.
     include = ["-Xcompiler", f"-idirafter{headers}"] if (headers / "cublas_v2.h").exists() else []
-    libraries = [f"-L{nvcc.parent.parent / 'lib'}", f"-L{cublas.parent}", f"-l:{cublas.name}"]
-    compile = [*common, "-std=c++17", "-O3", *include, *flags]
-    return BuildPlan("CUDA", sorted((SOURCES / "cuda").glob("*.cu")), compile, [*common, "-shared"], libraries, version)
+    return BuildPlan(
+        name="CUDA",
+        sources=sorted((SOURCES / "cuda").glob("*.cu")),
+        compile=[*common, "-std=c++17", "-O3", *include, *flags],
+        link=[*common, "-shared"],
+        libraries=[f"-L{nvcc.parent.parent / 'lib'}", f"-L{cublas.parent}", f"-l:{cublas.name}"],
+        toolchain=version,
+    )
 
 
 def recipe_for_torch(capability: tuple[int, int]) -> BuildPlan:
@@ -59,11 +69,14 @@ def recipe_for_torch(capability: tuple[int, int]) -> BuildPlan:
             f"backend=fused needs compute capability 7.5 and this GPU has {capability}; use backend=cudnn"
         )
     find_nvcc()
-    torch.cuda.current_blas_handle()
+    return recipe([capability], _loaded_cublas())
+
+
+def _loaded_cublas() -> Path:
+    torch.cuda.current_blas_handle()  # makes torch load it
     maps = Path("/proc/self/maps")
-    loaded = re.search(r" (/.*/libcublas\.so[.\d]*)$", maps.read_text(), re.M) if maps.exists() else None
-    if loaded is None:
-        raise BackendError(
-            "backend=fused needs a torch that loads cuBLAS as a shared library on Linux; use backend=cudnn"
-        )
-    return recipe([capability], Path(loaded[1]))
+    if maps.exists():
+        loaded = re.search(r" (/.*/libcublas\.so[.\d]*)$", maps.read_text(), re.M)
+        if loaded:
+            return Path(loaded[1])
+    raise BackendError("backend=fused needs a torch that loads cuBLAS as a shared library on Linux; use backend=cudnn")
