@@ -3,7 +3,6 @@
 import ctypes
 import re
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,15 +20,19 @@ _SCALARS = {"int64_t": ctypes.c_int64, "double": ctypes.c_double}
 _POINTEES = {"float": torch.float32, "int64_t": torch.int64, "void": None}
 
 
-def _read_header() -> tuple[dict[str, Any], dict[tuple[str, str], torch.dtype | None]]:
-    structs, dtypes = {}, {}
+def _read_header() -> tuple[dict[str, type[ctypes.Structure]], dict[tuple[str, str], torch.dtype | None]]:
+    """Each struct's class, and the dtype that each (struct, pointer field) points to."""
+    structs = {}
+    dtypes = {}
     header = (SOURCES / "abi.h").read_text(encoding="utf-8")
     for name, body in re.findall(r"^struct (\w+) \{(.*?)^\};", header, re.M | re.S):
-        fields: list[tuple[str, Any]] = []
+        fields: list[tuple[str, type]] = []
         for kind, star, field in re.findall(r"^  (?:const )?(\w+)(\*?) (\w+);", body, re.M):
-            fields.append((field, ctypes.c_void_p if star else _SCALARS[kind]))
             if star:
+                fields.append((field, ctypes.c_void_p))
                 dtypes[name, field] = _POINTEES[kind]
+            else:
+                fields.append((field, _SCALARS[kind]))
         structs[name] = type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ("tensors",)})
     return structs, dtypes
 
@@ -37,7 +40,7 @@ def _read_header() -> tuple[dict[str, Any], dict[tuple[str, str], torch.dtype | 
 STRUCTS, _DTYPES = _read_header()
 
 
-def pack(name: str, device: torch.device, **fields: Any) -> Any:
+def pack(name: str, device: torch.device, **fields: Tensor | float | None) -> ctypes.Structure:
     """Fills a struct, checking each tensor before taking its pointer. It keeps the tensors alive."""
     struct = STRUCTS[name]()
     struct.tensors = fields

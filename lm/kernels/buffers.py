@@ -31,7 +31,8 @@ def empty(shape: Sequence[int], like: Tensor) -> Tensor:
         return like.new_empty(tuple(shape))
     block = _take(size)
     view = memoryview(block)[:size]  # the tensor's storage owns it
-    weakref.finalize(view, _returned.append, block).atexit = False
+    finalizer = weakref.finalize(view, _returned.append, block)
+    finalizer.atexit = False
     return torch.frombuffer(view, dtype=like.dtype).resize_(tuple(shape))  # a view could not be an operator's result
 
 
@@ -39,14 +40,14 @@ def _take(size: int) -> mmap.mmap:
     global _requests
     # Eight sizes to an octave, so that windows of similar lengths share blocks.
     granule = 1 << (size.bit_length() - 4)
-    size = -(-size // granule) * granule
+    size = (size + granule - 1) // granule * granule
     with _lock:
         _requests += 1
         while _returned:
             _free.append((_returned.popleft(), _requests))
         while _free and _free[0][1] < _requests - _PATIENCE:
             del _free[0]
-        for index in range(len(_free) - 1, -1, -1):  # the latest is likeliest to be in cache
+        for index in reversed(range(len(_free))):  # the latest is likeliest to be in cache
             if len(_free[index][0]) == size:
                 return _free.pop(index)[0]
     try:

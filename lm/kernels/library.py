@@ -3,7 +3,6 @@
 import ctypes
 import functools
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -21,15 +20,18 @@ class Library:
         self.functions = ctypes.CDLL(str(path))
         self.cuda = cuda
 
-    def call(self, name: str, struct: Any, device: torch.device) -> None:
+    def call(self, name: str, struct: ctypes.Structure, device: torch.device) -> None:
         function = getattr(self.functions, f"wordlm_{name}")
         function.restype = ctypes.c_char_p
         if device.type == "cuda":
             with torch.cuda.device(device):
-                stream, cublas = torch.cuda.current_stream().cuda_stream, torch.cuda.current_blas_handle()
-                failure = function(ctypes.byref(struct), ctypes.byref(STRUCTS["Context"](0, stream, cublas)))
+                stream = torch.cuda.current_stream().cuda_stream
+                cublas = torch.cuda.current_blas_handle()
+                context = STRUCTS["Context"](0, stream, cublas)
+                failure = function(ctypes.byref(struct), ctypes.byref(context))
         else:
-            failure = function(ctypes.byref(struct), ctypes.byref(STRUCTS["Context"](thread_count())))
+            context = STRUCTS["Context"](thread_count())
+            failure = function(ctypes.byref(struct), ctypes.byref(context))
         if failure:
             kind = MemoryError if failure == b"out of memory" else BackendError
             raise kind(f"the fused {name} kernel failed: {failure.decode()}")

@@ -12,6 +12,7 @@ from lm.kernels.abi import ACTIVATIONS, CELLS, GATES
 from lm.kernels.checks import check_length_values, check_tensor
 
 Shape = tuple[int, ...]
+Fields = dict[str, Any]  # of `Layer` in csrc/abi.h: sizes, options and tensors
 
 
 class Options(NamedTuple):
@@ -22,6 +23,11 @@ class Options(NamedTuple):
     gate_activation: int
     cell_activation: int
     reverse: int
+
+
+_OPTION_LIMITS = (len(abi.PRECISIONS), len(CELLS), len(ACTIVATIONS), len(ACTIVATIONS), 2)
+_GRADIENT_NAMES = ("d_x", "d_h", "d_c", "d_weight_ih", "d_weight_hh", "d_bias_ih", "d_bias_hh")
+_NO_GRADIENT = (0,)  # an operator cannot return None, so an empty tensor stands in
 
 
 class Call(NamedTuple):
@@ -43,28 +49,37 @@ class Call(NamedTuple):
 
     def result_shapes(self) -> list[Shape]:
         """Of output, h, c, and what the backward pass needs: gates, hs, cs."""
-        (steps, batch, _), (width, hidden) = self.x.shape, self.weight_hh.shape
-        state, states = (batch, hidden), (steps + 1, batch, hidden)
-        return [(steps, batch, hidden), state, state, (steps, batch, width), states, states]
+        steps, batch, _ = self.x.shape
+        width, hidden = self.weight_hh.shape
+        output = (steps, batch, hidden)
+        state = (batch, hidden)
+        gates = (steps, batch, width)
+        states = (steps + 1, batch, hidden)
+        return [output, state, state, gates, states, states]
 
     def gradient_shapes(self, wanted: Sequence[bool]) -> list[Shape]:
         inputs = (self.x, self.h, self.c, self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
-        return [tuple(t.shape) if want and t is not None else (0,) for t, want in zip(inputs, wanted, strict=True)]
+        return [
+            tuple(tensor.shape) if is_wanted and tensor is not None else _NO_GRADIENT
+            for tensor, is_wanted in zip(inputs, wanted, strict=True)
+        ]
 
 
-def _describe(call: Call) -> dict[str, Any]:
-    """The fields of `Layer` that both passes share. The operators are public, so all is checked."""
-    options, x = Options(*call.options), call.x
-    limits = (len(abi.PRECISIONS), len(CELLS), len(ACTIVATIONS), len(ACTIVATIONS), 2)
-    if not all(0 <= value < limit for value, limit in zip(options, limits, strict=True)):
-        raise ValueError(f"options: expected values below {limits}, got {tuple(options)}")
-    real = torch.float64 if abi.PRECISIONS[options.precision] == torch.float64 else torch.float32
+def _shared_fields(call: Call) -> Fields:
+    """The fields that both passes need. The operators are public, so all is checked."""
+    options = Options(*call.options)
+    if not all(0 <= value < limit for value, limit in zip(options, _OPTION_LIMITS, strict=True)):
+        raise ValueError(f"options: expected values below {_OPTION_LIMITS}, got {tuple(options)}")
+    dtype = torch.float64 if abi.PRECISIONS[options.precision] == torch.float64 else torch.float32
+    x = call.x
     if x.dim() != 3 or call.h.dim() != 2 or 0 in (x.shape[0], x.shape[2], call.h.shape[1]):
         raise ValueError(f"expected x [steps, batch, inputs] and h [batch, hidden], got {x.shape} and {call.h.shape}")
-    (steps, batch, inputs), hidden = x.shape, call.h.shape[1]
-    if (call.c is None) != (CELLS[options.cell] == "gru"):
+    steps, batch, inputs = x.shape
+    hidden = call.h.shape[1]
+    cell = CELLS[options.cell]
+    if (call.c is None) != (cell == "gru"):
         raise ValueError("expected c for an LSTM and none for a GRU")
-    width = GATES[CELLS[options.cell]] * hidden
+    width = GATES[cell] * hidden
     shapes = {
         "x": x.shape,
         "h": (batch, hidden),
@@ -76,12 +91,14 @@ def _describe(call: Call) -> dict[str, Any]:
         "keep_h": (steps, batch, hidden),
         "keep_c": (steps, batch, hidden),
     }
-    fields: dict[str, Any] = {"steps": steps, "batch": batch, "inputs": inputs, "hidden": hidden}
+    fields: Fields = {"steps": steps, "batch": batch, "inputs": inputs, "hidden": hidden}
     for name, shape in shapes.items():
-        if (tensor := getattr(call, name)) is not None:
-            check_tensor(name, tensor, shape, real, x.device)
-            if name not in ("h", "c"):
-                fields[name] = tensor.contiguous()
+        tensor = getattr(call, name)
+        if tensor is None:
+            continue
+        check_tensor(name, tensor, shape, dtype, x.device)
+        if name not in ("h", "c"):  # the kernels read those from hs and cs
+            fields[name] = tensor.contiguous()
     if call.lengths is not None:
         check_tensor("lengths", call.lengths, (batch,), torch.int64, call.lengths.device)
         if call.lengths.is_cpu:
@@ -91,7 +108,9 @@ def _describe(call: Call) -> dict[str, Any]:
 
 
 def forward(call: Call, inference: bool = False) -> tuple[Tensor, ...]:
-    fields, device = _describe(call) | {"inference": inference}, call.x.device
+    fields = _shared_fields(call)
+    fields["inference"] = inference
+    device = call.x.device
     kernels = library.library_for(device)
     output, h, c, gates, hs, cs = (buffers.empty(shape, call.x) for shape in call.result_shapes())
     first, last = (-1, 0) if fields["reverse"] else (0, -1)
@@ -102,8 +121,11 @@ def forward(call: Call, inference: bool = False) -> tuple[Tensor, ...]:
         cs[first] = call.c
     if kernels.cuda:
         fields |= _prepare_cuda_forward(fields, gates, hs)
-    kernels.call("forward", abi.pack("Layer", device, **fields, gates=gates, hs=hs, cs=cs, output=output), device)
-    return output, h.copy_(hs[last]), c.copy_(cs[last]), gates, hs, cs
+    struct = abi.pack("Layer", device, **fields, gates=gates, hs=hs, cs=cs, output=output)
+    kernels.call("forward", struct, device)
+    h.copy_(hs[last])
+    c.copy_(cs[last])
+    return output, h, c, gates, hs, cs
 
 
 def backward(
@@ -116,30 +138,39 @@ def backward(
     cs: Tensor,
     wanted: Sequence[bool],
 ) -> tuple[Tensor, ...]:
-    fields, device = _describe(call), call.x.device
+    fields = _shared_fields(call)
+    device = call.x.device
     given = {"d_output": d_output, "d_h": d_h, "d_c": d_c, "gates": gates, "hs": hs, "cs": cs}
     for (name, tensor), shape in zip(given.items(), call.result_shapes(), strict=True):
         check_tensor(name, tensor, shape, call.x.dtype, device)
-        changed_in_place = name in ("d_h", "d_c")
-        fields[name] = tensor.clone(memory_format=torch.contiguous_format) if changed_in_place else tensor.contiguous()
-    names = ("d_x", "d_h", "d_c", "d_weight_ih", "d_weight_hh", "d_bias_ih", "d_bias_hh")
-    shapes = dict(zip(names, call.gradient_shapes(wanted), strict=True))
-    results = {name: buffers.empty(s, call.x) for name, s in shapes.items() if s != (0,) and name not in given}
+        if name in ("d_h", "d_c"):  # the kernel turns them into the initial state's gradients, in place
+            fields[name] = tensor.clone(memory_format=torch.contiguous_format)
+        else:
+            fields[name] = tensor.contiguous()
+    shapes = dict(zip(_GRADIENT_NAMES, call.gradient_shapes(wanted), strict=True))
+    results = {}
+    for name, shape in shapes.items():
+        if shape != _NO_GRADIENT and name not in given:
+            results[name] = buffers.empty(shape, call.x)
 
     kernels = library.library_for(device)
-    like = call.x.new_empty(0, dtype=abi.PRECISIONS[fields["precision"]]) if kernels.cuda else call.x
-    fields["d_gates_ih"] = buffers.empty(gates.shape, like)
-    fields["d_gates_hh"] = buffers.empty(gates.shape, like) if call.c is None else fields["d_gates_ih"]
+    operand = call.x.new_empty(0, dtype=abi.PRECISIONS[fields["precision"]]) if kernels.cuda else call.x
+    fields["d_gates_ih"] = buffers.empty(gates.shape, like=operand)
+    if call.c is None:  # a GRU's reset gate scales the recurrent term alone
+        fields["d_gates_hh"] = buffers.empty(gates.shape, like=operand)
+    else:
+        fields["d_gates_hh"] = fields["d_gates_ih"]
     if kernels.cuda:
-        fields |= {"weight_hh": fields["weight_hh"].to(like.dtype), "persistent": _persistent()}
+        fields["weight_hh"] = fields["weight_hh"].to(operand.dtype)
+        fields["persistent"] = _persistent()
         kernels.call("backward", abi.pack("Layer", device, **fields), device)
         _finish_cuda_backward(fields, results)
     else:
         if call.lengths is not None and "d_x" in results:
             results["d_x"].zero_()
         kernels.call("backward", abi.pack("Layer", device, **fields, **results), device)
-    found = fields | results
-    return tuple(call.x.new_empty(0) if shape == (0,) else found[name] for name, shape in shapes.items())
+    gradients = fields | results
+    return tuple(call.x.new_empty(0) if shape == _NO_GRADIENT else gradients[name] for name, shape in shapes.items())
 
 
 # On a GPU the products outside the time loop are torch's, and so cuBLAS's.
@@ -158,7 +189,7 @@ def _product(a: Tensor, b: Tensor, dtype: torch.dtype, out: Tensor) -> None:
             out.copy_(torch.mm(a.to(dtype), b.to(dtype)))
 
 
-def _prepare_cuda_forward(fields: dict[str, Any], gates: Tensor, hs: Tensor) -> dict[str, Any]:
+def _prepare_cuda_forward(fields: Fields, gates: Tensor, hs: Tensor) -> Fields:
     dtype = abi.PRECISIONS[fields["precision"]]
     _product(fields["x"].flatten(0, 1), fields["weight_ih"].T, dtype, gates)
     hs_operand = hs
@@ -174,19 +205,21 @@ def _prepare_cuda_forward(fields: dict[str, Any], gates: Tensor, hs: Tensor) -> 
     }
 
 
-def _finish_cuda_backward(fields: dict[str, Any], results: dict[str, Tensor]) -> None:
-    x, hs = fields["x"], fields["hs"]
-    d_ih, d_hh = fields["d_gates_ih"].flatten(0, 1), fields["d_gates_hh"].flatten(0, 1)
+def _finish_cuda_backward(fields: Fields, results: dict[str, Tensor]) -> None:
+    x = fields["x"]
     if "lengths" in fields:  # padding has zero gate gradients, but may hold NaN
         live = torch.arange(len(x), device=x.device)[:, None] < fields["lengths"]
         x = torch.where(live[..., None], x, 0)
-    factors = {
-        "d_x": (d_ih, fields["weight_ih"]),
-        "d_weight_ih": (d_ih.T, x.flatten(0, 1)),
-        "d_weight_hh": (d_hh.T, (hs[1:] if fields["reverse"] else hs[:-1]).flatten(0, 1)),
-    }
-    for name, out in results.items():
-        if name in factors:
-            _product(*factors[name], d_ih.dtype, out)
-        else:
-            torch.sum(d_ih if name == "d_bias_ih" else d_hh, 0, dtype=out.dtype, out=out)
+    previous_hs = fields["hs"][1:] if fields["reverse"] else fields["hs"][:-1]
+    d_ih = fields["d_gates_ih"].flatten(0, 1)  # [steps * batch, gates * hidden]
+    d_hh = fields["d_gates_hh"].flatten(0, 1)
+    dtype = d_ih.dtype
+    if "d_x" in results:
+        _product(d_ih, fields["weight_ih"], dtype, results["d_x"])
+    if "d_weight_ih" in results:
+        _product(d_ih.T, x.flatten(0, 1), dtype, results["d_weight_ih"])
+    if "d_weight_hh" in results:
+        _product(d_hh.T, previous_hs.flatten(0, 1), dtype, results["d_weight_hh"])
+    for name, d_gates in (("d_bias_ih", d_ih), ("d_bias_hh", d_hh)):
+        if name in results:
+            torch.sum(d_gates, 0, dtype=results[name].dtype, out=results[name])
