@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.types import Device
 
 from lm.kernels.abi import ACTIVATIONS, GATES
 from lm.kernels.checks import check_tensor
@@ -32,7 +33,7 @@ class Recurrent(nn.Module):
         zoneout_c: float = 0.0,
         gate_activation: str = "sigmoid",
         cell_activation: str = "tanh",
-        **unsupported: Any,
+        **unsupported: object,
     ) -> None:
         super().__init__()
         if unsupported:
@@ -46,22 +47,31 @@ class Recurrent(nn.Module):
         check_choice("cell_activation", cell_activation, ACTIVATIONS)
         if zoneout_c and self.kind == "gru":
             raise ValueError("a GRU has no c, so it does not support zoneout_c; use zoneout_h")
-        self.input_size, self.hidden_size = input_size, hidden_size
-        self.bias, self.recurrent_bias = bool(bias), bool(bias and recurrent_bias)
+        self.input_size = input_size
+        self.hidden_size = hidden_size
+        self.bias = bool(bias)
+        self.recurrent_bias = bool(bias and recurrent_bias)
         self.backend = backend
-        self.zoneout_h, self.zoneout_c = float(zoneout_h), float(zoneout_c)
+        self.zoneout_h = float(zoneout_h)
+        self.zoneout_c = float(zoneout_c)
         self.cell = Cell(self.kind, gate_activation, cell_activation)
         self.masks = Masks()
         if backend == "cudnn":
             cudnn.check(self.cell, bool(zoneout_h or zoneout_c))
 
-    def _add_weights(self, suffix: str, inputs: int, device: Any, dtype: torch.dtype | None) -> None:
+    def _add_weights(self, suffix: str, inputs: int, device: Device, dtype: torch.dtype | None) -> None:
         width = GATES[self.kind] * self.hidden_size
-        shapes = [(width, inputs), (width, self.hidden_size), (width,), (width,)]
-        for name, shape in zip(WEIGHT_NAMES, shapes[: 2 + self.bias + self.recurrent_bias], strict=False):
-            self.register_parameter(name + suffix, nn.Parameter(torch.empty(shape, device=device, dtype=dtype)))
+        shapes: dict[str, tuple[int, ...]] = {"weight_ih": (width, inputs), "weight_hh": (width, self.hidden_size)}
+        if self.bias:
+            shapes["bias_ih"] = (width,)
+        if self.recurrent_bias:
+            shapes["bias_hh"] = (width,)
+        for name, shape in shapes.items():
+            parameter = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+            self.register_parameter(name + suffix, parameter)
 
     def _weights(self, suffix: str) -> list[Any]:
+        """In the order of `WEIGHT_NAMES`, with None for an absent bias."""
         return [getattr(self, name + suffix, None) for name in WEIGHT_NAMES]
 
     def reset_parameters(self) -> None:
@@ -71,20 +81,22 @@ class Recurrent(nn.Module):
             nn.init.uniform_(parameter, -bound, bound)
 
     @staticmethod
-    def _check_like(name: str, value: Any, shape: Sequence[int], weight: Tensor) -> None:
-        mixed = (
-            isinstance(value, Tensor) and value.is_floating_point() and torch.is_autocast_enabled(weight.device.type)
-        )
-        check_tensor(name, value, shape, None if mixed else weight.dtype, weight.device)
+    def _check_like(name: str, value: object, shape: Sequence[int], weight: Tensor) -> None:
+        floating = isinstance(value, Tensor) and value.is_floating_point()
+        any_dtype = floating and torch.is_autocast_enabled(weight.device.type)
+        check_tensor(name, value, shape, None if any_dtype else weight.dtype, weight.device)
 
     def _initial_state(self, state: Any, shape: Sequence[int], weight: Tensor) -> list[Tensor]:
         """[h, c], or [h] for a GRU."""
         names = ("h", "c") if self.kind == "lstm" else ("h",)
         if state is None:
             return [weight.new_zeros(tuple(shape)) for _ in names]
-        if self.kind == "lstm" and (not isinstance(state, tuple | list) or len(state) != 2):
+        if self.kind == "gru":
+            parts = [state]
+        elif isinstance(state, tuple | list) and len(state) == 2:
+            parts = list(state)
+        else:
             raise TypeError(f"state: expected a pair (h, c), got {type(state).__name__}")
-        parts = list(state) if self.kind == "lstm" else [state]
         for name, part in zip(names, parts, strict=True):
             self._check_like(name, part, shape, weight)
         return parts
@@ -97,9 +109,11 @@ class Recurrent(nn.Module):
         check_tensor(name, mask, shape, None, weight.device)
         return mask.detach().to(weight.dtype)
 
-    def _keep(self, rate: float, shape: Sequence[int], weight: Tensor) -> Tensor | float:
+    def _zoneout_keep(self, rate: float, shape: Sequence[int], weight: Tensor) -> Tensor | float:
         """Zoneout's mask. In evaluation the rate stands in for it."""
-        return self.masks.chosen(shape, rate, weight) if self.training and 0 < rate < 1 else rate
+        if self.training and 0 < rate < 1:
+            return self.masks.chosen(shape, rate, weight)
+        return rate
 
     def extra_repr(self) -> str:
         return f"{self.input_size}, {self.hidden_size}, backend={self.backend!r}"

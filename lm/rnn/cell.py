@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.types import Device
 
 from lm.rnn.backends import BACKENDS
 from lm.rnn.base import Recurrent
@@ -20,7 +21,7 @@ class LSTMCell(Recurrent):
         input_size: int,
         hidden_size: int,
         bias: bool = True,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         **options: Any,
     ) -> None:
@@ -42,11 +43,17 @@ class LSTMCell(Recurrent):
         weight_ih, weight_hh, bias_ih, bias_hh = self._weights("")
         self._check_like("input", input, (*input.shape[:-1], self.input_size), weight_ih)
         shape = (*input.shape[:-1], self.hidden_size)
-        h, c = (s.reshape(-1, self.hidden_size) for s in self._initial_state(hx, shape, weight_ih))
+        h, c = (part.reshape(-1, self.hidden_size) for part in self._initial_state(hx, shape, weight_ih))
+        step_shape = (1, *h.shape)  # a sequence of one step
         keeps = []
         for name, given, rate in (("mask_h", mask_h, self.zoneout_h), ("mask_c", mask_c, self.zoneout_c)):
             mask = self._given_mask(name, given, shape, weight_ih)
-            keeps.append(self._keep(rate, (1, *h.shape), weight_ih) if mask is None else mask.reshape(1, *h.shape))
-        direction = Direction(weight_ih, weight_hh, bias_ih, bias_hh, h, c, *keeps)
-        result = BACKENDS[self.backend](self.cell, input.reshape(1, -1, self.input_size), [[direction]], None)
+            if mask is None:
+                keeps.append(self._zoneout_keep(rate, step_shape, weight_ih))
+            else:
+                keeps.append(mask.reshape(step_shape))
+        keep_h, keep_c = keeps
+        direction = Direction(weight_ih, weight_hh, bias_ih, bias_hh, h, c, keep_h, keep_c)
+        x = input.reshape(1, -1, self.input_size)
+        result = BACKENDS[self.backend](self.cell, x, [[direction]], None)
         return result.h[0].view(shape), result.c[0].view(shape)

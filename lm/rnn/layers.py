@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+from torch.types import Device
 
 from lm.rnn.backends import BACKENDS, cudnn
 from lm.rnn.base import Recurrent
@@ -32,7 +33,7 @@ class Layers(Recurrent):
         dropout: float = 0.0,
         bidirectional: bool = False,
         proj_size: int = 0,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         *,
         locked_dropout: bool = False,
@@ -45,24 +46,28 @@ class Layers(Recurrent):
         check_size("num_layers", num_layers)
         check_rate("dropout", dropout)
         check_rate("weight_drop", weight_drop)
-        self.num_layers, self.batch_first, self.bidirectional, self.proj_size = (
-            num_layers,
-            batch_first,
-            bidirectional,
-            0,
-        )
-        self.dropout, self.locked_dropout, self.weight_drop = float(dropout), locked_dropout, float(weight_drop)
+        self.num_layers = num_layers
+        self.batch_first = batch_first
+        self.bidirectional = bidirectional
+        self.proj_size = 0
+        self.dropout = float(dropout)
+        self.locked_dropout = locked_dropout
+        self.weight_drop = float(weight_drop)
         sides = ("", "_reverse") if bidirectional else ("",)
         self._suffixes = [[f"_l{layer}{side}" for side in sides] for layer in range(num_layers)]
         for layer, suffixes in enumerate(self._suffixes):
+            inputs = input_size if layer == 0 else len(sides) * hidden_size
             for suffix in suffixes:
-                self._add_weights(suffix, len(sides) * hidden_size if layer else input_size, device, dtype)
+                self._add_weights(suffix, inputs, device, dtype)
         self.reset_parameters()
         self.flatten_parameters()
 
     @property
     def all_weights(self) -> list[list[Tensor]]:
-        return [[w for w in self._weights(s) if w is not None] for layer in self._suffixes for s in layer]
+        return [self._present_weights(suffix) for layer in self._suffixes for suffix in layer]
+
+    def _present_weights(self, suffix: str) -> list[Tensor]:
+        return [weight for weight in self._weights(suffix) if weight is not None]
 
     def flatten_parameters(self) -> None:
         """Lays the weights out as cuDNN wants them. Other backends and devices need nothing."""
@@ -71,7 +76,7 @@ class Layers(Recurrent):
         size = self._layers_per_call(training=True)
         for first in range(0, self.num_layers, size):
             suffixes = [suffix for layer in self._suffixes[first : first + size] for suffix in layer]
-            weights = [w for suffix in suffixes for w in self._weights(suffix) if w is not None]
+            weights = [weight for suffix in suffixes for weight in self._present_weights(suffix)]
             cudnn.flatten(self.cell, weights, size, self.bidirectional)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -111,44 +116,58 @@ class Layers(Recurrent):
         self._check_like("input", x, (*x.shape[:-1], self.input_size), weight)
         batched = x.dim() == 3
         transposed = batched and self.batch_first and not isinstance(input, PackedSequence)
-        x = x.transpose(0, 1) if transposed else x
+        if transposed:
+            x = x.transpose(0, 1)
         if x.shape[0] == 0:
             raise ValueError("input: expected at least 1 step, got 0")
 
         count = self.num_layers * len(self._suffixes[0])
-        state = self._initial_state(hx, (count, *x.shape[1:-1], self.hidden_size), weight)
-        shape = (count, *x.shape[:-1], self.hidden_size)
-        masks = [self._given_mask("mask_h", mask_h, shape, weight), self._given_mask("mask_c", mask_c, shape, weight)]
+        state_shape = (count, *x.shape[1:-1], self.hidden_size)
+        state = self._initial_state(hx, state_shape, weight)
+        mask_shape = (count, *x.shape[:-1], self.hidden_size)
+        masks = [
+            self._given_mask("mask_h", mask_h, mask_shape, weight),
+            self._given_mask("mask_c", mask_c, mask_shape, weight),
+        ]
         if not batched:
-            x, state = x.unsqueeze(1), [s.unsqueeze(1) for s in state]
-            masks = [m if m is None else m.unsqueeze(2) for m in masks]
+            x = x.unsqueeze(1)
+            state = [part.unsqueeze(1) for part in state]
+            masks = [None if mask is None else mask.unsqueeze(2) for mask in masks]
 
-        output: Any
+        output: Tensor | PackedSequence
         output, state = self._run(x, state, lengths, masks)
 
         if isinstance(input, PackedSequence):
             output = _pack_like(input, output, torch.as_tensor(lengths))
         elif not batched:
-            output, state = output.squeeze(1), [s.squeeze(1) for s in state]
+            output = output.squeeze(1)
+            state = [part.squeeze(1) for part in state]
         elif transposed:
             output = output.transpose(0, 1)
-        return output, tuple(state) if self.kind == "lstm" else state[0]
+        if self.kind == "lstm":
+            return output, tuple(state)
+        return output, state[0]
 
     def _run(
         self, x: Tensor, state: list[Tensor], lengths: Tensor | Sequence[int] | None, masks: list[Tensor | None]
     ) -> tuple[Tensor, list[Tensor]]:
         steps, batch, _ = x.shape
-        checked, longest = (None, steps) if lengths is None else as_lengths(lengths, steps, batch)
+        checked_lengths = None
+        longest = steps
+        if lengths is not None:
+            checked_lengths, longest = as_lengths(lengths, steps, batch)
         if longest < steps:
-            x, masks = x[:longest], [m if m is None else m[:, :longest] for m in masks]
-        hs, cs = [], []
+            x = x[:longest]
+            masks = [None if mask is None else mask[:, :longest] for mask in masks]
+        hs = []
+        cs = []
         # cuDNN's weights are laid out for the calls of training, so a GPU keeps to those.
         size = self._layers_per_call(self.training or x.is_cuda)
         for first in range(0, self.num_layers, size):
-            if first and self.training:
-                x = self.masks.dropout(x, self.dropout, self.locked_dropout, self.backend == "fused")
+            if first > 0 and self.training:
+                x = self.masks.dropout(x, self.dropout, locked=self.locked_dropout, fused=self.backend == "fused")
             layers = [self._directions(layer, x, state, masks) for layer in range(first, first + size)]
-            x, h, c = BACKENDS[self.backend](self.cell, x, layers, checked)
+            x, h, c = BACKENDS[self.backend](self.cell, x, layers, checked_lengths)
             hs += h
             cs += c
         if longest < steps:
@@ -156,18 +175,19 @@ class Layers(Recurrent):
         return x, [torch.stack(states) for states in (hs, cs) if states]
 
     def _directions(self, layer: int, x: Tensor, state: list[Tensor], masks: list[Tensor | None]) -> list[Direction]:
+        mask_h, mask_c = masks
+        mask_shape = (*x.shape[:2], self.hidden_size)
         directions = []
         for side, suffix in enumerate(self._suffixes[layer]):
             index = layer * len(self._suffixes[layer]) + side
             weight_ih, weight_hh, bias_ih, bias_hh = self._weights(suffix)
             if self.training and self.weight_drop:
-                weight_hh = drop_weights(weight_hh, self.weight_drop, self.backend == "fused")
-            keeps = [
-                self._keep(rate, (*x.shape[:2], self.hidden_size), weight_ih) if mask is None else mask[index]
-                for rate, mask in zip((self.zoneout_h, self.zoneout_c), masks, strict=True)
-            ]
-            h, c = state[0][index], state[1][index] if self.kind == "lstm" else None
-            directions.append(Direction(weight_ih, weight_hh, bias_ih, bias_hh, h, c, *keeps))
+                weight_hh = drop_weights(weight_hh, self.weight_drop, fused=self.backend == "fused")
+            keep_h = self._zoneout_keep(self.zoneout_h, mask_shape, weight_ih) if mask_h is None else mask_h[index]
+            keep_c = self._zoneout_keep(self.zoneout_c, mask_shape, weight_ih) if mask_c is None else mask_c[index]
+            h = state[0][index]
+            c = state[1][index] if self.kind == "lstm" else None
+            directions.append(Direction(weight_ih, weight_hh, bias_ih, bias_hh, h, c, keep_h, keep_c))
         return directions
 
     def extra_repr(self) -> str:
@@ -176,7 +196,8 @@ class Layers(Recurrent):
 
 def _pack_like(packed: PackedSequence, padded: Tensor, lengths: Tensor) -> PackedSequence:
     if packed.sorted_indices is not None:
-        padded, lengths = padded[:, packed.sorted_indices], lengths[packed.sorted_indices.cpu()]
+        padded = padded[:, packed.sorted_indices]
+        lengths = lengths[packed.sorted_indices.cpu()]
     return packed._replace(data=pack_padded_sequence(padded, lengths).data)
 
 
