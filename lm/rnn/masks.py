@@ -33,11 +33,13 @@ def _hash(counters: Tensor) -> Tensor:
     """A golden-ratio step, then MurmurHash3's two mixing rounds, on int32 that wraps."""
     h = counters.mul_(_signed(0x9E3779B1))
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-        h = h.bitwise_xor_((h >> shift).bitwise_and_((1 << 32 - shift) - 1)).mul_(_signed(factor))
+        low_bits = (1 << (32 - shift)) - 1  # int32 shifts its sign in, and the hash wants zeros
+        h.bitwise_xor_((h >> shift).bitwise_and_(low_bits))
+        h.mul_(_signed(factor))
     return h
 
 
-def _hashed(like: Tensor) -> bool:
+def _uses_hash(like: Tensor) -> bool:
     return like.is_cpu and not torch.compiler.is_compiling()
 
 
@@ -54,16 +56,17 @@ class Masks:
 
     def _draw(self, columns: int, chance: float, locked: bool = False) -> _Draw:
         first = int(torch.randint(_RANGE, ())) + self.part * columns
-        return _Draw(
-            first, 0 if locked else self.parts * columns, min(round(chance * _RANGE), _RANGE - 1) - _RANGE // 2
-        )
+        row_stride = 0 if locked else self.parts * columns
+        unsigned_threshold = min(round(chance * _RANGE), _RANGE - 1)
+        return _Draw(first, row_stride, threshold=unsigned_threshold - _RANGE // 2)
 
     def chosen(self, shape: Sequence[int], chance: float, like: Tensor) -> Tensor:
         """1 with `chance`, else 0, for `shape` = [steps, batch, width], as the dtype of `like`."""
         steps, batch, width = shape
-        if not _hashed(like):
+        if not _uses_hash(like):
             whole = torch.rand(steps, batch * self.parts, width, device=like.device)
-            return (whole[:, self.part * batch : (self.part + 1) * batch] < chance).to(like.dtype)
+            own = whole[:, self.part * batch : (self.part + 1) * batch]
+            return (own < chance).to(like.dtype)
         draw = self._draw(batch * width, chance)
         starts = (draw.first + torch.arange(steps) * draw.row_stride).to(torch.int32)
         counters = starts[:, None] + torch.arange(batch * width, dtype=torch.int32)
@@ -74,9 +77,12 @@ class Masks:
         if rate == 0 or x.numel() == 0:
             return x
         scale = 1 / (1 - rate) if rate < 1 else 0.0
-        if fused and x.dtype == torch.float32 and _hashed(x) and not library.library_for(x.device).cuda:
-            return _FusedDropout.apply(x, self._draw(x.shape[1] * x.shape[2], 1 - rate, locked), scale)
-        return x * self.chosen((1 if locked else x.shape[0], *x.shape[1:]), 1 - rate, x).mul_(scale)
+        if fused and x.dtype == torch.float32 and _uses_hash(x) and not library.library_for(x.device).cuda:
+            draw = self._draw(x.shape[1] * x.shape[2], 1 - rate, locked)
+            return _FusedDropout.apply(x, draw, scale)
+        steps = 1 if locked else x.shape[0]
+        kept = self.chosen((steps, *x.shape[1:]), 1 - rate, x)
+        return x * kept.mul_(scale)
 
 
 def drop_weights(weight: Tensor, rate: float, fused: bool = False) -> Tensor:
@@ -87,13 +93,22 @@ def drop_weights(weight: Tensor, rate: float, fused: bool = False) -> Tensor:
 class _FusedDropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, draw: _Draw, scale: float) -> Tensor:
-        ctx.settings = draw, scale
+        ctx.draw = draw
+        ctx.scale = scale
         y = buffers.empty(x.shape, x)
-        sizes = {"rows": x.shape[0], "columns": x.shape[1] * x.shape[2]}
-        struct = abi.pack("Dropout", x.device, x=x.contiguous(), y=y, scale=scale, **sizes, **draw._asdict())
+        struct = abi.pack(
+            "Dropout",
+            x.device,
+            x=x.contiguous(),
+            y=y,
+            scale=scale,
+            rows=x.shape[0],
+            columns=x.shape[1] * x.shape[2],
+            **draw._asdict(),
+        )
         library.library_for(x.device).call("dropout", struct, x.device)
         return y
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        return _FusedDropout.apply(upstream, *ctx.settings), None, None
+        return _FusedDropout.apply(upstream, ctx.draw, ctx.scale), None, None
