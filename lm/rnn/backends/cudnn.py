@@ -1,14 +1,13 @@
 """PyTorch's own recurrent operator: cuDNN on a GPU, its native RNN on a CPU."""
 
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from lm.rnn.spec import Cell, Result, Stack
+from lm.rnn.spec import Cell, Direction, Result, Stack
 
 
 def check(cell: Cell, zoneout: bool) -> None:
@@ -17,35 +16,59 @@ def check(cell: Cell, zoneout: bool) -> None:
         raise ValueError(f"the cudnn backend has no {lacks}; use backend=fused or backend=unrolled")
 
 
+def _has_zoneout(direction: Direction) -> bool:
+    return any(isinstance(keep, Tensor) or keep > 0 for keep in (direction.keep_h, direction.keep_c))
+
+
+def _flat_weights(directions: list[Direction]) -> list[Tensor]:
+    weights = []
+    for direction in directions:
+        weights += [direction.weight_ih, direction.weight_hh]
+        if direction.bias_ih is not None:  # the operator takes both biases or neither
+            bias_hh = torch.zeros_like(direction.bias_ih) if direction.bias_hh is None else direction.bias_hh
+            weights += [direction.bias_ih, bias_hh]
+    return weights
+
+
 def run(cell: Cell, x: Tensor, layers: Stack, lengths: Tensor | None) -> Result:
     directions = [direction for layer in layers for direction in layer]
-    check(cell, any(isinstance(k, Tensor) or k > 0 for d in directions for k in (d.keep_h, d.keep_c)))
-    weights = []
-    for d in directions:
-        weights += [d.weight_ih, d.weight_hh]
-        if d.bias_ih is not None:
-            weights += [d.bias_ih, torch.zeros_like(d.bias_ih) if d.bias_hh is None else d.bias_hh]
-    state = [torch.stack([d.h for d in directions])]
+    check(cell, zoneout=any(_has_zoneout(direction) for direction in directions))
+    weights = _flat_weights(directions)
+    state = [torch.stack([direction.h for direction in directions])]
     if cell.kind == "lstm":
-        state.append(torch.stack([d.c for d in directions if d.c is not None]))
-    # cuDNN refuses a backward pass unless told that it is training. Its own dropout stays off.
-    options = (directions[0].bias_ih is not None, len(layers), 0.0, torch.is_grad_enabled(), len(layers[0]) == 2)
+        state.append(torch.stack([direction.c for direction in directions if direction.c is not None]))
 
     if lengths is None:
-        output, *final = _call(cell, [x], state, weights, *options, False)
+        output, *final = _call(cell, layers, x, None, state, weights)
     else:
         packed = pack_padded_sequence(x, lengths.cpu(), enforce_sorted=False)
-        state = [s[:, packed.sorted_indices].contiguous() for s in state]
-        data, *final = _call(cell, [packed.data, packed.batch_sizes], state, weights, *options)
+        state = [part[:, packed.sorted_indices].contiguous() for part in state]
+        data, *final = _call(cell, layers, packed.data, packed.batch_sizes, state, weights)
         output, _ = pad_packed_sequence(packed._replace(data=data), total_length=x.shape[0])
-        final = [s[:, packed.unsorted_indices] for s in final]
-    return Result(output, list(final[0]), list(final[1]) if cell.kind == "lstm" else [])
+        final = [part[:, packed.unsorted_indices] for part in final]
+    hs = list(final[0])
+    cs = list(final[1]) if cell.kind == "lstm" else []
+    return Result(output, hs, cs)
 
 
-def _call(cell: Cell, inputs: list[Tensor], state: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
-    operator: Any = torch.lstm if cell.kind == "lstm" else torch.gru
-    arguments = (*inputs, state if cell.kind == "lstm" else state[0], *rest)
-    if not inputs[0].is_cuda or torch.compiler.is_compiling():
+def _call(
+    cell: Cell, layers: Stack, x: Tensor, batch_sizes: Tensor | None, state: list[Tensor], weights: list[Tensor]
+) -> tuple[Tensor, ...]:
+    """Returns the output, then the final state. `batch_sizes` comes with a packed x."""
+    operator: Callable[..., tuple[Tensor, ...]] = torch.lstm if cell.kind == "lstm" else torch.gru
+    hx = state if cell.kind == "lstm" else state[0]
+    has_biases = layers[0][0].bias_ih is not None
+    dropout = 0.0  # the layers draw their own masks
+    training = torch.is_grad_enabled()  # cuDNN refuses a backward pass unless told that it is training
+    bidirectional = len(layers[0]) == 2
+    options = (has_biases, len(layers), dropout, training, bidirectional)
+    arguments: tuple[object, ...]
+    if batch_sizes is None:
+        batch_first = False
+        arguments = (x, hx, weights, *options, batch_first)
+    else:
+        arguments = (x, batch_sizes, hx, weights, *options)
+    if not x.is_cuda or torch.compiler.is_compiling():
         return operator(*arguments)
     with warnings.catch_warnings():
         # Weight drop makes new weights at every call, so cuDNN has to copy them.
@@ -59,8 +82,12 @@ def flatten(cell: Cell, weights: Sequence[Tensor], layers: int, bidirectional: b
         return
     from torch.backends.cudnn.rnn import get_cudnn_mode
 
-    each = len(weights) // (layers * (2 if bidirectional else 1))
-    inputs, hidden = weights[0].shape[1], weights[1].shape[1]
+    directions = layers * (2 if bidirectional else 1)
+    weights_per_direction = len(weights) // directions
+    inputs = weights[0].shape[1]
+    hidden = weights[1].shape[1]
     with torch.cuda.device_of(weights[0]), torch.no_grad():
         mode = get_cudnn_mode(cell.kind.upper())
-        torch._cudnn_rnn_flatten_weight(list(weights), each, inputs, mode, hidden, 0, layers, False, bidirectional)
+        torch._cudnn_rnn_flatten_weight(
+            list(weights), weights_per_direction, inputs, mode, hidden, 0, layers, False, bidirectional
+        )

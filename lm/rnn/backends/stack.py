@@ -12,11 +12,13 @@ Scan = Callable[[Cell, Tensor, Direction, Tensor | None, bool], tuple[Tensor, Te
 
 
 def run_stack(scan: Scan, cell: Cell, x: Tensor, layers: Stack, lengths: Tensor | None) -> Result:
-    hs, cs = [], []
+    hs = []
+    cs = []
     for layer in layers:
         outputs = []
         for index, direction in enumerate(layer):
-            output, h, c = scan(cell, x, direction, lengths, index == 1)
+            reverse = index == 1
+            output, h, c = scan(cell, x, direction, lengths, reverse)
             outputs.append(output)
             hs.append(h)
             if c is not None:
