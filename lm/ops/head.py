@@ -15,6 +15,7 @@ from lm.ops.rows import row_gradient
 from lm.ops.sampling import Candidates
 
 _CHUNK_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 26}
+_OTHER_CHUNK_LOGITS = 1 << 24
 
 
 @dataclass
@@ -38,7 +39,7 @@ class _Job:
     d_offsets: Tensor | None = None
 
 
-def _job(x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, candidates: Candidates | None) -> _Job:
+def _new_job(x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, candidates: Candidates | None) -> _Job:
     check_tensor("x", x, (len(targets), weight.shape[1]), None, weight.device)
     check_tensor("bias", bias, weight.shape[:1], weight.dtype, weight.device)
     check_tensor("targets", targets, x.shape[:1], torch.int64, weight.device)
@@ -46,54 +47,81 @@ def _job(x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, candidates: C
         lowest, highest = map(int, targets.aminmax())
         if lowest < 0 or highest >= len(weight):
             raise ValueError(f"targets: expected ids from 0 to {len(weight) - 1}, got {lowest} to {highest}")
-    x, targets = x.to(weight.dtype).contiguous(), targets.contiguous()
-    words, slots, offsets = None, targets, bias
-    if candidates is not None:
-        words, offsets = candidates.words, bias[candidates.words] - candidates.log_chances
+    x = x.to(weight.dtype).contiguous()
+    targets = targets.contiguous()
+    if candidates is None:
+        words = None
+        offsets = bias
+        slots = targets
+    else:
+        words = candidates.words
+        offsets = bias[words] - candidates.log_chances
         slots = torch.searchsorted(words, targets).clamp_(max=len(words) - 1)
         slots = torch.where(words[slots] == targets, slots, -1)
-    return _Job(abi.precision_of(weight), x, weight, bias, targets, words, slots, offsets, x.new_empty(len(x)))
+    return _Job(
+        precision=abi.precision_of(weight),
+        x=x,
+        weight=weight,
+        bias=bias,
+        targets=targets,
+        words=words,
+        slots=slots,
+        offsets=offsets,
+        losses=x.new_empty(len(x)),
+    )
 
 
 def _compute(job: _Job, fused: bool) -> None:
     device = job.x.device
-    kernels = library.library_for(device) if fused and job.weight.dtype == torch.float32 else None
+    kernels = None
+    if fused and job.weight.dtype == torch.float32:
+        kernels = library.library_for(device)
     if kernels is not None and not kernels.cuda:
-        sizes = {"tokens": len(job.x), "width": job.x.shape[1], "candidates": len(job.offsets)}
-        kernels.call("head", abi.pack("Head", device, **vars(job), **sizes), device)
-    else:
-        with torch.autocast(device.type, enabled=False):
-            _compute_in_chunks(job, kernels if job.entropies is None else None)
+        tokens, width = job.x.shape
+        struct = abi.pack("Head", device, **vars(job), tokens=tokens, width=width, candidates=len(job.offsets))
+        kernels.call("head", struct, device)
+        return
+    if job.entropies is not None:  # the CUDA kernel computes none
+        kernels = None
+    with torch.autocast(device.type, enabled=False):
+        _compute_in_chunks(job, kernels)
 
 
 def _compute_in_chunks(job: _Job, kernels: library.Library | None) -> None:
     """Library products around a softmax that is our CUDA kernel, or plain tensor operations."""
-    dtype, real = abi.PRECISIONS[job.precision], job.weight.dtype
-    weight = (job.weight if job.words is None else job.weight[job.words]).to(dtype)
-    size = max(1, _CHUNK_LOGITS.get(job.x.device.type, 1 << 24) // len(weight))
-    for first in range(0, len(job.x), size):
-        part = slice(first, first + size)
-        x, targets = job.x[part].to(dtype), job.targets[part]
+    operand_dtype = abi.PRECISIONS[job.precision]
+    sum_dtype = job.weight.dtype
+    weight = job.weight if job.words is None else job.weight[job.words]
+    weight = weight.to(operand_dtype)
+    chunk_logits = _CHUNK_LOGITS.get(job.x.device.type, _OTHER_CHUNK_LOGITS)
+    chunk_tokens = max(1, chunk_logits // len(weight))
+    for first in range(0, len(job.x), chunk_tokens):
+        part = slice(first, first + chunk_tokens)
+        x = job.x[part].to(operand_dtype)
+        targets = job.targets[part]
         logits = x @ weight.T  # [tokens, candidates]
         target_logits = None
         if job.words is not None:
             target_logits = (job.x[part] * job.weight[targets]).sum(1) + job.bias[targets]
         if kernels is None:
-            logits = _softmax(job, part, logits.to(real), target_logits).to(dtype)
+            logits = _softmax(job, part, logits.to(sum_dtype), target_logits).to(operand_dtype)
         else:
             _softmax_kernel(kernels, job, part, logits, target_logits)
         if job.d_target is None or job.d_x is None or job.d_weight is None or job.d_offsets is None:
             continue
+        # From here on, `logits` holds their gradient.
         job.d_x[part] = logits @ weight
         if job.words is not None:
             job.d_x[part].addcmul_(job.d_target[part, None], job.weight[targets])
         if first == 0:
             job.d_offsets.zero_()
-        job.d_offsets += logits.sum(0, dtype=real)
-        if dtype == real:
-            job.d_weight.addmm_(logits.T, x, beta=min(first, 1))
+        job.d_offsets += logits.sum(0, dtype=sum_dtype)
+        if operand_dtype == sum_dtype:
+            job.d_weight.addmm_(logits.T, x, beta=0 if first == 0 else 1)
+        elif first == 0:
+            job.d_weight.copy_(logits.T @ x)
         else:
-            (job.d_weight.add_ if first else job.d_weight.copy_)(logits.T @ x)
+            job.d_weight.add_(logits.T @ x)
 
 
 def _softmax(job: _Job, part: slice, logits: Tensor, target_logits: Tensor | None) -> Tensor:
@@ -111,7 +139,9 @@ def _softmax(job: _Job, part: slice, logits: Tensor, target_logits: Tensor | Non
     if job.d_target is None:
         return logits
     job.d_target[part] = job.scale * torch.expm1(-job.losses[part])
-    return log_p.exp_().mul_(job.scale).scatter_(1, column, job.d_target[part, None])[:, : len(job.offsets)]
+    d_logits = log_p.exp_().mul_(job.scale)
+    d_logits.scatter_(1, column, job.d_target[part, None])
+    return d_logits[:, : len(job.offsets)]
 
 
 def _softmax_kernel(
@@ -137,30 +167,47 @@ def _softmax_kernel(
 
 class _Loss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> Tensor:
-        targets, candidates, scale, fused, sparse = rest
-        job = _job(x, weight, bias, targets, candidates)
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        targets: Tensor,
+        candidates: Candidates | None,
+        scale: float,
+        fused: bool,
+        sparse: bool,
+    ) -> Tensor:
+        job = _new_job(x, weight, bias, targets, candidates)
         count = len(job.offsets)
         # With candidates, the targets' own rows follow theirs.
-        rows = buffers.empty((count if job.words is None else count + len(x), weight.shape[1]), weight)
-        d_bias = bias.new_empty(len(rows))
+        rows = count if job.words is None else count + len(x)
+        d_weight = buffers.empty((rows, weight.shape[1]), weight)
+        d_bias = bias.new_empty(rows)
         # Scaled probabilities would underflow in float16, so there the scale waits for float32.
-        job.scale, ctx.scale = (1.0, scale) if abi.PRECISIONS[job.precision] == torch.float16 else (scale, 1.0)
-        job.d_weight, job.d_offsets = rows[:count], d_bias[:count]
+        if abi.PRECISIONS[job.precision] == torch.float16:
+            job.scale = 1.0
+            ctx.scale = scale
+        else:
+            job.scale = scale
+            ctx.scale = 1.0
+        job.d_weight = d_weight[:count]
+        job.d_offsets = d_bias[:count]
         job.d_x = buffers.empty(x.shape, weight)
         job.d_target = weight.new_empty(len(x)) if job.words is None else d_bias[count:]
         _compute(job, fused)
         if job.words is not None:
-            torch.mul(job.x, job.d_target[:, None], out=rows[count:])
+            torch.mul(job.x, job.d_target[:, None], out=d_weight[count:])
             ids = torch.cat([job.words, job.targets])
-            rows, d_bias = row_gradient(ids, rows, weight.shape, sparse), row_gradient(ids, d_bias, bias.shape, False)
-        ctx.gradients = [job.d_x, rows, d_bias]
+            d_weight = row_gradient(ids, d_weight, weight.shape, sparse)
+            d_bias = row_gradient(ids, d_bias, bias.shape, sparse=False)
+        ctx.gradients = [job.d_x, d_weight, d_bias]
         return job.losses.sum() * scale
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        # Letting go of them lets autograd adopt the tensors without a copy.
-        gradients, ctx.gradients = ctx.gradients, None
+        gradients = ctx.gradients
+        ctx.gradients = None  # so that autograd can adopt the tensors without a copy
         if gradients is None:
             raise RuntimeError("the head's loss can be differentiated only once")
         if not upstream.is_cpu or upstream.item() * ctx.scale != 1:
@@ -191,7 +238,7 @@ def token_losses(
     x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, *, fused: bool, entropy: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     """Each target's negative log-probability, and the entropy of its prediction, in nats."""
-    job = _job(x, weight, bias, targets, None)
+    job = _new_job(x, weight, bias, targets, None)
     if entropy:
         job.entropies = torch.empty_like(job.losses)
     _compute(job, fused)
