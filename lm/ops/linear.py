@@ -15,7 +15,8 @@ def product(a: Tensor, b: Tensor, precision: int | None = None) -> Tensor:
         raise ValueError(f"expected [m, k] and [k, n], got {tuple(a.shape)} and {tuple(b.shape)}")
     if a.dtype != b.dtype or a.dtype not in (torch.float32, torch.float64):
         raise ValueError(f"expected two float32 or two float64 matrices, got {a.dtype} and {b.dtype}")
-    a_depth_major, b_depth_major = not a.is_contiguous(), b.is_contiguous()
+    a_depth_major = not a.is_contiguous()
+    b_depth_major = b.is_contiguous()
     c = buffers.empty((a.shape[0], b.shape[1]), a)
     struct = abi.pack(
         "Product",
@@ -44,7 +45,9 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
         x, weight = ctx.saved_tensors
-        return product(upstream, weight, ctx.precision), product(upstream.T, x, ctx.precision)
+        d_x = product(upstream, weight, ctx.precision)
+        d_weight = product(upstream.T, x, ctx.precision)
+        return d_x, d_weight
 
 
 def linear(x: Tensor, weight: Tensor, fused: bool) -> Tensor:

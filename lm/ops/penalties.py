@@ -16,7 +16,7 @@ def _sum_of_squares(x: Tensor) -> Tensor:
         return torch.dot(x.flatten(), x.flatten())
 
 
-class _Size(torch.autograd.Function):
+class _MeanSquare(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         ctx.save_for_backward(x)
@@ -28,7 +28,7 @@ class _Size(torch.autograd.Function):
         return torch.mul(x, upstream * (2 / x.numel()), out=buffers.empty(x.shape, x))
 
 
-class _Change(torch.autograd.Function):
+class _MeanSquareChange(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         changes = buffers.empty((len(x) + 1, *x.shape[1:]), x)  # with zeros before the first step and after the last
@@ -41,14 +41,16 @@ class _Change(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Tensor:
         (changes,) = ctx.saved_tensors
-        into, out_of = changes[:-1], changes[1:]
-        return torch.sub(into, out_of, out=buffers.empty(into.shape, into)).mul_(upstream * (2 / ctx.count))
+        into_step = changes[:-1]
+        out_of_step = changes[1:]
+        d_x = torch.sub(into_step, out_of_step, out=buffers.empty(into_step.shape, into_step))
+        return d_x.mul_(upstream * (2 / ctx.count))
 
 
 def mean_square(x: Tensor) -> Tensor:
-    return _Size.apply(x)
+    return _MeanSquare.apply(x)
 
 
 def mean_square_change(x: Tensor) -> Tensor:
     """From each step to the next; zero for a single step."""
-    return _Change.apply(x)
+    return _MeanSquareChange.apply(x)

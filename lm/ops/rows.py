@@ -17,7 +17,8 @@ def row_gradient(rows: Tensor, values: Tensor, shape: torch.Size, sparse: bool) 
 class _SparseEmbedding(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Tensor) -> Tensor:
-        ctx.ids, ctx.shape = ids.flatten(), weight.shape
+        ctx.ids = ids.flatten()
+        ctx.shape = weight.shape
         return F.embedding(ids, weight)
 
     @staticmethod

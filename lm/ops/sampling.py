@@ -16,7 +16,9 @@ def inclusion_chances(counts: Tensor, count: int) -> Tensor:
     weights = counts.double().clamp(min=1)
     ordered = weights.sort(descending=True).values
     # With the first k words certain, the others share what is left.
-    scales = (count - torch.arange(len(ordered))) / ordered.flip(0).cumsum(0).flip(0)
+    draws_left = count - torch.arange(len(ordered))
+    weight_left = ordered.flip(0).cumsum(0).flip(0)
+    scales = draws_left / weight_left
     first_uncapped = int((ordered * scales <= 1).nonzero()[0])
     return (weights * scales[first_uncapped]).clamp(max=1)
 

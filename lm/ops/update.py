@@ -12,6 +12,7 @@ from lm.kernels import abi, library
 from lm.kernels.checks import check_tensor
 
 OPTIMIZERS = ("sgd", "adamw")  # in the order of `enum Optimizer`
+_PARTIAL_SUMS = 256  # for each weight: the width of `Update::partial_sums`
 
 
 class Slot(NamedTuple):
@@ -45,25 +46,41 @@ def update(slots: Sequence[Slot], rule: Rule, fused: bool) -> Tensor:
     return _update_tensors(slots, rule)
 
 
+def _pack_slot(slot: Slot, rule: Rule, device: torch.device, cuda: bool) -> ctypes.Structure:
+    weight = slot.weight
+    for name, tensor in slot._asdict().items():
+        if name != "weight_decay" and tensor is not None:
+            check_tensor(name, tensor, weight.shape, torch.float32, device)
+    if OPTIMIZERS[rule.optimizer] == "adamw" and (slot.mean is None or slot.variance is None):
+        raise ValueError("AdamW needs a mean and a variance for every weight")
+    gradient = slot.gradient
+    index = None
+    if gradient.is_sparse and cuda:
+        gradient = gradient.to_dense()
+    if gradient.is_sparse:
+        index = gradient._indices()[0].contiguous()
+        gradient = gradient._values()
+    return abi.pack(
+        "Parameter",
+        device,
+        rows=len(weight),
+        width=weight.numel() // len(weight),
+        weight=weight,
+        gradient=gradient.contiguous(),
+        mean=slot.mean,
+        variance=slot.variance,
+        average=slot.average,
+        weight_decay=slot.weight_decay,
+        index=index,
+        used=len(gradient),
+    )
+
+
 def _update_kernel(slots: Sequence[Slot], rule: Rule) -> Tensor:
     device = slots[0].weight.device
     kernels = library.library_for(device)
-    parameters = []
-    for slot in slots:
-        weight, gradient, index = slot.weight, slot.gradient, None
-        for name, tensor in slot._asdict().items():
-            if name != "weight_decay" and tensor is not None:
-                check_tensor(name, tensor, weight.shape, torch.float32, device)
-        if OPTIMIZERS[rule.optimizer] == "adamw" and (slot.mean is None or slot.variance is None):
-            raise ValueError("AdamW needs a mean and a variance for every weight")
-        if gradient.is_sparse and kernels.cuda:
-            gradient = gradient.to_dense()
-        if gradient.is_sparse:
-            index, gradient = gradient._indices()[0].contiguous(), gradient._values()
-        fields = slot._asdict() | {"gradient": gradient.contiguous(), "index": index, "used": len(gradient)}
-        parameters.append(
-            abi.pack("Parameter", device, rows=len(weight), width=weight.numel() // len(weight), **fields)
-        )
+    # The array holds copies of the structs, so it is this list that keeps their tensors alive.
+    parameters = [_pack_slot(slot, rule, device, kernels.cuda) for slot in slots]
     array = (abi.STRUCTS["Parameter"] * len(slots))(*parameters)
     norms = torch.empty(len(slots), dtype=torch.float32, device=device)
     struct = abi.pack(
@@ -72,7 +89,7 @@ def _update_kernel(slots: Sequence[Slot], rule: Rule) -> Tensor:
         count=len(slots),
         parameters=ctypes.addressof(array),
         norms=norms,
-        partial_sums=norms.new_empty(len(slots), 256) if kernels.cuda else None,
+        partial_sums=norms.new_empty(len(slots), _PARTIAL_SUMS) if kernels.cuda else None,
         **rule._asdict(),
     )
     kernels.call("update", struct, device)
@@ -82,7 +99,8 @@ def _update_kernel(slots: Sequence[Slot], rule: Rule) -> Tensor:
 
 def _norm(gradient: Tensor) -> Tensor:
     # By rows first: one float32 sum over millions of values loses three digits on a CPU.
-    return torch.linalg.vector_norm(torch.linalg.vector_norm(gradient, dim=-1).double()).to(gradient.dtype)
+    row_norms = torch.linalg.vector_norm(gradient, dim=-1).double()
+    return torch.linalg.vector_norm(row_norms).to(gradient.dtype)
 
 
 def _update_tensors(slots: Sequence[Slot], rule: Rule) -> Tensor:
@@ -93,22 +111,23 @@ def _update_tensors(slots: Sequence[Slot], rule: Rule) -> Tensor:
     if total.is_cpu and not finite:
         return norms
     # A GPU is not asked whether the norm is finite: the step is multiplied by the answer.
-    go = finite.to(total.dtype)
-    factor = torch.where(total > rule.clip, rule.clip / total, 1.0)
-    rate, share = go * rule.rate, go * rule.average_share
+    one_if_finite = finite.to(total.dtype)
+    clip_factor = torch.where(total > rule.clip, rule.clip / total, 1.0)
+    rate = one_if_finite * rule.rate
+    average_share = one_if_finite * rule.average_share
     for slot, gradient in zip(slots, gradients, strict=True):
         if not total.is_cpu:
             gradient = torch.where(finite, gradient, 0.0)
         if slot.weight_decay:
             slot.weight.mul_(1 - rate * slot.weight_decay)
         if slot.mean is None or slot.variance is None:
-            slot.weight.addcmul_(gradient, rate * factor, value=-1)
+            slot.weight.addcmul_(gradient, rate * clip_factor, value=-1)
         else:
-            gradient = gradient * factor
-            slot.mean.lerp_(gradient, go * (1 - rule.beta1))
-            slot.variance.lerp_(gradient.square_(), go * (1 - rule.beta2))
+            gradient = gradient * clip_factor
+            slot.mean.lerp_(gradient, one_if_finite * (1 - rule.beta1))
+            slot.variance.lerp_(gradient.square_(), one_if_finite * (1 - rule.beta2))
             spread = slot.variance.sqrt().div_(math.sqrt(rule.correction2)).add_(rule.epsilon)
             slot.weight.addcmul_(slot.mean / spread, rate, value=-1 / rule.correction1)
         if slot.average is not None:
-            slot.average.lerp_(slot.weight, share)
+            slot.average.lerp_(slot.weight, average_share)
     return norms
