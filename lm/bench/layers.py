@@ -118,7 +118,7 @@ def main(args: Namespace) -> None:
         shapes = list(dict.fromkeys(shape._replace(batch=1) for shape in shapes))
     cells = ("lstm", "gru") if args.cell == "both" else (args.cell,)
     modes = ("training", "inference") if args.mode == "both" else (args.mode,)
-    cases = tqdm(list(itertools.product(cells, modes, shapes)), unit="shape", leave=False)
+    cases = tqdm(list(itertools.product(cells, modes, shapes)), unit="shape", leave=False, disable=None)
     rows = [_measure(shape, cell, mode, device, args) for cell, mode, shape in cases]
 
     means = {name: statistics.geometric_mean(row["speedup"][name] for row in rows) for name in args.backends}

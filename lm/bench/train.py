@@ -168,7 +168,8 @@ def main(args: Namespace) -> None:
         for split, tokens in (("train", 1_000_000 + args.vocab_size), ("valid", 100), ("test", 100)):
             synthetic.write_text(folder / "text" / f"{split}.txt", tokens, args.vocab_size - 2)
         rows = [
-            _measure(preset, names, device, args, folder) for preset in tqdm(args.models, unit="model", leave=False)
+            _measure(preset, names, device, args, folder)
+            for preset in tqdm(args.models, unit="model", leave=False, disable=None)
         ]
     if args.plot:
         _plot(rows, names, args.plot)
