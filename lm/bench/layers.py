@@ -5,7 +5,7 @@ import statistics
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import torch
 from torch import nn
@@ -27,39 +27,74 @@ class Shape(NamedTuple):
     hidden: int
 
 
-SHAPES = [Shape(64, steps, 500, 500) for steps in range(15, 51, 5)] + [
-    Shape(batch, 25, width, width) for width in (512, 1024, 2048, 4096) for batch in (16, 32, 64, 128)
-]
+_LENGTH_SWEEP = [Shape(64, steps, 500, 500) for steps in range(15, 51, 5)]
+_WIDTH_SWEEP = [Shape(batch, 25, width, width) for width in (512, 1024, 2048, 4096) for batch in (16, 32, 64, 128)]
+SHAPES = _LENGTH_SWEEP + _WIDTH_SWEEP
+
+_REPORTED_OPTIONS = ("layers", "layout", "dropout", "bidirectional", "variable_lengths", "zoneout", "compile")
+
+
+class _Row(TypedDict):
+    """One case of the report. The dictionaries are keyed by contender."""
+
+    cell: str
+    mode: str
+    shape: list[int]
+    iterations: int
+    ms: dict[str, float]
+    spread: dict[str, float]
+    speedup: dict[str, float]
+
+
+def _directions(args: Namespace) -> int:
+    return 2 if args.bidirectional else 1
+
+
+def _build_layers(shape: Shape, cell: str, device: torch.device, args: Namespace) -> dict[str, nn.Module]:
+    """PyTorch's layer as "stock", and one with the same weights for each backend."""
+    options = {
+        "num_layers": args.layers,
+        "batch_first": args.layout == "NTC",
+        "bidirectional": args.bidirectional,
+        "dropout": args.dropout if args.layers > 1 else 0.0,
+        "device": device,
+    }
+    zoneout = {"zoneout_h": args.zoneout, "zoneout_c": args.zoneout if cell == "lstm" else 0.0}
+    stock_class = getattr(nn, cell.upper())
+    our_class = getattr(rnn, cell.upper())
+    stock = stock_class(shape.inputs, shape.hidden, **options)
+    layers = {"stock": stock}
+    for backend in args.backends:
+        layer = our_class(shape.inputs, shape.hidden, backend=backend, **options, **zoneout)
+        layer.load_state_dict(stock.state_dict())
+        layers[backend] = layer
+    return layers
 
 
 def _contenders(
     shape: Shape, cell: str, training: bool, device: torch.device, args: Namespace
 ) -> dict[str, Callable[[], None]]:
     torch.manual_seed(0)
+    layers = _build_layers(shape, cell, device, args)
     batch_first = args.layout == "NTC"
-    options = {"num_layers": args.layers, "batch_first": batch_first, "bidirectional": args.bidirectional}
-    options |= {"dropout": args.dropout if args.layers > 1 else 0.0, "device": device}
-    stock = getattr(nn, cell.upper())(shape.inputs, shape.hidden, **options)
-    layers = {"stock": stock}
-    for backend in args.backends:
-        zoneout = {"zoneout_h": args.zoneout, "zoneout_c": args.zoneout * (cell == "lstm")}
-        layers[backend] = getattr(rnn, cell.upper())(shape.inputs, shape.hidden, backend=backend, **options, **zoneout)
-        layers[backend].load_state_dict(stock.state_dict())
     leading = (shape.batch, shape.steps) if batch_first else (shape.steps, shape.batch)
     x = torch.randn(*leading, shape.inputs, device=device, requires_grad=training)
-    upstream = torch.randn(*leading, shape.hidden * (1 + args.bidirectional), device=device)
+    upstream = torch.randn(*leading, shape.hidden * _directions(args), device=device)
     lengths = torch.randint(1, shape.steps + 1, (shape.batch,))
     lengths[-1] = shape.steps
 
     def contender(layer: nn.Module) -> Callable[[], None]:
-        run = torch.compile(layer.train(training)) if args.compile else layer.train(training)
+        layer.train(training)
+        run = torch.compile(layer) if args.compile else layer
 
         def forward() -> torch.Tensor:
             if not args.variable_lengths:
                 return run(x)[0]
-            if layer is not stock:
+            if layer is not layers["stock"]:
                 return run(x, lengths=lengths)[0]
-            return pad_packed_sequence(run(pack_padded_sequence(x, lengths, batch_first, False))[0], batch_first)[0]
+            packed_x = pack_padded_sequence(x, lengths, batch_first, enforce_sorted=False)
+            packed_output = run(packed_x)[0]
+            return pad_packed_sequence(packed_output, batch_first)[0]
 
         def step() -> None:
             with torch.set_grad_enabled(training), timing.autocast(device, args.precision):
@@ -72,9 +107,17 @@ def _contenders(
     return {name: contender(layer) for name, layer in layers.items()}
 
 
-def _measure(shape: Shape, cell: str, mode: str, device: torch.device, args: Namespace) -> dict[str, Any]:
-    per_layer = 4 * shape.hidden * (max(shape.inputs, shape.hidden) + shape.hidden + 4 * shape.batch * shape.steps)
-    needed = 4 * per_layer * args.layers * (1 + args.bidirectional) * (len(args.backends) + 4)
+def _bytes_needed(shape: Shape, args: Namespace) -> int:
+    gate_width = 4 * shape.hidden
+    weights = gate_width * (max(shape.inputs, shape.hidden) + shape.hidden)
+    activations = 4 * gate_width * shape.batch * shape.steps
+    copies = len(args.backends) + 4
+    floats = (weights + activations) * args.layers * _directions(args) * copies
+    return floats * torch.float32.itemsize
+
+
+def _measure(shape: Shape, cell: str, mode: str, device: torch.device, args: Namespace) -> _Row:
+    needed = _bytes_needed(shape, args)
     memory.require(needed, f"the shape {list(shape)}", "use --max-hidden or a smaller --shape")
     if args.compile:
         torch.compiler.reset()
@@ -93,17 +136,54 @@ def _measure(shape: Shape, cell: str, mode: str, device: torch.device, args: Nam
     }
 
 
-def _plot(rows: list[dict[str, Any]], path: Path) -> None:
+def _plot(rows: list[_Row], path: Path) -> None:
     with plotting(path, (9, 4.5)) as axes:
         for (cell, mode), group in itertools.groupby(rows, lambda row: (row["cell"], row["mode"])):
             cases = list(group)
+            shapes = [" x ".join(map(str, row["shape"])) for row in cases]
             for name in cases[0]["speedup"]:
-                shapes = [" x ".join(map(str, row["shape"])) for row in cases]
-                axes.plot(shapes, [row["speedup"][name] for row in cases], "o", label=f"{name}, {cell.upper()} {mode}")
+                speedups = [row["speedup"][name] for row in cases]
+                axes.plot(shapes, speedups, "o", label=f"{name}, {cell.upper()} {mode}")
         axes.axhline(1, color="black", linewidth=1)
         axes.set(ylabel="speed relative to stock PyTorch", xlabel="batch x steps x input x hidden", ylim=(0, None))
         axes.tick_params("x", labelrotation=90, labelsize="small")
         axes.legend(fontsize="small")
+
+
+def _table_line(row: _Row) -> list[object]:
+    line: list[object] = [row["cell"], row["mode"], row["shape"]]
+    for name, ms in row["ms"].items():
+        if row["iterations"] > 1:
+            line.append(f"{ms:.2f} +-{row['spread'][name]:.0%}")
+        else:
+            line.append(f"{ms:.2f}")
+    line += [f"{speedup:.2f}x" for speedup in row["speedup"].values()]
+    return line
+
+
+def _text(rows: list[_Row], backends: list[str], means: dict[str, float]) -> str:
+    header = ["cell", "mode", "shape"]
+    header += [f"{name} ms" for name in ["stock", *backends]]
+    header += [f"{name} speedup" for name in means]
+    lines = [format_table(header, [_table_line(row) for row in rows])]
+    for name, mean in means.items():
+        lowest = min(row["speedup"][name] for row in rows)
+        lines.append(f"{name}: geometric mean {mean:.2f}x, lowest {lowest:.2f}x")
+    return "\n".join(lines)
+
+
+def _chosen_shapes(args: Namespace) -> list[Shape]:
+    if args.shape:
+        shapes = [Shape(*args.shape)]
+    elif args.max_hidden:
+        shapes = [shape for shape in SHAPES if shape.hidden <= args.max_hidden]
+    else:
+        shapes = SHAPES
+    if not shapes:
+        raise UserError(f"--max-hidden {args.max_hidden} leaves no shape; use 500 or more, or --shape")
+    if args.latency:
+        return list(dict.fromkeys(shape._replace(batch=1) for shape in shapes))
+    return shapes
 
 
 def main(args: Namespace) -> None:
@@ -111,37 +191,18 @@ def main(args: Namespace) -> None:
     hardware.set_tf32(True)
     if args.zoneout and "cudnn" in args.backends:
         raise UserError("the cudnn backend has no zoneout; use --backends fused unrolled")
-    shapes = [Shape(*args.shape)] if args.shape else [s for s in SHAPES if s.hidden <= (args.max_hidden or s.hidden)]
-    if not shapes:
-        raise UserError(f"--max-hidden {args.max_hidden} leaves no shape; use 500 or more, or --shape")
-    if args.latency:
-        shapes = list(dict.fromkeys(shape._replace(batch=1) for shape in shapes))
+    shapes = _chosen_shapes(args)
     cells = ("lstm", "gru") if args.cell == "both" else (args.cell,)
     modes = ("training", "inference") if args.mode == "both" else (args.mode,)
     cases = tqdm(list(itertools.product(cells, modes, shapes)), unit="shape", leave=False, disable=None)
     rows = [_measure(shape, cell, mode, device, args) for cell, mode, shape in cases]
 
     means = {name: statistics.geometric_mean(row["speedup"][name] for row in rows) for name in args.backends}
-    options = ("layers", "layout", "dropout", "bidirectional", "variable_lengths", "zoneout", "compile")
-    report = timing.conditions(device, args.precision) | {name: getattr(args, name) for name in options}
-    header = [
-        "cell",
-        "mode",
-        "shape",
-        *(f"{n} ms" for n in ["stock", *args.backends]),
-        *(f"{n} speedup" for n in means),
-    ]
-    body = [
-        [row["cell"], row["mode"], row["shape"]]
-        + [f"{ms:.2f}" + f" +-{row['spread'][name]:.0%}" * (row["iterations"] > 1) for name, ms in row["ms"].items()]
-        + [f"{ratio:.2f}x" for ratio in row["speedup"].values()]
-        for row in rows
-    ]
-    summary = [
-        f"{n}: geometric mean {m:.2f}x, lowest {min(r['speedup'][n] for r in rows):.2f}x" for n, m in means.items()
-    ]
+    report = timing.conditions(device, args.precision)
+    for name in _REPORTED_OPTIONS:
+        report[name] = getattr(args, name)
+    report["geometric_mean"] = means
+    report["rows"] = rows
     if args.plot:
         _plot(rows, args.plot)
-    timing.publish(
-        report | {"geometric_mean": means, "rows": rows}, "\n".join([format_table(header, body), *summary]), args
-    )
+    timing.publish(report, _text(rows, args.backends, means), args)
