@@ -4,13 +4,14 @@ The yardstick is the error of PyTorch's own float32 layer on the same input; whe
 an option, that of `unrolled` in float32.
 """
 
+import functools
 import json
 import math
 import sys
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TypedDict
 
 import torch
 import torch.nn.functional as F
@@ -19,12 +20,13 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from lm import rnn
 from lm.ops.head import cross_entropy
-from lm.ops.update import Rule, Slot, update
+from lm.ops.update import OPTIMIZERS, Rule, Slot, update
 from lm.runs.tables import format_table
 from lm.system import hardware
 
 MULTIPLE = 8  # of the yardstick's error
 _ROUNDING = 1e-7  # a yardstick below this was lucky
+_LOOSEST_LIMIT = 1e-2  # beyond it the yardstick itself is wrong
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,10 @@ class Case:
 
     def __str__(self) -> str:
         flags = [name for name in ("bidirectional", "lengths", "zoneout") if getattr(self, name)]
+        if self.scale > 1:
+            flags.append("saturated")
         sizes = f"{self.cell} {self.layers} x [{self.batch}, {self.steps}, {self.inputs}, {self.hidden}]"
-        return " ".join([sizes, *flags, *["saturated"] * (self.scale > 1)])
+        return " ".join([sizes, *flags])
 
 
 CASES = [
@@ -60,20 +64,39 @@ CASES = [
 ]
 
 
+def _random_leaf(shape: tuple[int, ...], scale: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Drawn in float32 on the CPU, so that every dtype and device gets the same numbers."""
+    values = scale * torch.randn(shape)
+    return values.to(device, dtype).requires_grad_()
+
+
+def _build_layer(case: Case, backend: str) -> nn.Module:
+    options = {"num_layers": case.layers, "bidirectional": case.bidirectional}
+    if backend == "stock":
+        return getattr(nn, case.cell.upper())(case.inputs, case.hidden, **options)
+    return getattr(rnn, case.cell.upper())(case.inputs, case.hidden, **options, backend=backend)
+
+
 def layer_results(case: Case, backend: str, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
     """Output, final state and every gradient. The backend "stock" is PyTorch's layer."""
     torch.manual_seed(0)
-    options: dict[str, Any] = {"num_layers": case.layers, "bidirectional": case.bidirectional}
-    source, extra = (nn, {}) if backend == "stock" else (rnn, {"backend": backend})
-    layer = getattr(source, case.cell.upper())(case.inputs, case.hidden, **options, **extra).to(device, dtype)
-    count, parts = case.layers * (1 + case.bidirectional), 2 if case.cell == "lstm" else 1
-    wide = (case.scale * torch.randn(case.steps, case.batch, 2 * case.inputs)).to(device, dtype).requires_grad_()
+    layer = _build_layer(case, backend).to(device, dtype)
+    directions = 2 if case.bidirectional else 1
+    count = case.layers * directions
+    lstm = case.cell == "lstm"
+    state_names = ("h", "c") if lstm else ("h",)
+
+    wide = _random_leaf((case.steps, case.batch, 2 * case.inputs), case.scale, dtype, device)
     x = wide[..., ::2]  # strided
-    state = [torch.randn(count, case.batch, case.hidden).to(device, dtype).requires_grad_() for _ in range(parts)]
+    state = [_random_leaf((count, case.batch, case.hidden), 1.0, dtype, device) for _ in state_names]
     lengths = torch.randint(1, case.steps + 1, (case.batch,)) if case.lengths else None
-    shape = (count, case.steps, case.batch, case.hidden)
-    masks = {name: (torch.rand(shape) < 0.3).to(device) for name in ("mask_h", "mask_c")[: parts * case.zoneout]}
-    initial = tuple(state) if parts == 2 else state[0]
+    masks = {}
+    if case.zoneout:
+        for name in state_names:
+            mask = torch.rand(count, case.steps, case.batch, case.hidden) < 0.3
+            masks[f"mask_{name}"] = mask.to(device)
+
+    initial = tuple(state) if lstm else state[0]
     if backend != "stock":
         output, final = layer(x, initial, lengths, **masks)
     elif lengths is None:
@@ -81,54 +104,97 @@ def layer_results(case: Case, backend: str, dtype: torch.dtype, device: torch.de
     else:
         packed, final = layer(pack_padded_sequence(x, lengths, enforce_sorted=False), initial)
         output, _ = pad_packed_sequence(packed, total_length=case.steps)
-    outputs = [output, *(final if parts == 2 else [final])]
+    outputs = [output, *final] if lstm else [output, final]
     upstream = [torch.randn(value.shape).to(value) for value in outputs]
-    return [*outputs, *torch.autograd.grad(outputs, [wide, *state, *layer.parameters()], upstream)]
+    gradients = torch.autograd.grad(outputs, [wide, *state, *layer.parameters()], upstream)
+    return [*outputs, *gradients]
 
 
 def head_results(backend: str, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
     """The head's loss and gradients, then the weights after a clipped update."""
     torch.manual_seed(0)
-    x, weight, bias = (
-        torch.randn(s).mul(0.5).to(device, dtype).requires_grad_() for s in ((301, 33), (1007, 33), (1007,))
-    )
-    targets = torch.randint(1007, (301,)).to(device)
+    tokens = 301
+    width = 33
+    words = 1007
+    x = _random_leaf((tokens, width), 0.5, dtype, device)
+    weight = _random_leaf((words, width), 0.5, dtype, device)
+    bias = _random_leaf((words,), 0.5, dtype, device)
+    targets = torch.randint(words, (tokens,)).to(device)
     if backend == "stock":
         loss = F.cross_entropy(F.linear(x, weight, bias), targets, reduction="sum")
     else:
         loss = cross_entropy(x, weight, bias, targets, scale=1.0, fused=backend == "fused")
-    gradients = torch.autograd.grad(loss, [x, weight, bias])
-    slots = [Slot(weight, gradients[1], weight_decay=0.01), Slot(bias, gradients[2], weight_decay=0.01)]
-    norms = update(slots, Rule(0, 5.0, 1.0, 0.9, 0.99, 1e-8, 1.0, 1.0, 0.0), backend == "fused")
-    return [loss, *gradients, norms, weight, bias]
+    d_x, d_weight, d_bias = torch.autograd.grad(loss, [x, weight, bias])
+    slots = [Slot(weight, d_weight, weight_decay=0.01), Slot(bias, d_bias, weight_decay=0.01)]
+    rule = Rule(
+        optimizer=OPTIMIZERS.index("sgd"),
+        clip=5.0,
+        rate=1.0,
+        beta1=0.9,
+        beta2=0.99,
+        epsilon=1e-8,
+        correction1=1.0,
+        correction2=1.0,
+        average_share=0.0,
+    )
+    norms = update(slots, rule, fused=backend == "fused")
+    return [loss, d_x, d_weight, d_bias, norms, weight, bias]
+
+
+def _relative_error(result: Tensor, expected: Tensor) -> float:
+    difference = result.detach().double().cpu() - expected.detach().cpu()
+    size = expected.detach().norm().clamp(min=1e-30)
+    return float(difference.norm() / size)
 
 
 def error(results: list[Tensor], expected: list[Tensor]) -> float:
     """The largest relative error, in the Euclidean norm, of any of the tensors."""
-    pairs = zip(results, expected, strict=True)
-    errors = [
-        float((a.detach().double().cpu() - b.detach().cpu()).norm() / b.detach().norm().clamp(min=1e-30))
-        for a, b in pairs
-    ]
+    errors = [_relative_error(result, right) for result, right in zip(results, expected, strict=True)]
     return math.inf if any(map(math.isnan, errors)) else max(errors)
 
 
-def _rows(name: str, results: Callable[..., list[Tensor]], stock: bool, device: torch.device) -> list[dict[str, Any]]:
+class _Row(TypedDict):
+    case: str
+    backend: str
+    error: float
+    limit: float
+    ok: bool
+
+
+def _check_backends(
+    name: str, results: Callable[[str, torch.dtype, torch.device], list[Tensor]], in_pytorch: bool, device: torch.device
+) -> list[_Row]:
+    """`in_pytorch`: whether PyTorch, and so the cudnn backend, offers what the case needs."""
     expected = results("unrolled", torch.float64, torch.device("cpu"))
-    yardstick = error(results("stock" if stock else "unrolled", torch.float32, device), expected)
-    limit, rows = MULTIPLE * max(yardstick, _ROUNDING), []
-    for backend in [backend for backend in rnn.BACKENDS if stock or backend != "cudnn"]:
+    trusted = "stock" if in_pytorch else "unrolled"
+    yardstick = error(results(trusted, torch.float32, device), expected)
+    limit = MULTIPLE * max(yardstick, _ROUNDING)
+    rows = []
+    for backend in rnn.BACKENDS:
+        if backend == "cudnn" and not in_pytorch:
+            continue
         found = error(results(backend, torch.float32, device), expected)
-        rows.append({"case": name, "backend": backend, "error": found, "limit": limit, "ok": found <= limit < 1e-2})
+        ok = found <= limit < _LOOSEST_LIMIT
+        rows.append(_Row(case=name, backend=backend, error=found, limit=limit, ok=ok))
     return rows
 
 
-def check(device: torch.device) -> list[dict[str, Any]]:
+def check(device: torch.device) -> list[_Row]:
     hardware.set_tf32(False)
     rows = []
     for case in CASES:
-        rows += _rows(str(case), lambda *rest, case=case: layer_results(case, *rest), not case.zoneout, device)
-    return rows + _rows("head and update", head_results, True, device)
+        results = functools.partial(layer_results, case)
+        rows += _check_backends(str(case), results, in_pytorch=not case.zoneout, device=device)
+    rows += _check_backends("head and update", head_results, in_pytorch=True, device=device)
+    return rows
+
+
+def _table(rows: list[_Row]) -> str:
+    body = []
+    for row in rows:
+        verdict = "ok" if row["ok"] else "WRONG"
+        body.append([row["case"], row["backend"], f"{row['error']:.1e}", f"{row['limit']:.1e}", verdict])
+    return format_table(["case", "backend", "error", "limit", ""], body)
 
 
 def main(args: Namespace) -> None:
@@ -138,10 +204,6 @@ def main(args: Namespace) -> None:
     if args.json:
         print(json.dumps({"hardware": hardware.describe(device), "ok": not wrong, "rows": rows}, indent=2))
     else:
-        body = [
-            [r["case"], r["backend"], f"{r['error']:.1e}", f"{r['limit']:.1e}", "ok" if r["ok"] else "WRONG"]
-            for r in rows
-        ]
-        print(f"{hardware.describe(device)}\n{format_table(['case', 'backend', 'error', 'limit', ''], body)}")
+        print(f"{hardware.describe(device)}\n{_table(rows)}")
     if wrong:
         sys.exit(f"error: {' and '.join(wrong)} gave wrong results here; use another backend, and report this output")
