@@ -6,8 +6,10 @@ import tempfile
 import time
 from argparse import Namespace
 from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -26,6 +28,26 @@ _TURN_SECONDS = 0.5
 _SETTLE_SECONDS = 0.02  # for the last contender's threads to stop spinning
 
 
+_Figures = dict[str, Any]  # what a contender reports of a turn; the keys depend on the contender
+
+
+@dataclass
+class _Race:
+    product_gflops: dict[str, float]  # the median of each way to multiply
+    turns: dict[str, list[_Figures]]  # of the contenders that lasted
+    failures: dict[str, str]  # why the others did not
+
+
+class _Row(TypedDict):
+    """One model of the report."""
+
+    model: str
+    product_gflops: float
+    products: dict[str, float]
+    results: dict[str, _Figures]
+    failures: dict[str, str]
+
+
 def _products(device: torch.device, with_ours: bool) -> tuple[float, dict[str, Callable[[], object]]]:
     """Large float32 products by every means at hand, and their GFLOP."""
     size = 8192 if device.type == "cuda" else 2048
@@ -39,16 +61,18 @@ def _products(device: torch.device, with_ours: bool) -> tuple[float, dict[str, C
     return 2 * size**3 / 1e9, ways
 
 
-def _race(names: list[str], overrides: list[str], device: torch.device, seconds: float, folder: Path) -> dict[str, Any]:
+def _race(names: list[str], overrides: list[str], device: torch.device, seconds: float, folder: Path) -> _Race:
     """Rounds in which the products and then each contender take a turn."""
-    context, processes = multiprocessing.get_context("spawn"), []
-    connections: dict[str, Any] = {}
-    replies: dict[str, list[Any]] = {name: [] for name in names}
+    context = multiprocessing.get_context("spawn")
+    processes = []
+    connections: dict[str, Connection] = {}
+    turns: dict[str, list[_Figures]] = {name: [] for name in names}
     gflop, products = _products(device, with_ours=any(name.startswith("fused") for name in names))
     rates: dict[str, list[float]] = {name: [] for name in products}
     failures = {}
 
-    def receive(name: str) -> Any:
+    def receive(name: str) -> _Figures | None:
+        """A contender that fails sends the reason in place of its figures, and leaves the race."""
         try:
             reply = connections[name].recv()
         except EOFError:
@@ -56,18 +80,19 @@ def _race(names: list[str], overrides: list[str], device: torch.device, seconds:
         if isinstance(reply, str):
             failures[name] = reply
             del connections[name]
+            return None
         return reply
 
     try:
         for name in names:
             connections[name], theirs = context.Pipe()
-            processes.append(
-                context.Process(target=contenders.serve, args=(name, overrides, device, folder / name, theirs))
-            )
-            processes[-1].start()
+            process = context.Process(target=contenders.serve, args=(name, overrides, device, folder / name, theirs))
+            processes.append(process)
+            process.start()
             theirs.close()
             receive(name)  # it has warmed up
-        deadline, rounds = time.perf_counter() + seconds, 0
+        deadline = time.perf_counter() + seconds
+        rounds = 0
         while connections and (rounds < timing.FEWEST_ROUNDS or time.perf_counter() < deadline):
             rounds += 1
             for name, function in products.items():
@@ -76,7 +101,9 @@ def _race(names: list[str], overrides: list[str], device: torch.device, seconds:
             for name in list(connections):
                 time.sleep(_SETTLE_SECONDS)
                 connections[name].send(min(_TURN_SECONDS, seconds / 10))
-                replies[name].append(receive(name))
+                figures = receive(name)
+                if figures is not None:
+                    turns[name].append(figures)
     finally:
         for process in processes:
             process.kill()
@@ -84,11 +111,27 @@ def _race(names: list[str], overrides: list[str], device: torch.device, seconds:
         buffers.release()
     if not connections:
         raise UserError(next(iter(failures.values())))
-    medians = {name: statistics.median(values) for name, values in rates.items()}
-    return {"products": medians, "replies": {name: replies[name] for name in connections}, "failures": failures}
+    return _Race(
+        product_gflops={name: statistics.median(values) for name, values in rates.items()},
+        turns={name: turns[name] for name in connections},
+        failures=failures,
+    )
 
 
-def _measure(preset: str, names: list[str], device: torch.device, args: Namespace, folder: Path) -> dict[str, Any]:
+def _summarise(turns: list[_Figures], flops_per_word: float, best_gflops: float) -> _Figures:
+    rates = [turn["words_per_sec"] for turn in turns]
+    words_per_sec = statistics.median(rates)
+    gflops = words_per_sec * flops_per_word / 1e9
+    return turns[-1] | {
+        "words_per_sec": words_per_sec,
+        "spread": timing.spread(rates),
+        "gflops": gflops,
+        "share_of_product": gflops / best_gflops,
+        "turns": len(rates),
+    }
+
+
+def _measure(preset: str, names: list[str], device: torch.device, args: Namespace, folder: Path) -> _Row:
     overrides = [
         f"model={preset}",
         "data=text",
@@ -98,81 +141,104 @@ def _measure(preset: str, names: list[str], device: torch.device, args: Namespac
     ]
     recipe = schema.parse(Config, contenders.settings_for(overrides)).model
     race = _race(names, overrides, device, args.seconds, Path(tempfile.mkdtemp(dir=folder)))
-    best, results = max(race["products"].values()), {}
-    for name, replies in race["replies"].items():
-        rates = [reply["words_per_sec"] for reply in replies]
+    best_gflops = max(race.product_gflops.values())
+    results = {}
+    for name, turns in race.turns.items():
         words = args.vocab_size if name in contenders.PLAIN else recipe.output_words(args.vocab_size)
-        gflops = statistics.median(rates) * recipe.training_flops(words) / 1e9
-        results[name] = replies[-1] | {"words_per_sec": statistics.median(rates), "spread": timing.spread(rates)}
-        results[name] |= {"gflops": gflops, "share_of_product": gflops / best, "turns": len(rates)}
+        results[name] = _summarise(turns, recipe.training_flops(words), best_gflops)
     if "plain" in results:
         for result in results.values():
             result["speedup"] = result["words_per_sec"] / results["plain"]["words_per_sec"]
     return {
         "model": preset,
-        "product_gflops": best,
-        "products": race["products"],
+        "product_gflops": best_gflops,
+        "products": race.product_gflops,
         "results": results,
-        "failures": race["failures"],
+        "failures": race.failures,
     }
 
 
-def _text(rows: list[dict[str, Any]]) -> str:
+def _table_line(model: str, name: str, result: _Figures) -> list[str]:
+    return [
+        model,
+        name,
+        f"{result['words_per_sec']:,.0f}",
+        f"{result['spread']:.0%}",
+        f"{result['speedup']:.2f}x" if "speedup" in result else "-",
+        f"{result['gflops']:,.0f}",
+        f"{result['share_of_product']:.0%}",
+        f"{result['peak_mib']:,.0f}",
+    ]
+
+
+def _notes(row: _Row) -> list[str]:
+    model = row["model"]
+    notes = []
+    for name, result in row["results"].items():
+        if result.get("rnn_dtype", "torch.float32") != "torch.float32":
+            notes.append(f"{model}: {name}'s recurrent layer ran in {result['rnn_dtype']}")
+    products = "; ".join(f"{name} {gflops:,.0f}" for name, gflops in row["products"].items())
+    notes.append(f"{model}: float32 products, GFLOP/s: {products}")
+    for name, why in row["failures"].items():
+        notes.append(f"{model}: {name} did not run: {why}")
+    return notes
+
+
+def _text(rows: list[_Row]) -> str:
     header = ["model", "trainer", "words/s", "spread", "vs plain", "GFLOP/s", "of best product", "peak MiB"]
-    body, notes = [], []
+    body = []
+    notes = []
     for row in rows:
-        for name, r in row["results"].items():
-            speedup = f"{r['speedup']:.2f}x" if "speedup" in r else "-"
-            figures = [f"{r['words_per_sec']:,.0f}", f"{r['spread']:.0%}", speedup, f"{r['gflops']:,.0f}"]
-            body.append([row["model"], name, *figures, f"{r['share_of_product']:.0%}", f"{r['peak_mib']:,.0f}"])
-            if r.get("rnn_dtype", "torch.float32") != "torch.float32":
-                notes.append(f"{row['model']}: {name}'s recurrent layer ran in {r['rnn_dtype']}")
-        notes.append(
-            f"{row['model']}: float32 products, GFLOP/s: "
-            + "; ".join(f"{n} {v:,.0f}" for n, v in row["products"].items())
-        )
-        notes += [f"{row['model']}: {name} did not run: {why}" for name, why in row["failures"].items()]
+        body += [_table_line(row["model"], name, result) for name, result in row["results"].items()]
+        notes += _notes(row)
     return "\n".join([format_table(header, body), *notes])
 
 
-def _plot(rows: list[dict[str, Any]], names: list[str], path: Path) -> None:
+def _plot(rows: list[_Row], names: list[str], path: Path) -> None:
     with plotting(path, (8, 4)) as axes:
         width = 0.85 / len(names)
         for index, name in enumerate(names):
             shares = [100 * row["results"].get(name, {}).get("share_of_product", np.nan) for row in rows]
-            bars = axes.bar(np.arange(len(rows)) + (index - (len(names) - 1) / 2) * width, shares, width, label=name)
+            offset = (index - (len(names) - 1) / 2) * width
+            bars = axes.bar(np.arange(len(rows)) + offset, shares, width, label=name)
             axes.bar_label(bars, fmt="%.0f", fontsize="small")
         axes.set_xticks(range(len(rows)), [row["model"] for row in rows])
         axes.set(ylabel="% of the machine's best float32 product")
         axes.figure.legend(loc="outside upper center", ncols=len(names), fontsize="small", frameon=False)
 
 
+def _chosen_contenders(asked: list[str] | None, device: torch.device) -> list[str]:
+    known = [*contenders.PLAIN, *BACKENDS, contenders.BARE]
+    if device.type != "cuda":
+        known.remove("plain-captured")
+    names = list(dict.fromkeys(asked or known))
+    unknown = set(names) - set(known)
+    if unknown:
+        raise UserError(f"unknown contender {', '.join(unknown)}; use {', '.join(known)}")
+    return names
+
+
+def _write_corpus(folder: Path, vocab_size: int) -> None:
+    folder.mkdir()
+    words = vocab_size - 2  # the vocabulary adds <unk> and <eos>
+    for split, tokens in (("train", 1_000_000 + vocab_size), ("valid", 100), ("test", 100)):
+        synthetic.write_text(folder / f"{split}.txt", tokens, words)
+
+
 def main(args: Namespace) -> None:
     device = hardware.find_device(args.device)
     hardware.set_tf32(True)
-    known = [
-        name
-        for name in (*contenders.PLAIN, *BACKENDS, contenders.BARE)
-        if name != "plain-captured" or device.type == "cuda"
-    ]
-    names = list(dict.fromkeys(args.contenders or known))
-    if unknown := set(names) - set(known):
-        raise UserError(f"unknown contender {', '.join(unknown)}; use {', '.join(known)}")
+    names = _chosen_contenders(args.contenders, device)
     for preset in args.models:
-        contenders.settings_for([f"model={preset}", *args.set])
+        contenders.settings_for([f"model={preset}", *args.set])  # refuses a bad setting before any timing
     if args.vocab_size < 3:
         raise UserError("--vocab-size must be 3 or more")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        (folder / "text").mkdir()
-        for split, tokens in (("train", 1_000_000 + args.vocab_size), ("valid", 100), ("test", 100)):
-            synthetic.write_text(folder / "text" / f"{split}.txt", tokens, args.vocab_size - 2)
-        rows = [
-            _measure(preset, names, device, args, folder)
-            for preset in tqdm(args.models, unit="model", leave=False, disable=None)
-        ]
+        _write_corpus(folder / "text", args.vocab_size)
+        presets = tqdm(args.models, unit="model", leave=False, disable=None)
+        rows = [_measure(preset, names, device, args, folder) for preset in presets]
     if args.plot:
         _plot(rows, names, args.plot)
-    timing.publish(
-        timing.conditions(device, args.precision) | {"vocab_size": args.vocab_size, "rows": rows}, _text(rows), args
-    )
+    report = timing.conditions(device, args.precision) | {"vocab_size": args.vocab_size, "rows": rows}
+    timing.publish(report, _text(rows), args)
