@@ -16,6 +16,9 @@ def write_text(path: Path, tokens: int, words: int, line_length: int = 20, seed:
         for first in range(0, total, _BLOCK):
             places = np.arange(first, min(first + _BLOCK, total))
             # A log-uniform rank has a chance proportional to 1 / rank.
-            ranks = np.where(places < words, places, (words ** generator.random(len(places))).astype(int) - 1)
-            pieces = np.stack([names[ranks], np.where((places + 1) % line_length, " ", "\n").astype(object)], axis=1)
+            drawn = (words ** generator.random(len(places))).astype(int) - 1
+            ranks = np.where(places < words, places, drawn)
+            ends_line = (places + 1) % line_length == 0
+            separators = np.where(ends_line, "\n", " ").astype(object)
+            pieces = np.stack([names[ranks], separators], axis=1)
             file.write("".join(pieces.ravel().tolist()))

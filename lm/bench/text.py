@@ -9,7 +9,7 @@ import time
 from argparse import Namespace
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import torch
 
@@ -25,23 +25,40 @@ from lm.system import memory, schema
 
 _WORDS = 500_000
 _LINE_TOKENS = 2_000_000  # a little over 10 MB
+_COLUMNS = ("tokens", "megabytes", "vocabulary", "seconds", "tokens_per_sec", "extra_mib")
+
+
+class _Scoring(TypedDict):
+    model: str
+    sentences: int
+    seconds: dict[str, float]
+    speedup: float
 
 
 def _tokenise(path: Path) -> dict[str, float]:
     """Runs in a new process, for its peak memory."""
     os.environ["WORDLM_CACHE"] = str(path.parent / "cache")
-    idle, start = memory.peak_mib(), time.perf_counter()
+    idle_mib = memory.peak_mib()
+    start = time.perf_counter()
     corpus = load_corpus(DataConfig(name="text", path=str(path)))
-    seconds, tokens = time.perf_counter() - start, sum(map(len, corpus.ids.values()))
-    sizes = {"tokens": tokens, "megabytes": path.stat().st_size / 1e6, "vocabulary": len(corpus.vocabulary)}
-    return sizes | {"seconds": seconds, "tokens_per_sec": tokens / seconds, "extra_mib": memory.peak_mib() - idle}
+    seconds = time.perf_counter() - start
+    tokens = sum(map(len, corpus.ids.values()))
+    return {
+        "tokens": tokens,
+        "megabytes": path.stat().st_size / 1e6,
+        "vocabulary": len(corpus.vocabulary),
+        "seconds": seconds,
+        "tokens_per_sec": tokens / seconds,
+        "extra_mib": memory.peak_mib() - idle_mib,
+    }
 
 
-def _tokenising(tokens: int, line_length: int) -> dict[str, float]:
+def _measure_tokenising(tokens: int, line_length: int) -> dict[str, float]:
     print(f"Writing and tokenising {tokens:,} tokens", file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         path = Path(folder) / "corpus.txt"
-        synthetic.write_text(path, tokens, min(_WORDS, tokens // 20 + 1), line_length)
+        words = min(_WORDS, tokens // 20 + 1)
+        synthetic.write_text(path, tokens, words, line_length)
         return pool.submit(_tokenise, path).result()
 
 
@@ -49,14 +66,15 @@ def _test_sentences() -> list[str]:
     return published.penn_treebank()["test"].decode().splitlines()
 
 
-def _scoring(preset: str) -> dict[str, Any]:
+def _measure_scoring(preset: str) -> _Scoring:
     from lm.bench.contenders import settings_for
     from lm.bench.plain import PlainModel
     from lm.training.config import Config
     from lm.training.objective import initial_model
 
     config = schema.parse(Config, settings_for([f"model={preset}"]))
-    corpus, lines = load_corpus(config.data), _test_sentences()
+    corpus = load_corpus(config.data)
+    lines = _test_sentences()
     with tempfile.TemporaryDirectory() as folder:
         model = initial_model(config.model, corpus.counts, "fused")
         model_folder.save(Path(folder) / "model", model, corpus.vocabulary, config.data, corpus.token_hashes)
@@ -64,11 +82,17 @@ def _scoring(preset: str) -> dict[str, Any]:
     plain = PlainModel(config.model, len(corpus.vocabulary)).eval()
 
     @torch.inference_mode()
-    def loop() -> list[float]:
-        sentences = (torch.tensor([EOS_ID, *corpus.vocabulary.encode(line.split()), EOS_ID])[:, None] for line in lines)
-        return [-float(plain(ids[:-1], ids[1:])[0]) for ids in sentences]
+    def score_plainly() -> list[float]:
+        scores = []
+        for line in lines:
+            words = corpus.vocabulary.encode(line.split())
+            ids = torch.tensor([EOS_ID, *words, EOS_ID])[:, None]  # [steps, 1]
+            loss = plain(ids[:-1], ids[1:])[0]
+            scores.append(-float(loss))
+        return scores
 
-    times = timing.interleave({"plain": loop, "fused": lambda: trained.score(lines)}, torch.device("cpu"), 20, 1, 10)
+    scorers = {"plain": score_plainly, "fused": lambda: trained.score(lines)}
+    times = timing.interleave(scorers, torch.device("cpu"), seconds=20, warmup=1, rounds=10)
     seconds = {name: statistics.median(values) for name, values in times.items()}
     return {
         "model": preset,
@@ -78,21 +102,29 @@ def _scoring(preset: str) -> dict[str, Any]:
     }
 
 
+def _table(rows: dict[str, dict[str, float]]) -> str:
+    body = []
+    for name, row in rows.items():
+        line = [name]
+        for column in _COLUMNS:
+            decimals = 1 if column == "seconds" else 0
+            line.append(f"{row[column]:,.{decimals}f}")
+        body.append(line)
+    return format_table(["text", *_COLUMNS], body)
+
+
 def main(args: Namespace) -> None:
-    scoring = _scoring(args.model)
-    line = min(_LINE_TOKENS, args.tokens)
-    cases = {
-        "a tenth": (args.tokens // 10 + 100, 20),
-        "whole": (args.tokens + 100, 20),
-        "one line": (line + 100, line + 100),
+    scoring = _measure_scoring(args.model)
+    long_line = min(_LINE_TOKENS, args.tokens) + 100
+    rows = {
+        "a tenth": _measure_tokenising(args.tokens // 10 + 100, line_length=20),
+        "whole": _measure_tokenising(args.tokens + 100, line_length=20),
+        "one line": _measure_tokenising(long_line, line_length=long_line),
     }
-    rows = {name: _tokenising(*case) for name, case in cases.items()}
-    columns = ("tokens", "megabytes", "vocabulary", "seconds", "tokens_per_sec", "extra_mib")
-    body = [[name, *(f"{row[c]:,.{int(c == 'seconds')}f}" for c in columns)] for name, row in rows.items()]
     summary = (
         f"Scoring {scoring['sentences']:,} Penn Treebank sentences with {args.model}: "
         f"{scoring['seconds']['fused']:.2f} s, against {scoring['seconds']['plain']:.2f} s for an nn.LSTM loop "
         f"({scoring['speedup']:.1f}x)"
     )
     report = timing.conditions(torch.device("cpu"), "32-true") | {"tokenising": rows, "scoring": scoring}
-    timing.publish(report, f"{format_table(['text', *columns], body)}\n{summary}", args)
+    timing.publish(report, f"{_table(rows)}\n{summary}", args)

@@ -38,7 +38,8 @@ def interleave(
         for name, function in contenders.items():
             times[name].append(time_once(function, device))
         # Overrun for the sake of a median, but not without limit.
-        if time.perf_counter() > deadline + (3 * seconds if done < FEWEST_ROUNDS else 0):
+        overrun = 3 * seconds if done < FEWEST_ROUNDS else 0
+        if time.perf_counter() > deadline + overrun:
             break
     return times
 
@@ -62,5 +63,8 @@ def conditions(device: torch.device, precision: str) -> dict[str, Any]:
 def publish(report: dict[str, Any], text: str, args: Namespace) -> None:
     if getattr(args, "output", None):
         atomic.write_json(args.output, report)
-    heading = f"{report['hardware']}; torch {report['torch']}; {report['precision']}"
-    print(json.dumps(report, indent=2) if args.json else f"{heading}\n{text}")
+    if args.json:
+        print(json.dumps(report, indent=2))
+    else:
+        heading = f"{report['hardware']}; torch {report['torch']}; {report['precision']}"
+        print(f"{heading}\n{text}")
