@@ -1,12 +1,15 @@
 """The benchmarks run and report consistently. Their speeds are not judged here."""
 
 import json
+from collections import Counter
 
 import pytest
 
 from lm import cli, rnn
 from lm.bench.layers import SHAPES
 from tests.support import refusal
+
+PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
 
 def report(capsys, *words):
@@ -16,29 +19,42 @@ def report(capsys, *words):
 
 def test_selfcheck_passes(capsys):
     found = report(capsys, "selfcheck")
-    assert found["ok"] and {row["backend"] for row in found["rows"]} == set(rnn.BACKENDS)
+    assert found["ok"] is True
+    checked = Counter(row["backend"] for row in found["rows"])
+    assert checked == {"fused": 13, "cudnn": 11, "unrolled": 13}  # cudnn has no zoneout
 
 
 def test_selfcheck_fails_on_a_slightly_wrong_backend(monkeypatch):
     right = rnn.BACKENDS["fused"]
     monkeypatch.setitem(rnn.BACKENDS, "fused", lambda cell, x, *rest: right(cell, x * 1.0001, *rest))
-    assert "fused gave wrong results" in refusal("selfcheck", "--device", "cpu")
+    assert refusal("selfcheck", "--device", "cpu").startswith("error: fused gave wrong results")
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("options", "cases", "shape"),
     [
-        "--cell both --mode both --layers 2 --layout NTC --dropout 0.2 --bidirectional --backends fused cudnn",
-        "--latency --variable-lengths --zoneout 0.1 --backends fused unrolled --precision bf16-mixed",
+        (
+            "--cell both --mode both --layers 2 --layout NTC --dropout 0.2 --bidirectional --backends fused cudnn",
+            [("lstm", "training"), ("lstm", "inference"), ("gru", "training"), ("gru", "inference")],
+            [3, 4, 5, 6],
+        ),
+        (
+            "--latency --variable-lengths --zoneout 0.1 --backends fused unrolled --precision bf16-mixed",
+            [("lstm", "training")],
+            [1, 4, 5, 6],
+        ),
     ],
 )
-def test_bench_layers(options, tmp_path, capsys):
+def test_bench_layers(options, cases, shape, tmp_path, capsys):
     files = ["--output", tmp_path / "out.json", "--plot", tmp_path / "out.png"]
     found = report(capsys, "bench", "layers", "--shape", 3, 4, 5, 6, "--seconds", 0.01, *options.split(), *files)
-    assert len(set(SHAPES)) == 24 and len(found["rows"]) == (4 if "both" in options else 1)
+    assert len(set(SHAPES)) == 24
+    assert [(row["cell"], row["mode"]) for row in found["rows"]] == cases
     for row in found["rows"]:
+        assert row["shape"] == shape
         assert row["speedup"]["fused"] == pytest.approx(row["ms"]["stock"] / row["ms"]["fused"])
-    assert json.loads((tmp_path / "out.json").read_text()) == found and (tmp_path / "out.png").stat().st_size
+    assert json.loads((tmp_path / "out.json").read_text()) == found
+    assert (tmp_path / "out.png").read_bytes().startswith(PNG_SIGNATURE)
 
 
 def test_bench_train(tmp_path, capsys):
@@ -50,6 +66,8 @@ def test_bench_train(tmp_path, capsys):
     fused = row["results"]["fused"]
     assert fused["gflops"] == pytest.approx(fused["words_per_sec"] * 6 * (16 * 8 * 8 + 50 * 8) / 1e9)
     assert fused["share_of_product"] == pytest.approx(fused["gflops"] / max(row["products"].values()))
+    assert fused["speedup"] == pytest.approx(fused["words_per_sec"] / row["results"]["plain"]["words_per_sec"])
+    assert (tmp_path / "out.png").read_bytes().startswith(PNG_SIGNATURE)
 
 
 def test_bench_text(capsys, monkeypatch):
@@ -59,4 +77,6 @@ def test_bench_text(capsys, monkeypatch):
     monkeypatch.setattr("lm.bench.text._test_sentences", lambda: splits["test"].decode().splitlines()[:5])
     cli.main(["bench", "text", "--tokens", "5000", "--json"])
     found = json.loads(capsys.readouterr().out)
-    assert found["tokenising"]["whole"]["tokens"] == pytest.approx(5100, abs=5) and found["scoring"]["sentences"] == 5
+    tokens = {name: row["tokens"] for name, row in found["tokenising"].items()}
+    assert tokens == {"a tenth": 600, "whole": 5100, "one line": 5100}
+    assert found["scoring"]["sentences"] == 5

@@ -66,14 +66,14 @@ def test_stacked_cells_equal_a_stacked_layer(options, biases):
 @pytest.mark.parametrize(
     ("build", "words"),
     [
-        (lambda: rnn.LSTM(3, 5, proj_size=2), "proj_size"),
-        (lambda: rnn.LSTM(3, 5, peepholes=True), "peepholes"),
-        (lambda: rnn.GRU(3, 5, zoneout_c=0.5), "zoneout_c"),
+        (lambda: rnn.LSTM(3, 5, proj_size=2), "proj_size is not supported"),
+        (lambda: rnn.LSTM(3, 5, peepholes=True), "LSTM does not support the argument peepholes"),
+        (lambda: rnn.GRU(3, 5, zoneout_c=0.5), "does not support zoneout_c; use zoneout_h"),
         (lambda: rnn.LSTM(3, 5, backend="fast"), "fused, cudnn, unrolled"),
         (lambda: rnn.LSTM(3, 5, backend="cudnn", zoneout_h=0.1), "no zoneout.*backend=fused"),
         (lambda: rnn.LSTM(3, 5, backend="cudnn", cell_activation="relu"), "cell_activation.*backend=fused"),
-        (lambda: rnn.LSTM(3, 5, dropout=1.5), "dropout.*1.5"),
-        (lambda: rnn.LSTMCell(3, 0), "hidden_size"),
+        (lambda: rnn.LSTM(3, 5, dropout=1.5), r"^dropout: expected a number from 0 to 1, got 1\.5"),
+        (lambda: rnn.LSTMCell(3, 0), "hidden_size: expected a positive integer, got 0"),
     ],
 )
 def test_unsupported_arguments_are_refused_by_name(build, words):
@@ -89,11 +89,11 @@ X, H = torch.zeros(4, 2, 3), torch.zeros(1, 2, 5)
     ("arguments", "words"),
     [
         ({"input": X[..., :2]}, r"\(4, 2, 3\), got \(4, 2, 2\)"),
-        ({"input": X[None]}, "2 or 3 dimensions"),
+        ({"input": X[None]}, r"2 or 3 dimensions, got shape \(1, 4, 2, 3\)"),
         ({"input": X[:0]}, "at least 1 step, got 0"),
         ({"input": X.double()}, "float32, got torch.float64"),
         ({"input": X.to("meta")}, "cpu, got meta"),
-        ({"hx": H}, "a pair"),
+        ({"hx": H}, r"a pair \(h, c\), got Tensor"),
         ({"hx": (H, H[:, :1])}, r"c: expected shape \(1, 2, 5\), got \(1, 1, 5\)"),
         ({"lengths": [4, 5]}, "from 1 to 4, got 5"),
         ({"lengths": [0, 1]}, "from 1 to 4, got 0"),

@@ -45,7 +45,7 @@ def test_a_killed_build_blocks_nobody_and_two_runs_share_one_build(toy, tmp_path
 
 def test_the_cache_is_keyed_by_source_flags_and_toolchain(toy):
     variants = [toy, dataclasses.replace(toy, toolchain="other"), dataclasses.replace(toy, compile=["g++", "-O1"])]
-    paths = {build.library_path(recipe) for recipe in variants}
+    paths = {build.library_path(plan) for plan in variants}
     toy.sources[0].write_text("// changed")
     assert len(paths | {build.library_path(toy)}) == 4
 

@@ -1,9 +1,12 @@
 """The fused operators under opcheck and torch.compile."""
 
+import re
+
 import pytest
 import torch
 
 from lm import rnn
+from lm.kernels.recurrence import Call
 
 
 def operands(gates, extras):
@@ -47,12 +50,17 @@ def test_it_compiles_while_drawing_masks():
 
 
 @pytest.mark.parametrize(
-    ("index", "wrong"), [(1, torch.zeros(3, 5)), (3, torch.zeros(20, 4)), (2, None), (12, [0, 9, 0, 0, 0])]
+    ("name", "wrong", "message"),
+    [
+        ("h", torch.zeros(3, 5), "h: expected shape (2, 5), got (3, 5)"),
+        ("weight_ih", torch.zeros(20, 4), "weight_ih: expected shape (20, 3), got (20, 4)"),
+        ("c", None, "expected c for an LSTM and none for a GRU"),
+        ("options", [0, 9, 0, 0, 0], "options: expected values below (4, 2, 4, 4, 2), got (0, 9, 0, 0, 0)"),
+    ],
 )
-def test_the_operator_checks_what_the_kernel_would_read(index, wrong):
-    arguments = operands(4, True)
-    arguments[index] = wrong
-    with pytest.raises(ValueError, match="expected"):
+def test_the_operator_checks_what_the_kernel_would_read(name, wrong, message):
+    arguments = Call(*operands(4, True))._replace(**{name: wrong})
+    with pytest.raises(ValueError, match=f"^{re.escape(message)}$"):
         torch.ops.wordlm.rnn_forward(*arguments)
 
 
