@@ -57,6 +57,18 @@ def test_bench_layers(options, cases, shape, tmp_path, capsys):
     assert (tmp_path / "out.png").read_bytes().startswith(PNG_SIGNATURE)
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        "layers --shape 1 1 1 1",
+        "train --models small --contenders plain --vocab-size 50 --set model.hidden_size=8",
+    ],
+)
+def test_no_progress_bar_is_drawn_off_a_terminal(command, capsys):
+    cli.main(["bench", *command.split(), "--seconds", "0.01", "--device", "cpu"])
+    assert "\r" not in capsys.readouterr().err
+
+
 def test_bench_train(tmp_path, capsys):
     options = (
         "--models small --contenders plain fused fused-bare --vocab-size 50 --seconds 0.1 --set model.hidden_size=8"
