@@ -97,7 +97,7 @@ def _update_kernel(slots: Sequence[Slot], rule: Rule) -> Tensor:
     return norms
 
 
-def _norm(gradient: Tensor) -> Tensor:
+def gradient_norm(gradient: Tensor) -> Tensor:
     # By rows first: one float32 sum over millions of values loses three digits on a CPU.
     row_norms = torch.linalg.vector_norm(gradient, dim=-1).double()
     return torch.linalg.vector_norm(row_norms).to(gradient.dtype)
@@ -105,7 +105,7 @@ def _norm(gradient: Tensor) -> Tensor:
 
 def _update_tensors(slots: Sequence[Slot], rule: Rule) -> Tensor:
     gradients = [slot.gradient.to_dense() if slot.gradient.is_sparse else slot.gradient for slot in slots]
-    norms = torch.stack([_norm(gradient) for gradient in gradients])
+    norms = torch.stack([gradient_norm(gradient) for gradient in gradients])
     total = torch.linalg.vector_norm(norms)
     finite = total.isfinite()
     if total.is_cpu and not finite:
