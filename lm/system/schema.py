@@ -35,7 +35,8 @@ def unknown_key(key: str, known: Iterable[str]) -> UserError:
     prefix = f"{section}." if any(k.startswith(f"{section}.") for k in known) else ""
     choices = dict.fromkeys(k.removeprefix(prefix).split(".")[0] for k in known if k.startswith(prefix))
     guess = f" (did you mean {close[0]}?)" if close else ""
-    return UserError(f"unknown key {key}{guess}; the keys{f' of {section}' * bool(prefix)} are: {', '.join(choices)}")
+    keys = f"the keys of {section}" if prefix else "the keys"
+    return UserError(f"unknown key {key}{guess}; {keys} are: {', '.join(choices)}")
 
 
 def parse(kind: type[T], values: Any, section: str = "") -> T:
@@ -47,7 +48,8 @@ def parse(kind: type[T], values: Any, section: str = "") -> T:
         if key not in hints:
             raise unknown_key(f"{prefix}{key}", [prefix + name for name in hints])
     for field in dataclasses.fields(kind):  # type: ignore[arg-type]
-        if field.name not in values and field.default is dataclasses.MISSING:
+        has_default = field.default is not dataclasses.MISSING or field.default_factory is not dataclasses.MISSING
+        if field.name not in values and not has_default:
             raise UserError(f"{prefix}{field.name} is missing; give it {_describe(hints[field.name])}")
     return kind(**{key: convert(hints[key], value, prefix + key) for key, value in values.items()})
 
@@ -79,7 +81,8 @@ def _describe(hint: Any) -> str:
         if get_origin(option) is Annotated:
             return str(get_args(option)[1].description)
         if get_origin(option) is Literal:
-            return "one of " + ", ".join(map(str, get_args(option)))
+            choices = get_args(option)
+            return str(choices[0]) if len(choices) == 1 else "one of " + ", ".join(map(str, choices))
         return _NAMES.get(option, "a mapping")
 
     return ", or ".join(map(one, _options(hint)))
