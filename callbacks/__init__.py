@@ -1,1 +1,1 @@
-"""Lightning callbacks, one concern each. They read what `lm.training.module.Training` exposes."""
+"""Lightning callbacks, one concern each. They read what `lm.training.LanguageModelModule` exposes."""

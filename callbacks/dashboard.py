@@ -1,13 +1,13 @@
 """TensorBoard's custom layout, its HParams table, and the configuration as text."""
 
 import dataclasses
-from typing import Any
 
 import yaml
 from pytorch_lightning import Callback, Trainer
 from torch.utils.tensorboard.summary import hparams
 
 from lm.callbacks.board import fenced, writer_of
+from lm.training import LanguageModelModule
 
 LAYOUT = {
     "Perplexity": {"Train and validation": ["Multiline", ["perplexity/train", "perplexity/valid"]]},
@@ -20,19 +20,25 @@ LAYOUT = {
 
 
 class Dashboard(Callback):
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        if (writer := writer_of(trainer)) is None:
+    def on_train_start(self, trainer: Trainer, module: LanguageModelModule) -> None:
+        writer = writer_of(trainer)
+        if writer is None:
             return
-        settings = dataclasses.asdict(module.config)
         writer.add_custom_scalars(LAYOUT)
-        writer.add_text(
-            "config", fenced(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)), module.progress.step
-        )
-        columns = {key: settings[key] for key in ("backend", "seed")} | {
-            "trainer.precision": module.options.precision_name
-        }
-        columns |= {
-            f"{section}.{key}": value for section in ("model", "data") for key, value in settings[section].items()
-        }
+        settings = yaml.safe_dump(dataclasses.asdict(module.config), sort_keys=False, allow_unicode=True)
+        writer.add_text("config", fenced(settings), module.progress.step)
+
+        columns = module.config.hyperparameters() | {"trainer.precision": trainer.precision}
+        _, session_start, _ = hparams({key: _cell(value) for key, value in columns.items()}, {})
         # Only the session's start: the table then shows the run's real scalars, and no placeholder.
-        writer.file_writer.add_summary(hparams({k: "null" if v is None else v for k, v in columns.items()}, {})[1])
+        assert writer.file_writer is not None
+        writer.file_writer.add_summary(session_start)
+
+
+def _cell(value: object) -> object:
+    """HParams holds only numbers, booleans and text."""
+    if value is None:
+        return "null"
+    if isinstance(value, int | float | str):
+        return value
+    return str(value)

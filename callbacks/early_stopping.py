@@ -1,21 +1,37 @@
 """Stops a run whose validation perplexity no longer improves."""
 
-import logging
-from typing import Any
-
 from pytorch_lightning import Callback, Trainer
 
+from lm.runs.folder import log
 from lm.system.schema import Count, convert
+from lm.training import LanguageModelModule
 
 
 class EarlyStopping(Callback):
-    """Reads the run's own history, so it has no state to lose on resuming."""
+    """Reads the validations that the schedule has answered, so it has no state to lose on resuming."""
 
     def __init__(self, patience: int | None = None) -> None:
         self._patience = convert(Count | None, patience, "patience")
 
-    def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: LanguageModelModule) -> None:
+        self._check(trainer, module)  # a run that has stopped early stays stopped
+
+    def on_validation_end(self, trainer: Trainer, module: LanguageModelModule) -> None:
+        if trainer.state.fn == "fit":
+            self._check(trainer, module)
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LanguageModelModule) -> None:
+        module.finish_epoch()
+        self._check(trainer, module)
+
+    def _check(self, trainer: Trainer, module: LanguageModelModule) -> None:
         history = module.progress.history
-        if self._patience and history and len(history) - 1 - history.index(min(history)) >= self._patience:
-            logging.getLogger("wordlm").info(f"Stopping early: no better validation in {self._patience} epochs")
+        if self._patience is None or not history or trainer.should_stop:
+            return
+        since_best = len(history) - 1 - history.index(min(history))
+        if since_best >= self._patience:
+            log.info(
+                f"Stopping early: {since_best} validations without a better one; "
+                "raise callbacks.early_stopping.patience to train on"
+            )
             trainer.should_stop = True

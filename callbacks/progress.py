@@ -1,20 +1,28 @@
-"""One progress bar for the whole run: perplexity, words a second and time left."""
+"""The run's progress: perplexity, words a second and time left. A bar on a terminal, and plain lines elsewhere."""
 
+import math
 import sys
 import time
 from typing import Any
 
 from pytorch_lightning import Trainer
-from pytorch_lightning.callbacks import ProgressBar
+from pytorch_lightning.callbacks import ProgressBar, Timer
 from tqdm import tqdm
+
+from lm.training import LanguageModelModule
+
+_SECONDS_BETWEEN_BARS = 0.5
+_SECONDS_BETWEEN_LINES = 30
 
 
 class Progress(ProgressBar):
     def __init__(self) -> None:
         super().__init__()
-        self._bar: Any = None
+        self._bar: tqdm[Any] | None = None
         self._enabled = True
-        self._started = self._due = 0.0
+        self._started = 0.0
+        self._first_window = 0
+        self._due = 0.0
 
     def disable(self) -> None:
         self._enabled = False
@@ -22,45 +30,66 @@ class Progress(ProgressBar):
     def enable(self) -> None:
         self._enabled = True
 
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: LanguageModelModule) -> None:
         self._started = time.monotonic()
-        self._due = self._started + 0.5
-        self._bar = tqdm(
-            initial=module.progress.step,
-            disable=not self._enabled,
-            leave=False,
-            dynamic_ncols=True,
-            smoothing=0,
-            miniters=1,
-            mininterval=0,
-            bar_format="{desc} {percentage:3.0f}%|{bar}| step {n_fmt}{postfix}, {remaining} left",
-        )
+        self._first_window = module.progress.total_windows
+        self._due = self._started + _SECONDS_BETWEEN_BARS
+        if self._enabled and sys.stderr.isatty():
+            self._bar = tqdm(total=1, leave=False, dynamic_ncols=True, bar_format="{bar}")
 
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
-        if not self._enabled or (time.monotonic() < self._due and not trainer.should_stop):
+    def on_train_batch_end(self, trainer: Trainer, module: LanguageModelModule, *_: Any) -> None:
+        now = time.monotonic()
+        if not self._enabled or (now < self._due and not trainer.should_stop):
             return
-        self._due = time.monotonic() + (0.5 if sys.stderr.isatty() else 30)
-        progress, options, bar = module.progress, module.options, self._bar
-        # The run ends at whichever limit comes first.
-        left = [(module.epochs - progress.epoch) * module.windows - progress.window] * (options.max_epochs != -1)
-        if options.max_steps and options.max_steps > 0:
-            left.append(options.max_steps - progress.step)
-        if options.max_time:
-            elapsed = time.monotonic() - self._started
-            left.append(int((progress.step - bar.initial) * max(0, options.seconds / elapsed - 1)))
-        bar.total = progress.step + min(left) if left else None
-        bar.set_description_str(
-            f"Epoch {progress.epoch + 1}" + f"/{module.epochs}" * (options.max_epochs != -1), refresh=False
-        )
-        if module.train_ppl is not None:
-            roughly = "~" if module.objective.sampler is not None else ""
-            speed = f", {rate:,.0f} words/s" if (rate := module.results.get("words_per_sec")) else ""
-            bar.set_postfix_str(f"perplexity {roughly}{module.train_ppl:.5g}{speed}", refresh=False)
-        bar.update(progress.step - bar.n)
+        seconds_per_window = (now - self._started) / (module.progress.total_windows - self._first_window)
+        windows_left = _windows_left(trainer, module, seconds_per_window)
+        done = module.progress.total_windows / (module.progress.total_windows + windows_left)
+        heading = f"Epoch {module.progress.begun_epochs}"
+        figures = _figures(module)
+        if trainer.max_epochs != -1:
+            heading += f"/{module.epochs}"
+        if math.isfinite(windows_left):
+            heading += f" {done:4.0%}"
+            figures.append(f"{tqdm.format_interval(windows_left * seconds_per_window)} left")
 
-    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        if self._bar is None:
+            print(", ".join([heading, *figures]), file=sys.stderr, flush=True)
+            self._due = now + _SECONDS_BETWEEN_LINES
+        else:
+            self._bar.n = done
+            self._bar.bar_format = f"{heading}|{{bar}}| {', '.join(figures)}"
+            self._bar.refresh()
+            self._due = now + _SECONDS_BETWEEN_BARS
+
+    def on_train_end(self, trainer: Trainer, module: LanguageModelModule) -> None:
         if self._bar is not None:
             self._bar.close()
+            self._bar = None
 
-    def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, module: LanguageModelModule, exception: BaseException) -> None:
         self.on_train_end(trainer, module)
+
+
+def _windows_left(trainer: Trainer, module: LanguageModelModule, seconds_per_window: float) -> float:
+    """The run ends at whichever limit comes first."""
+    progress = module.progress
+    limits = [math.inf]
+    if trainer.max_epochs != -1:
+        limits.append((module.epochs - progress.epoch) * module.windows - progress.window)
+    if trainer.max_steps > 0:
+        limits.append((trainer.max_steps - progress.step) * trainer.accumulate_grad_batches)
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        seconds_left = callback.time_remaining() if isinstance(callback, Timer) else None
+        if seconds_left is not None:
+            limits.append(seconds_left / seconds_per_window)
+    return max(0, min(limits))
+
+
+def _figures(module: LanguageModelModule) -> list[str]:
+    figures = [f"step {module.progress.step}"]
+    if module.train_ppl is not None:
+        roughly = "~" if module.objective.sampler is not None else ""
+        figures.append(f"perplexity {roughly}{module.train_ppl:.5g}")
+    if "words_per_sec" in module.results:
+        figures.append(f"{module.results['words_per_sec']:,.0f} words/s")
+    return figures

@@ -1,20 +1,23 @@
 """A piece of generated text after each validation."""
 
-from typing import Any
+import math
 
 from pytorch_lightning import Callback, Trainer
 
 from lm.callbacks.board import fenced, writer_of
 from lm.inference.generate import Sampling, as_text, generate
 from lm.system.schema import Count, convert
+from lm.training import LanguageModelModule
 
 
 class Sample(Callback):
     def __init__(self, words: int = 60) -> None:
         self._words = convert(Count, words, "words")
 
-    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        if (writer := writer_of(trainer)) is None or trainer.sanity_checking or module.valid_ppl == float("inf"):
+    def on_validation_end(self, trainer: Trainer, module: LanguageModelModule) -> None:
+        writer = writer_of(trainer)
+        if writer is None or trainer.sanity_checking or module.valid_ppl == math.inf:
             return
         ids = generate(module.model, [], self._words, Sampling(seed=0))  # its own generator: training's is untouched
-        writer.add_text("sample", fenced(as_text(module.corpus.vocabulary.words[i] for i in ids)), module.progress.step)
+        text = as_text(module.corpus.vocabulary.words[i] for i in ids)
+        writer.add_text("sample", fenced(text), module.progress.step)

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from pytorch_lightning import Callback, Trainer
 
+from lm.data.batches import Window
 from lm.system import hardware, memory
 from lm.system.schema import Natural, convert
+from lm.training import LanguageModelModule
 
 
 class Throughput(Callback):
@@ -19,41 +21,63 @@ class Throughput(Callback):
     def __init__(self, warmup_steps: int = 3) -> None:
         self._warmup_left = convert(Natural, warmup_steps, "warmup_steps")
         self._since: float | None = None
-        self._words, self._seconds = 0, 0.0  # of this process's run
-        self._logged = (0, 0.0)
+        self._count_afresh()
 
-    def on_train_batch_start(self, trainer: Trainer, module: Any, *_: Any) -> None:
+    def _count_afresh(self) -> None:
+        self._words = 0  # of this process's run
+        self._seconds = 0.0
+        self._logged_words = 0
+        self._logged_seconds = 0.0
+
+    def on_train_batch_start(self, trainer: Trainer, module: LanguageModelModule, *_: Any) -> None:
         if self._since is None:
             self._since = time.perf_counter()
 
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
-        self._words += module.recent[-1].tokens
-        self._warmup_left -= 1
+    def on_train_batch_end(
+        self, trainer: Trainer, module: LanguageModelModule, outputs: Any, batch: Window, batch_idx: int
+    ) -> None:
+        self._words += batch.targets.numel() * trainer.world_size
+        if module.is_within_step:
+            return
         if module.log_due:
-            self._lap(module)
-            rate = (self._words - self._logged[0]) / (self._seconds - self._logged[1])
-            self._logged = (self._words, self._seconds)
-            flops = module.recipe.training_flops(module.recipe.output_words(module.model.vocab_size))
-            peak = torch.cuda.max_memory_allocated(module.device) / 2**20 if module.on_gpu else memory.peak_mib()
-            module.results["peak_mib"] = peak
-            module.record(
-                {"throughput/words_per_sec": rate, "throughput/gflops": rate * flops / 1e9, "memory/peak_mib": peak}
-            )
+            self._read_clock(module)
+            self._log(module)
+        self._warmup_left -= 1
         if self._warmup_left == 0:
-            self._lap(module)  # a run that ends here has no better figure
-            self._words, self._seconds, self._logged = 0, 0.0, (0, 0.0)
+            self._read_clock(module)  # a run that ends here has no better figure
+            self._count_afresh()
 
-    def _lap(self, module: Any) -> None:
-        if self._since is not None:
-            hardware.synchronize(module.device)
-            now = time.perf_counter()
-            self._seconds, self._since = self._seconds + now - self._since, now
-            if self._words:
-                module.results["words_per_sec"] = self._words / self._seconds
+    def _read_clock(self, module: LanguageModelModule) -> None:
+        if self._since is None:
+            return
+        hardware.synchronize(module.device)
+        now = time.perf_counter()
+        self._seconds += now - self._since
+        self._since = now
+        if self._words:
+            module.results["words_per_sec"] = self._words / self._seconds
 
-    def on_validation_start(self, trainer: Trainer, module: Any) -> None:
-        self._lap(module)
+    def _log(self, module: LanguageModelModule) -> None:
+        rate = (self._words - self._logged_words) / (self._seconds - self._logged_seconds)
+        self._logged_words = self._words
+        self._logged_seconds = self._seconds
+        flops_per_word = module.recipe.training_flops(module.recipe.output_words(module.model.vocab_size))
+        peak = torch.cuda.max_memory_allocated(module.device) / 2**20 if module.on_gpu else memory.peak_mib()
+        module.results["peak_mib"] = peak
+        module.log_scalars(
+            {
+                "throughput/words_per_sec": rate,
+                "throughput/gflops": rate * flops_per_word / 1e9,
+                "memory/peak_mib": peak,
+            }
+        )
+
+    def _stop_clock(self, module: LanguageModelModule) -> None:
+        self._read_clock(module)
         self._since = None
 
-    def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
-        self.on_validation_start(trainer, module)
+    def on_validation_start(self, trainer: Trainer, module: LanguageModelModule) -> None:
+        self._stop_clock(module)
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LanguageModelModule) -> None:
+        self._stop_clock(module)

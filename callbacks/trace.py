@@ -8,31 +8,43 @@ from pytorch_lightning import Callback, Trainer
 
 from lm.callbacks.board import fenced, writer_of
 from lm.system.schema import Count, Natural, convert
+from lm.training import LanguageModelModule
 
 
 class Trace(Callback):
     def __init__(self, skip_steps: int = 3, steps: int = 3) -> None:
         self._first = convert(Natural, skip_steps, "skip_steps")
         self._last = self._first + convert(Count, steps, "steps")
-        self._seen = 0
+        self._steps_seen = 0
         self._profile: torch.profiler.profile | None = None
 
-    def on_train_batch_start(self, trainer: Trainer, module: Any, *_: Any) -> None:
-        if self._seen == self._first and trainer.is_global_zero:
+    def on_train_batch_start(self, trainer: Trainer, module: LanguageModelModule, *_: Any) -> None:
+        if self._steps_seen == self._first and self._profile is None and trainer.is_global_zero:
             self._profile = torch.profiler.profile(acc_events=True)
             self._profile.start()
 
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
-        self._seen += 1
-        if self._profile is None or (self._seen < self._last and not trainer.should_stop):
-            return
-        profile, self._profile = self._profile, None
-        profile.stop()
-        profile.export_chrome_trace(str(Path(trainer.default_root_dir) / "trace.json"))
-        if (writer := writer_of(trainer)) is not None:
-            order = "self_device_time_total" if module.on_gpu else "self_cpu_time_total"
-            writer.add_text("profile", fenced(profile.key_averages().table(order, row_limit=20)), module.progress.step)
+    def on_train_batch_end(self, trainer: Trainer, module: LanguageModelModule, *_: Any) -> None:
+        if not module.is_within_step:
+            self._steps_seen += 1
+        if self._steps_seen >= self._last or trainer.should_stop:
+            self._write(trainer, module)
 
-    def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
+    def on_train_end(self, trainer: Trainer, module: LanguageModelModule) -> None:
+        self._write(trainer, module)
+
+    def on_exception(self, trainer: Trainer, module: LanguageModelModule, exception: BaseException) -> None:
         if self._profile is not None:
             self._profile.stop()
+
+    def _write(self, trainer: Trainer, module: LanguageModelModule) -> None:
+        profile = self._profile
+        if profile is None:
+            return
+        self._profile = None
+        profile.stop()
+        profile.export_chrome_trace(str(Path(trainer.default_root_dir) / "trace.json"))
+        writer = writer_of(trainer)
+        if writer is not None:
+            order = "self_device_time_total" if module.on_gpu else "self_cpu_time_total"
+            table = profile.key_averages().table(order, row_limit=20)
+            writer.add_text("profile", fenced(table), module.progress.step)

@@ -6,6 +6,7 @@ defaults:
   - data: ptb
   - trainer: default
   - callbacks: default
+  - logger: tensorboard
   - experiment: null
   - override hydra/job_logging: none  # the run writes train.log itself
 
@@ -16,6 +17,7 @@ threads: null           # for each process; by default the cores are shared out
 tf32: true              # on a GPU, float32 products use TF32 on every backend
 cuda_graph: true        # on one GPU, replay the forward and backward passes as a graph
 checkpoint_minutes: 5
+logger: {}              # filled by the group: tensorboard, csv, wandb, mlflow, or a list such as [tensorboard,csv]
 
 model:
   name: custom
@@ -55,10 +57,11 @@ model:
   loss: mean            # or sum_over_time: summed over a window's steps, averaged over the batch
   sampled_words: 0      # train with a sampled softmax over this many words; 0 is the full softmax
   # Optimizer
-  optimizer: sgd        # or adamw
+  optimizer: sgd        # or adamw, or a class path such as torch.optim.RMSprop
+  optimizer_args: {}    # for a class path, as in model.optimizer_args.momentum=0.9
   lr: 20.0
   clip: 0.25            # the global gradient norm, or null
-  beta1: 0.9
+  beta1: 0.9            # this and the next are for adamw
   beta2: 0.99
   schedule: constant    # or step, plateau, linear, cosine
   warmup_steps: 0
@@ -79,7 +82,7 @@ data:
   max_vocab: null       # <eos> and <unk> included
   min_count: 1          # rarer words become <unk>
 
-# Lightning's arguments. Others of them can be given too.
+# Lightning's arguments. Others of them can be given too; docs/training.md lists the few that cannot.
 trainer:
   max_epochs: null      # by default model.epochs; -1 for no limit
   max_steps: null
@@ -89,16 +92,17 @@ trainer:
   num_nodes: 1
   strategy: auto
   precision: 32-true    # or bf16-mixed, 16-mixed
+  accumulate_grad_batches: 1  # windows in a step
   log_every_n_steps: 50
-  val_check_interval: null  # also validate every so many steps, or at this fraction of an epoch
-  check_val_every_n_epoch: 1
+  val_check_interval: null  # also validate every so many windows, or at this fraction of an epoch
+  check_val_every_n_epoch: 1  # null: validate only every val_check_interval windows, counted across epochs
   limit_train_batches: null
   limit_val_batches: null
   limit_test_batches: null
   num_sanity_val_steps: 0
   enable_progress_bar: true
   enable_checkpointing: true
-  logger: true
+  logger: true          # false turns all loggers off
 
 hydra:
   run:

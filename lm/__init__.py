@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import os
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lm.compat import hook
+from lm.system.errors import UserError
 
 if TYPE_CHECKING:
-    from lm.inference.trained import TrainedModel
+    from pytorch_lightning import Callback
 
+    from lm.inference.trained import TrainedModel
+    from lm.training import Config
+
+__all__ = ["UserError", "compose", "fit", "load"]
 __version__ = "0.1.0"
 
 # A wheel holds conf/ and callbacks/ inside this package; a checkout has them beside it.
@@ -26,3 +33,19 @@ def load(run: str | os.PathLike[str], backend: str | None = None, device: str = 
     from lm.inference.trained import TrainedModel
 
     return TrainedModel.open(run, backend, device)
+
+
+def compose(*overrides: str) -> Config:
+    """The checked configuration that `train.py` would use with these overrides."""
+    with warnings.catch_warnings():  # libraries add filters as they are imported
+        from lm.launch import api
+
+        return api.compose(overrides)
+
+
+def fit(*overrides: str, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
+    """Trains as `train.py` does, with `callbacks` beside the configured ones. Returns what results.json holds."""
+    with warnings.catch_warnings():
+        from lm.launch import api
+
+        return api.fit(overrides, callbacks)

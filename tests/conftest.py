@@ -15,6 +15,9 @@ settings.load_profile("seeded")
 
 # One cache for all test processes, so that the kernels are built once.
 os.environ.setdefault("WORDLM_CACHE", str(Path(tempfile.gettempdir()) / f"wordlm-tests-{os.getuid()}"))
+# The loggers' tests stay on this machine.
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
+os.environ.pop("MLFLOW_TRACKING_URI", None)
 if sys.platform == "linux":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 

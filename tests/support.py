@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import lm
 from lm import cli
-from lm.system import schema
 
 ROOT = Path(__file__).parents[1]
 TINY = [
@@ -83,10 +83,7 @@ def refusal(*words):
 
 
 def recipe(*overrides):
-    from lm.bench.contenders import settings_for
-    from lm.training.config import Config
-
-    return schema.parse(Config, settings_for(list(overrides))).model
+    return lm.compose(*overrides).model
 
 
 def results(run):

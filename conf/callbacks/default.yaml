@@ -9,6 +9,6 @@ sample:
   words: 60
 early_stopping:
   _target_: lm.callbacks.early_stopping.EarlyStopping
-  patience: null  # stop after this many epochs without a better validation perplexity
+  patience: null  # stop after this many validations without a better perplexity
 progress:
   _target_: lm.callbacks.progress.Progress

@@ -17,33 +17,34 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from hydra import compose, initialize_config_dir
-from omegaconf import OmegaConf
-from pytorch_lightning import Callback
+from pytorch_lightning import Callback, Trainer
 from tqdm import tqdm
 
 from lm.bench import timing
 from lm.bench.plain import PlainTrainer
 from lm.data.batches import Streams, Window
 from lm.data.corpus import load_corpus
-from lm.launch import arguments
+from lm.launch.composing import compose_run
 from lm.launch.run import train
+from lm.runs.settings import Settings
 from lm.system import hardware, memory, schema
 from lm.system.errors import explain
-from lm.training.config import Config
-from lm.training.objective import Objective, initial_model
-from lm.training.optimizer import Optimizer
+from lm.training import Config, LanguageModelModule
+from lm.training.initialisation import initial_model
+from lm.training.objective import Objective
+from lm.training.updaters import build_updater
 
 PLAIN = {"plain": "eager", "plain-compiled": "compiled", "plain-captured": "captured"}
 BARE = "fused-bare"  # the fused step in a bare loop: no Lightning, no callbacks, no graph
 _WARMUP_STEPS = 3
+_ENDLESS_EPOCHS = 10**6  # a limit of -1 is refused for a schedule that ends
 
 
-def settings_for(overrides: list[str]) -> dict[str, Any]:
-    with initialize_config_dir(str(arguments.conf_folder()), version_base="1.3"):
-        settings: Any = OmegaConf.to_container(compose("config", arguments.prepare(overrides).overrides), resolve=True)
-    return dict(settings)
+def settings_for(overrides: list[str]) -> Settings:
+    settings, _ = compose_run(overrides)
+    return settings
 
 
 @dataclass
@@ -59,23 +60,28 @@ class Turns:
     _seconds: float = 0.0
 
     def step_done(self, words: int) -> None:
-        self._steps, self._words = self._steps + 1, self._words + words
-        if self._steps < 0 or (self._steps and time.perf_counter() - self._start < self._seconds):
+        self._steps += 1
+        self._words += words
+        is_warming_up = self._steps < 0
+        is_within_turn = self._steps > 0 and time.perf_counter() - self._start < self._seconds
+        if is_warming_up or is_within_turn:
             return
         hardware.synchronize(self.device)
         rate = self._words / (time.perf_counter() - self._start)
         peak = torch.cuda.max_memory_allocated() / 2**20 if self.device.type == "cuda" else memory.peak_mib()
         self.connection.send({"words_per_sec": rate, "peak_mib": peak, **self.extra()})
         self._seconds = self.connection.recv()
-        self._words, self._start = 0, time.perf_counter()
+        self._words = 0
+        self._start = time.perf_counter()
 
 
 class TakeTurns(Callback):
     def __init__(self, step_done: Callable[[int], None]) -> None:
         self._step_done = step_done
 
-    def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
-        self._step_done(module.recent[-1].tokens)
+    def on_train_batch_end(self, trainer: Trainer, module: LanguageModelModule, *_: Any) -> None:
+        if not module.is_within_step:
+            self._step_done(module.recent[-1].tokens)
 
 
 def serve(name: str, overrides: list[str], device: torch.device, folder: Path, connection: Connection) -> None:
@@ -88,16 +94,27 @@ def serve(name: str, overrides: list[str], device: torch.device, folder: Path, c
             connection.send(explain(error) or repr(error).splitlines()[0][:300])
 
 
-def _serve(name: str, overrides: list[str], turns: Turns, folder: Path) -> None:
-    backend = "unrolled" if name in PLAIN else "fused" if name == BARE else name
-    settings = settings_for([*overrides, f"backend={backend}", f"trainer.accelerator={turns.device.type}"])
-    if name not in PLAIN and name != BARE:
-        settings["trainer"] |= {"max_epochs": -1, "limit_val_batches": 0, "enable_checkpointing": False}
-        train(settings, folder, callbacks=[TakeTurns(turns.step_done)])
-        return
+def _backend_of(name: str) -> str:
+    if name in PLAIN:
+        return "unrolled"  # any will do: the plain trainer has its own model
+    if name == BARE:
+        return "fused"
+    return name
 
-    config = schema.parse(Config, settings)
-    recipe, corpus, precision = config.model, load_corpus(config.data), config.trainer["precision"]
+
+def _serve(name: str, overrides: list[str], turns: Turns, folder: Path) -> None:
+    settings = settings_for([*overrides, f"backend={_backend_of(name)}", f"trainer.accelerator={turns.device.type}"])
+    if name in PLAIN or name == BARE:
+        _serve_loop(name, schema.parse(Config, settings), turns)
+    else:
+        settings["trainer"] |= {"max_epochs": _ENDLESS_EPOCHS, "limit_val_batches": 0, "enable_checkpointing": False}
+        train(settings, folder, callbacks=[TakeTurns(turns.step_done)])
+
+
+def _serve_loop(name: str, config: Config, turns: Turns) -> None:
+    recipe = config.model
+    corpus = load_corpus(config.data)
+    precision = config.trainer["precision"]
     hardware.set_tf32(config.tf32)
     streams = Streams(corpus.ids["train"], recipe.batch_size)
     streams.keep_on(turns.device)
@@ -117,20 +134,23 @@ def _plain_step(trainer: PlainTrainer, window: Window) -> None:
     trainer.step(torch.cat([window.inputs[:1], window.targets]))
 
 
-def _bare_step(config: Config, counts: Any, device: torch.device, precision: str) -> Callable[[Window], None]:
+def _bare_step(config: Config, counts: np.ndarray, device: torch.device, precision: str) -> Callable[[Window], None]:
     model = initial_model(config.model, counts, "fused").to(device)
-    model.sparse_gradients = device.type == "cpu"
     objective = Objective(config.model, counts).to(device)
-    optimizer = Optimizer([p for p in model.parameters() if p.requires_grad], config.model, fused=True)
-    optimizer.averaging = config.model.average == "exponential"
+    weights: list[torch.Tensor] = [weight for weight in model.parameters() if weight.requires_grad]
+    updater = build_updater(weights, config.model, fused=True)
+    model.sparse_gradients = device.type == "cpu" and updater.takes_sparse_gradients
     state = model.initial_state(config.model.batch_size)
 
     def step(window: Window) -> None:
+        updater.begin_step(average=config.model.average == "exponential")
         with timing.autocast(device, precision):
             value, _, state[:] = objective(model, window, state)
         value.backward()
-        optimizer.step()
-        for weight in optimizer.weights:
+        updater.take_gradients()
+        updater.optimizer.step()
+        updater.end_step()
+        for weight in weights:
             weight.grad = None
 
     return step

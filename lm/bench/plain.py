@@ -1,7 +1,6 @@
 """The baseline: the trainer one would write with stock PyTorch, around one `nn.LSTM` call."""
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +8,8 @@ from torch import Tensor, nn
 
 from lm.bench import timing
 from lm.training.config import Recipe
+
+_State = Tensor | tuple[Tensor, ...]  # a GRU's, or an LSTM's
 
 
 class PlainModel(nn.Module):
@@ -19,32 +20,36 @@ class PlainModel(nn.Module):
         self.embedding = nn.Embedding(vocab_size, recipe.input_width)
         self.dropout = nn.Dropout(recipe.dropout)
         between = recipe.dropout if recipe.num_layers > 1 else 0.0
-        self.rnn = getattr(nn, recipe.cell.upper())(
-            recipe.input_width, recipe.hidden_size, recipe.num_layers, dropout=between
-        )
+        layer = getattr(nn, recipe.cell.upper())
+        self.rnn = layer(recipe.input_width, recipe.hidden_size, recipe.num_layers, dropout=between)
         narrows = recipe.projection or recipe.head_width != recipe.hidden_size
         self.projection = nn.Linear(recipe.hidden_size, recipe.head_width, bias=False) if narrows else nn.Identity()
         self.shortcut = nn.Linear(recipe.input_width, recipe.head_width, bias=False) if recipe.shortcut else None
         self.head = nn.Linear(recipe.head_width, vocab_size)
         if recipe.tied:
             self.head.weight = self.embedding.weight
+        init_range = recipe.init_range or 0.05
         for parameter in self.parameters():
-            nn.init.uniform_(parameter, -(recipe.init_range or 0.05), recipe.init_range or 0.05)
+            nn.init.uniform_(parameter, -init_range, init_range)
 
-    def forward(self, ids: Tensor, targets: Tensor, state: Any = None) -> tuple[Tensor, Any]:
+    def forward(self, ids: Tensor, targets: Tensor, state: _State | None = None) -> tuple[Tensor, _State]:
         """The summed loss and the next state."""
         embedded = self.dropout(self.embedding(ids))
-        x, state = self.rnn(embedded, state)
+        x, next_state = self.rnn(embedded, state)
         x = self.projection(self.dropout(x))
-        logits = self.head(x if self.shortcut is None else x + self.shortcut(embedded))
-        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum"), state
+        if self.shortcut is not None:
+            x = x + self.shortcut(embedded)
+        logits = self.head(x)
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum"), next_state
 
 
 class PlainTrainer:
     """mode: eager, compiled (torch.compile) or captured (the whole step as a CUDA graph)."""
 
     def __init__(self, recipe: Recipe, vocab_size: int, device: torch.device, precision: str, mode: str) -> None:
-        self._recipe, self._device, self._precision = recipe, device, precision
+        self._recipe = recipe
+        self._device = device
+        self._precision = precision
         self._model = PlainModel(recipe, vocab_size).to(device)
         self._forward = torch.compile(self._model) if mode == "compiled" else self._model
         self._optimizer: torch.optim.Optimizer = torch.optim.SGD(self._model.parameters(), recipe.lr)
@@ -63,7 +68,10 @@ class PlainTrainer:
         self._optimizer.zero_grad()
         with timing.autocast(self._device, self._precision):
             loss, state = self._forward(self._ids[:-1], self._ids[1:], tuple(self._state) if lstm else self._state[0])
-        (loss / (self._recipe.batch_size * (self._recipe.bptt if self._recipe.loss == "mean" else 1))).backward()
+        loss = loss / self._recipe.batch_size
+        if self._recipe.loss == "mean":
+            loss = loss / self._recipe.bptt
+        loss.backward()
         nn.utils.clip_grad_norm_(self._model.parameters(), self._recipe.clip or math.inf)
         self._optimizer.step()
         for carried, part in zip(self._state, state if lstm else [state], strict=True):
@@ -71,7 +79,8 @@ class PlainTrainer:
         self.rnn_dtype = state[0].dtype
 
     def _capture(self) -> torch.cuda.CUDAGraph:
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream = torch.cuda.Stream()
+        graph = torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             for _ in range(3):

@@ -70,7 +70,7 @@ def _measure_scoring(preset: str) -> _Scoring:
     from lm.bench.contenders import settings_for
     from lm.bench.plain import PlainModel
     from lm.training.config import Config
-    from lm.training.objective import initial_model
+    from lm.training.initialisation import initial_model
 
     config = schema.parse(Config, settings_for([f"model={preset}"]))
     corpus = load_corpus(config.data)

@@ -17,9 +17,9 @@ def install() -> None:
     _serve_lost_names(sys.modules["lm"])
 
 
-def warn(old: str, new: str) -> None:
-    """Blames the caller of the function that calls this."""
-    warnings.warn(f"{old} is deprecated; use {new}", DeprecationWarning, stacklevel=3)
+def warn(old: str, new: str, stacklevel: int = 3) -> None:
+    """By default it blames the caller of the function that calls this."""
+    warnings.warn(f"{old} is deprecated; use {new}", DeprecationWarning, stacklevel=stacklevel)
 
 
 class _Finder:
@@ -51,6 +51,7 @@ class _LoaderWithLostNames(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
         _serve_lost_names(module)
+        _serve_lost_attributes(module)
 
 
 def _has_lost_names(module: str) -> bool:
@@ -71,3 +72,23 @@ def _serve_lost_names(module: ModuleType) -> None:
         return pkgutil.resolve_name(place)
 
     vars(module)["__getattr__"] = find
+
+
+def _serve_lost_attributes(module: ModuleType) -> None:
+    for place, attributes in moved.ATTRIBUTES.items():
+        module_name, _, class_name = place.partition(":")
+        if module_name == module.__name__:
+            for name, reader in attributes.items():
+                setattr(getattr(module, class_name), name, _LostAttribute(reader))
+
+
+class _LostAttribute:
+    """Unlike a property, it gives way to an instance's own attribute of that name."""
+
+    def __init__(self, reader: str) -> None:
+        self._reader = reader
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        if instance is None:
+            return self
+        return pkgutil.resolve_name(self._reader)(instance)

@@ -37,6 +37,20 @@ MODULES: dict[str, str] = {
 # A module of today, the names that it has lost, and each one's place as MODULE:NAME.
 NAMES: dict[str, dict[str, str]] = {
     "lm.kernels.build": {"Recipe": "lm.kernels.build:BuildPlan"},
+    "lm.launch.arguments": {"conf_folder": "lm.runs.settings:conf_folder"},
+    "lm.launch.pacing": {
+        "Interrupted": "lm.launch.signals:Interrupted",
+        "Pacing": "lm.compat.training:Pacing",
+        "Saving": "lm.compat.training:Saving",
+    },
+    "lm.launch.processes": {"companions": "lm.launch.processes:worker_processes"},
+    "lm.launch.resuming": {"saved_settings": "lm.runs.settings:saved_settings"},
+    "lm.training.module": {
+        "Training": "lm.compat.training:Training",
+        "VALIDATION_STREAMS": "lm.training.loaders:VALIDATION_STREAMS",
+    },
+    "lm.training.objective": {"initial_model": "lm.training.initialisation:initial_model"},
+    "lm.training.schedule": {"Progress": "lm.training.schedule:TrainingProgress"},
     "lm.rnn.checks": {"check_tensor": "lm.kernels.checks:check_tensor"},
     "lm.rnn.spec": {
         "BackendError": "lm.system.errors:BackendError",
@@ -45,4 +59,14 @@ NAMES: dict[str, dict[str, str]] = {
         "GATES": "lm.kernels.abi:GATES",
     },
     "lm.runs.checkpoints": {"AtomicCheckpointIO": "lm.launch.checkpoint_io:AtomicCheckpointIO"},
+}
+
+# A class of today as MODULE:CLASS, the attributes that it has lost, and for each the MODULE:FUNCTION that reads it.
+ATTRIBUTES: dict[str, dict[str, str]] = {
+    "lm.training.module:LanguageModelModule": {
+        "options": "lm.compat.training:options_of",
+        "record": "lm.compat.training:record_of",
+        "settle": "lm.compat.training:settle_of",
+        "total": "lm.compat.training:total_of",
+    },
 }

@@ -4,45 +4,37 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 
-import lm
+from lm.runs.settings import Settings, conf_folder, read_conf
 from lm.system import schema
 from lm.system.errors import UserError
 
 PATH_KEYS = ("data.path", "resume", "init_from", "hydra.run.dir", "hydra.sweep.dir")
-_FLAGS_WITH_VALUES = (
-    "--cfg",
-    "-c",
-    "--package",
-    "-p",
-    "--config-path",
-    "-cp",
-    "--config-name",
-    "-cn",
-    "--config-dir",
-    "-cd",
-)
-_GROUPS = ("backend", "model", "data", "trainer", "callbacks", "experiment")
+_GROUPS = ("backend", "model", "data", "trainer", "callbacks", "logger", "experiment")
+_OTHER_CONFIG_FLAGS = ("--config-path", "-cp", "--config-name", "-cn", "--config-dir", "-cd")
+_FLAGS_WITH_VALUES = ("--cfg", "-c", "--package", "-p", *_OTHER_CONFIG_FLAGS)
+# Arguments of Lightning's Trainer, of an optimizer or of a logger. They need no +, and are checked later.
+_OPEN_KEY = re.compile(r"\+?(trainer\.\w+|model\.optimizer_args(\.\w+)?|logger\.\w+\.\w+)")
+_HYDRAS_INTERPOLATION = re.compile(r"\$\{(now:|oc\.env:|hydra\.|model\.|data\.|seed|backend)")
 
 
 @dataclass
 class CommandLine:
     flags: list[str] = field(default_factory=list)
     overrides: list[str] = field(default_factory=list)
+    folder: Path = Path("outputs")  # the run's folder, or one that will hold it
 
     @property
     def multirun(self) -> bool:
         return bool({"-m", "--multirun"} & set(self.flags))
 
 
-def conf_folder() -> Path:
-    return next(path for root in lm.__path__ if (path := Path(root) / "conf").is_dir())
+def options_of(group: str) -> list[str]:
+    return sorted(path.stem for path in (conf_folder() / group).glob("*.yaml"))
 
 
 def key_of(override: str) -> str:
@@ -56,50 +48,72 @@ def quote(path: str) -> str:
 
 
 def prepare(argv: Sequence[str]) -> CommandLine:
-    line, arguments = CommandLine(), iter(argv)
-    for argument in arguments:  # flags go first: Hydra refuses them between overrides
-        if argument in _FLAGS_WITH_VALUES:
-            line.flags += [argument, next(arguments, "")]
-        elif argument.startswith("-") or (line.flags[-1:] in (["--info"], ["-i"]) and "=" not in argument):
-            line.flags.append(argument)
-        else:
-            line.overrides.append(argument)
+    line = _flags_first(argv)
     line.overrides = [_protect(override, line.multirun) for override in line.overrides]
     parsed = [_parse(override) for override in line.overrides]
-    if not any(flag.startswith(("--config-", "-cp", "-cn", "-cd")) for flag in line.flags):
+    if not any(flag.startswith(_OTHER_CONFIG_FLAGS) for flag in line.flags):
         for override in parsed:
             _check(override, line.multirun)
 
     given = {override.key_or_group: override for override in parsed}
+    if "hydra.run.dir" in given:
+        line.folder = _path_in(given["hydra.run.dir"])
     if "resume" in given and given["resume"].value() is not None:
-        if line.multirun:
-            raise UserError("resume= continues one run; drop -m, and resume each unfinished trial by its folder")
-        folder = Path(str(given["resume"].value()).replace(r"\${", "${")).expanduser()
-        if not (folder / "config.yaml").is_file():
-            raise UserError(f"resume={folder} is not a run folder: it has no config.yaml")
-        if "hydra.run.dir" in given and Path(str(given["hydra.run.dir"].value())).resolve() != folder.resolve():
-            raise UserError("resume= continues in the run's own folder; drop hydra.run.dir, or use init_from=")
-        line.overrides.append(f"hydra.run.dir={quote(str(folder))}")
+        resumed = _path_in(given["resume"])
+        _check_resumable(resumed, line, names_folder="hydra.run.dir" in given)
+        line.overrides.append(f"hydra.run.dir={quote(str(resumed))}")
     if line.multirun:  # trials are named by what varies
         fixed = ",".join(f"'{key}'" for key, override in given.items() if not override.is_sweep_override())
         line.overrides.append(f"hydra.job.config.override_dirname.exclude_keys=[{fixed}]")
     return line
 
 
+def _flags_first(argv: Sequence[str]) -> CommandLine:
+    """Hydra refuses a flag between overrides."""
+    line = CommandLine()
+    words = iter(argv)
+    for word in words:
+        is_topic_of_info = line.flags[-1:] in (["--info"], ["-i"]) and "=" not in word
+        if word in _FLAGS_WITH_VALUES:
+            line.flags += [word, next(words, "")]
+        elif word.startswith("-") or is_topic_of_info:
+            line.flags.append(word)
+        else:
+            line.overrides.append(word)
+    return line
+
+
+def _path_in(override: Override) -> Path:
+    return Path(str(override.value()).replace(r"\${", "${")).expanduser()
+
+
+def _check_resumable(folder: Path, line: CommandLine, names_folder: bool) -> None:
+    if line.multirun:
+        raise UserError("resume= continues one run; drop -m, and resume each unfinished trial by its folder")
+    if not (folder / "config.yaml").is_file():
+        raise UserError(f"resume={folder} is not a run folder: it has no config.yaml")
+    if names_folder and line.folder.resolve() != folder.resolve():
+        raise UserError("resume= continues in the run's own folder; drop hydra.run.dir, or use init_from=")
+
+
 def _protect(override: str, multirun: bool) -> str:
     key, equals, value = override.partition("=")
     if key.lstrip("+") in PATH_KEYS and equals and value != "null":
-        quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-        hydras_own = key.startswith("hydra.") and re.search(
-            r"\$\{(now:|oc\.env:|hydra\.|model\.|data\.|seed|backend)", value
-        )
-        if not quoted and not hydras_own:
-            sweep = multirun and key in ("data.path", "init_from") and not Path(value).expanduser().exists()
-            paths = value.split(",") if sweep else [value]
-            value = ",".join(quote(str(Path(path).expanduser()) if path.startswith("~/") else path) for path in paths)
-    if re.fullmatch(r"\+?trainer\.\w+", key):  # any of Lightning's arguments, checked later
+        value = _quote_paths(key, value, multirun)
+    if _OPEN_KEY.fullmatch(key):
         key = f"++{key.lstrip('+')}"
     return key + equals + value
+
+
+def _quote_paths(key: str, value: str, multirun: bool) -> str:
+    is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+    if is_quoted or (key.startswith("hydra.") and _HYDRAS_INTERPOLATION.search(value)):
+        return value
+    is_sweep = multirun and key in ("data.path", "init_from") and not Path(value).expanduser().exists()
+    quoted = []
+    for path in value.split(",") if is_sweep else [value]:
+        quoted.append(quote(str(Path(path).expanduser()) if path.startswith("~/") else path))
+    return ",".join(quoted)
 
 
 def _parse(override: str) -> Override:
@@ -111,42 +125,62 @@ def _parse(override: str) -> Override:
         ) from error
 
 
-def _leaves(section: dict[str, Any], prefix: str = "") -> Iterator[str]:
-    for key, value in section.items():
-        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) and value else [prefix + key]
-
-
 def _check(override: Override, multirun: bool) -> None:
-    key, conf = override.key_or_group, conf_folder()
+    key = override.key_or_group
     if key.startswith("hydra"):
         return
     if override.is_sweep_override() and not multirun:
-        raise UserError(f"{str(override.input_line).lstrip('+')} gives several values; add -m to run a sweep")
+        given = str(override.input_line).lstrip("+")
+        cure = "add -m to run a sweep"
+        if key == "logger":
+            cure = f"write logger=[{given.partition('=')[2]}] to use them all, or {cure}"
+        raise UserError(f"{given} gives several values; {cure}")
     if key in _GROUPS:
-        choices = sorted(path.stem for path in (conf / key).glob("*.yaml"))
-        values = override.sweep_string_iterator() if override.is_sweep_override() else [override.value()]
-        for value in [] if override.is_delete() or override.value_type == ValueType.GLOB_CHOICE_SWEEP else values:
-            if value not in choices:
-                raise UserError(f"{key}={value} is not valid; use one of {', '.join(choices)}")
+        _check_choices(override)
     elif not override.is_add() and not override.is_force_add():
-        base = yaml.safe_load((conf / "config.yaml").read_bytes())
-        base["callbacks"] = {
-            k: v for p in (conf / "callbacks").glob("*.yaml") for k, v in yaml.safe_load(p.read_bytes()).items()
-        }
-        for section in (base, base["callbacks"]):
-            section.pop("defaults")
-        del base["hydra"]
-        known = ["backend", "experiment", *_leaves(base)]
+        known = _known_keys()
         if not any(name == key or name.startswith(f"{key}.") for name in known):
             raise schema.unknown_key(key, known)
 
 
+def _check_choices(override: Override) -> None:
+    if override.is_delete() or override.value_type == ValueType.GLOB_CHOICE_SWEEP:
+        return
+    group = override.key_or_group
+    values = override.sweep_iterator() if override.is_sweep_override() else [override.value()]
+    for value in values:
+        choices = value if group == "logger" and isinstance(value, list) else [value]
+        for choice in choices:
+            name = choice.text if isinstance(choice, QuotedString) else choice
+            if name not in options_of(group):
+                raise UserError(f"{group}={name} is not valid; use one of {', '.join(options_of(group))}")
+
+
+def _known_keys() -> list[str]:
+    settings = read_conf("config")
+    for group in ("callbacks", "logger"):
+        settings[group] = {}
+        for option in options_of(group):
+            settings[group] |= read_conf(f"{group}/{option}")
+    return ["backend", "experiment", *_leaves(settings)]
+
+
+def _leaves(section: Settings, prefix: str = "") -> Iterator[str]:
+    for key, value in section.items():
+        if isinstance(value, dict) and value:
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key
+
+
 def label(overrides: Sequence[str], excluded: Sequence[str] = ()) -> str:
     """A folder name's suffix that says what the overrides change."""
-    parts = []
+    suffix = ""
     for override in overrides:
-        key, value = key_of(override), override.partition("=")[2].strip("'\"")
-        if key not in excluded and not key.startswith("hydra"):
-            value = Path(value).name if key in PATH_KEYS else re.sub(r"(\.\d{5})\d+", r"\1", value)
-            parts.append(f"{key.rpartition('.')[2]}-{value}")
-    return "".join("_" + re.sub(r"[^A-Za-z0-9._-]+", "-", part) for part in parts)[:120]
+        key = key_of(override)
+        if key in excluded or key.startswith("hydra"):
+            continue
+        value = override.partition("=")[2].strip("'\"")
+        short_value = Path(value).name if key in PATH_KEYS else re.sub(r"(\.\d{5})\d+", r"\1", value)
+        suffix += "_" + re.sub(r"[^A-Za-z0-9._-]+", "-", f"{key.rpartition('.')[2]}-{short_value}")
+    return suffix[:120]

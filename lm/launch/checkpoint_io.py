@@ -23,9 +23,11 @@ class AtomicCheckpointIO(TorchCheckpointIO):
             try:
                 torch.save(checkpoint, file)
             except RuntimeError as error:  # how torch's writer reports a failed write
-                cause = error.__context__
-                raise cause if isinstance(cause, OSError) else OSError(errno.EIO, os.strerror(errno.EIO)) from None
+                if isinstance(error.__context__, OSError):
+                    raise error.__context__ from None
+                raise OSError(errno.EIO, os.strerror(errno.EIO)) from None
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        resumed, self._resumed = self._resumed, None
+        resumed = self._resumed
+        self._resumed = None
         return resumed or read_checkpoint(Path(path))

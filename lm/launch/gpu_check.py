@@ -11,7 +11,8 @@ from lm.system import hardware
 from lm.system.errors import UserError
 from lm.training.config import Recipe
 from lm.training.graph import GraphedPasses
-from lm.training.objective import Objective, initial_model
+from lm.training.initialisation import initial_model
+from lm.training.objective import Objective
 from lm.training.optimizer import Optimizer
 
 _TOLERANCE = 1e-3
@@ -25,11 +26,13 @@ def _two_steps(recipe: Recipe, backend: str, device: torch.device, graph: bool) 
     """The losses, the gradient norms and the final state of two training steps."""
     torch.manual_seed(0)
     counts = np.ones(53, np.int64)
-    model, objective = initial_model(recipe, counts, backend).to(device), Objective(recipe, counts)
+    model = initial_model(recipe, counts, backend).to(device)
+    objective = Objective(recipe, counts)
     for stack in model.stacks:
         stack.eval()  # zoneout's rate stands in for its mask
     optimizer = Optimizer([p for p in model.parameters() if p.requires_grad], recipe, model.fused)
-    state, results = model.initial_state(3), []
+    state = model.initial_state(3)
+    results = []
     windows = [Window(ids[:-1], ids[1:]) for ids in torch.randint(len(counts), (2, 8, 3)).to(device)]
     replay = GraphedPasses(model, objective, windows[0], state) if graph else None
     for window in windows:
@@ -48,14 +51,23 @@ def _two_steps(recipe: Recipe, backend: str, device: torch.device, graph: bool) 
 def check_backend(recipe: Recipe, backend: str, device: torch.device, graph: bool) -> None:
     """Reseeds the random generators and turns TF32 off."""
     changes = _NO_RANDOMNESS | {"hidden_size": 33, "embedding_size": 17, "num_layers": 2, "init_range": 0.3}
-    small = dataclasses.replace(recipe, **changes, optimizer="sgd", lr=0.5, clip=1.0)  # type: ignore[arg-type]
+    small = dataclasses.replace(recipe, **changes, optimizer="sgd", optimizer_args={}, lr=0.5, clip=1.0)  # type: ignore[arg-type]
     hardware.set_tf32(False)
     expected = _two_steps(small, "unrolled", device, graph=False)
     for replayed in [False, True] if graph else [False]:
         for got, want in zip(_two_steps(small, backend, device, replayed), expected, strict=True):
-            if not (error := float((got - want).norm() / want.norm())) < _TOLERANCE:
-                cure = "cuda_graph=false" if replayed else "backend=cudnn" if backend == "fused" else "backend=unrolled"
-                raise UserError(
-                    f"backend={backend} differs from unrolled by {error:.1e} on {hardware.describe(device)}"
-                    f"{' in a CUDA graph' * replayed}; use {cure}, and report the output of `python -m lm selfcheck`"
-                )
+            error = float((got - want).norm() / want.norm())
+            if not error < _TOLERANCE:  # so that NaN fails
+                raise _refusal(backend, device, replayed, error)
+
+
+def _refusal(backend: str, device: torch.device, replayed: bool, error: float) -> UserError:
+    where = hardware.describe(device)
+    cure = "backend=cudnn" if backend == "fused" else "backend=unrolled"
+    if replayed:
+        where += " in a CUDA graph"
+        cure = "cuda_graph=false"
+    return UserError(
+        f"backend={backend} differs from unrolled by {error:.1e} on {where}; "
+        f"use {cure}, and report the output of `python -m lm selfcheck`"
+    )

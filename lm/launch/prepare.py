@@ -1,27 +1,28 @@
-"""Everything that can refuse a run, done before its folder holds anything."""
+"""Everything that can refuse a run, done before its folder is made."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from hydra.errors import InstantiationException
-from hydra.utils import instantiate
 from pytorch_lightning import Callback
+from pytorch_lightning.callbacks import Checkpoint as CheckpointCallback
 
 from lm.data.corpus import Corpus, load_corpus
 from lm.data.vocabulary import Vocabulary
 from lm.kernels import library
 from lm.kernels.abi import GATES
+from lm.launch.components import build_callbacks
 from lm.launch.gpu_check import check_backend
+from lm.launch.saving import BestWeights
 from lm.launch.trainer_options import TrainerOptions
 from lm.model import LanguageModel
-from lm.runs import model_folder
-from lm.runs.checkpoints import read_checkpoint
+from lm.runs.checkpoints import Checkpoint, read_checkpoint
 from lm.runs.folder import RunFolder
 from lm.system import hardware, memory
 from lm.system.errors import UserError
 from lm.training.config import Config
-from lm.training.objective import initial_model
+from lm.training.datamodule import check_batches
+from lm.training.initialisation import first_model, seeded_model, training_corpus
+from lm.training.updaters import try_optimizer
 
 
 @dataclass
@@ -29,86 +30,91 @@ class Prepared:
     corpus: Corpus
     model: LanguageModel
     callbacks: list[Callback]
-    checkpoint: dict[str, Any] | None
+    checkpoint: Checkpoint | None
     notes: list[str]  # for the user
 
 
 def prepare(config: Config, options: TrainerOptions, folder: RunFolder, device: torch.device) -> Prepared:
-    if config.model.batch_size % options.world_size:
-        raise UserError(
-            f"model.batch_size={config.model.batch_size} does not divide among {options.world_size} processes; "
-            f"use a multiple of {options.world_size}"
-        )
-    callbacks = _callbacks(config)
-    last = folder.checkpoints / "last.ckpt"
-    checkpoint = read_checkpoint(last) if config.resume and last.exists() else None
-    if config.resume and checkpoint is None and folder.results["steps"]:
-        raise UserError(
-            f"{last} is missing, so the run cannot resume; use init_from={folder.path} to go on from its model"
-        )
+    """Leaves torch's generators as drawing the first weights has left them."""
+    callbacks = build_callbacks(config.callbacks)
+    if not options.enable_checkpointing and any(isinstance(callback, CheckpointCallback) for callback in callbacks):
+        raise UserError("trainer.enable_checkpointing=false, but a callback writes checkpoints; drop one of the two")
+    optimizer_copies = try_optimizer(config.model)
+    checkpoint = _checkpoint_to_resume(config, folder)
 
-    vocabulary, source = None, None
-    if config.init_from and checkpoint is not None:
-        vocabulary = Vocabulary.load(folder.checkpoints / "vocab.txt")
-    elif config.init_from:
-        path = model_folder.locate(config.init_from)
-        description = model_folder.describe(path)
-        vocabulary = model_folder.load_vocabulary(path, description)
-        source = model_folder.load_model(path, description, len(vocabulary), "unrolled")
-    corpus = load_corpus(config.data, vocabulary)
-    _check_corpus(config, corpus, checkpoint)
-    _check_memory(config, options, len(corpus.vocabulary), device)
+    if config.init_from and checkpoint is not None:  # that model may have gone since
+        corpus = load_corpus(config.data, Vocabulary.load(folder.checkpoints / "vocab.txt"))
+    else:
+        corpus = training_corpus(config)
+    check_batches(config.model, corpus, options.world_size)
+    if checkpoint is not None:
+        _check_same_text(config, corpus, checkpoint)
+    _check_memory(config, options, len(corpus.vocabulary), optimizer_copies, device)
 
     notes = _check_backend(config, options, device)
     if corpus.unknown["valid"] and not corpus.unknown["train"]:
         notes.append(
             "The training text has no <unk>, so unknown words will score very badly; data.min_count=2 cures that."
         )
-    torch.manual_seed(config.seed % 2**64)
-    model = initial_model(config.model, corpus.counts, config.backend)
-    if source is not None:
-        model.load_state_dict(source.state_dict())
+    model = first_model(config, corpus) if checkpoint is None else seeded_model(config, corpus)
     return Prepared(corpus, model, callbacks, checkpoint, notes)
 
 
-def _callbacks(config: Config) -> list[Callback]:
-    callbacks = []
-    for name, settings in config.callbacks.items():
-        try:
-            callback = None if settings is None else instantiate(settings, _convert_="all")
-        except InstantiationException as error:
-            raise UserError(f"callbacks.{name}: {error.__cause__ or error}") from error
-        if callback is not None and not isinstance(callback, Callback):
-            raise UserError(f"callbacks.{name} is not a callback; give it a _target_, or set it to null")
-        if callback is not None:
-            callbacks.append(callback)
-    return callbacks
-
-
-def _check_corpus(config: Config, corpus: Corpus, checkpoint: dict[str, Any] | None) -> None:
-    recipe, sizes = config.model, {split: len(ids) for split, ids in corpus.ids.items()}
-    needed = recipe.batch_size * recipe.bptt
-    if sizes["train"] < needed or not all(sizes.values()):
-        raise UserError(
-            f"too little text ({', '.join(f'{n:,} {split}' for split, n in sizes.items())} tokens): training needs at "
-            f"least {needed:,} tokens (model.batch_size x model.bptt) and the other splits 1; add text, or lower those"
-        )
-    if checkpoint is not None:
-        saved = checkpoint["wordlm"]["results"]
-        changed = [split for split, digest in corpus.token_hashes.items() if digest != saved["token_hashes"][split]]
-        if changed or saved["vocabulary_hash"] != corpus.vocabulary.digest():
+def _checkpoint_to_resume(config: Config, folder: RunFolder) -> Checkpoint | None:
+    if config.resume is None:
+        return None
+    last = folder.checkpoints / "last.ckpt"
+    if not last.exists():
+        if folder.results["steps"] or folder.model.exists():
             raise UserError(
-                f"the {(changed or ['train'])[0]} text at data.path={config.data.path} has changed since "
-                "this run began; point data.path at the original, or start a new run with init_from="
+                f"{last} is missing, so the run cannot resume; use init_from={folder.path} to go on from its model"
             )
+        return None
+    checkpoint = read_checkpoint(last)
+    if "optimizer_states" not in checkpoint:
+        raise UserError(f"{last} holds only weights, so the run cannot resume; restore it, or use init_from=")
+    if config.model.keep == "best":
+        _check_best(folder, checkpoint)
+    return checkpoint
 
 
-def _check_memory(config: Config, options: TrainerOptions, vocab_size: int, device: torch.device) -> None:
+def _check_best(folder: RunFolder, checkpoint: Checkpoint) -> None:
+    """Without the best weights, the run would end by replacing its model with a worse one."""
+    path = folder.checkpoints / "best.ckpt"
+    progress = checkpoint["wordlm"]["progress"]
+    best = BestWeights.read(path) if path.exists() else None
+    if best is not None:
+        # It is newer than last.ckpt if the run was killed between the two.
+        progress["best_valid_ppl"] = best.valid_ppl
+    elif progress["best_valid_ppl"] is not None:
+        raise UserError(
+            f"{path} is missing, and model.keep=best needs it; restore it, or start anew with init_from={folder.path}"
+        )
+
+
+def _check_same_text(config: Config, corpus: Corpus, checkpoint: Checkpoint) -> None:
+    saved = checkpoint["wordlm"]["results"]
+    changed = [split for split, digest in corpus.token_hashes.items() if digest != saved["token_hashes"][split]]
+    if saved["vocabulary_hash"] != corpus.vocabulary.digest():
+        changed.append("train")
+    if changed:
+        raise UserError(
+            f"the {changed[0]} text at data.path={config.data.path} has changed since "
+            "this run began; point data.path at the original, or start a new run with init_from="
+        )
+
+
+def _check_memory(
+    config: Config, options: TrainerOptions, vocab_size: int, optimizer_copies: int, device: torch.device
+) -> None:
     recipe = config.model
     weights = recipe.weights(vocab_size)
-    copies = 2 + 2 * (recipe.optimizer == "adamw") + (recipe.average != "none")
-    per_token = recipe.num_layers * recipe.hidden_size * (GATES[recipe.cell] + 5)
-    needed = 4 * (weights * copies + recipe.batch_size // options.world_size * recipe.bptt * per_token)
+    copies = 2 + optimizer_copies  # the weights and their gradients
+    if recipe.average != "none":
+        copies += 1
+    tokens = recipe.batch_size // options.world_size * recipe.bptt
+    activations = tokens * recipe.num_layers * recipe.hidden_size * (GATES[recipe.cell] + 5)
+    needed = 4 * (weights * copies + activations)
     what = f"training {weights:,} weights (a vocabulary of {vocab_size:,})"
     cure = "lower model.hidden_size, model.batch_size or data.max_vocab"
     if device.type == "cuda":

@@ -12,13 +12,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
 import torch
 
 import lm
 from lm.launch.trainer_options import TrainerOptions
+from lm.runs.settings import Settings
+from lm.system.environment import environment_with
 from lm.system.errors import UserError
 
 
@@ -44,31 +44,44 @@ def check_cluster(options: TrainerOptions) -> None:
 
 
 @contextmanager
-def companions(options: TrainerOptions, settings: dict[str, Any], folder: Path) -> Iterator[None]:
+def worker_processes(options: TrainerOptions, settings: Settings, folder: Path) -> Iterator[None]:
     """Makes this process the first on its machine, unless torchrun or Slurm has started them all."""
-    if options.world_size == 1:
+    if not options.distributed:
         yield
         return
-    shared, children = {}, []
-    if "LOCAL_RANK" not in os.environ and not started_by_slurm():
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            defaults = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
-        shared = {name: os.environ.get(name, value) for name, value in defaults.items()} | {"LOCAL_RANK": "0"}
-        search = os.pathsep.join(filter(None, [str(Path(lm.__file__).parent.parent), os.environ.get("PYTHONPATH")]))
-        for local in range(1, options.processes):
-            command = [sys.executable, "-P", "-m", "lm.launch.worker", str(folder), json.dumps(settings)]
-            environment = os.environ | shared | {"LOCAL_RANK": str(local), "PYTHONPATH": search}
-            children.append(subprocess.Popen(command, env=environment))
-    try:
-        with mock.patch.dict(os.environ, shared):  # also undoes what Lightning adds, for a sweep's next trial
+    is_started_by_others = "LOCAL_RANK" in os.environ or (options.world_size > 1 and started_by_slurm())
+    variables = {} if is_started_by_others else _meeting_place() | {"LOCAL_RANK": "0"}
+    workers = []
+    with environment_with(**variables):  # it also undoes what Lightning adds, for a sweep's next trial
+        try:
+            if not is_started_by_others:
+                for local_rank in range(1, options.processes):
+                    workers.append(_start_worker(local_rank, settings, folder))
             yield
-    except BaseException:
-        for child in children:
-            child.kill()
-        raise
-    finally:
-        if torch.distributed.is_initialized():
-            torch.distributed.destroy_process_group()
-        for child in children:
-            child.wait()
+        except BaseException:
+            for worker in workers:
+                worker.kill()
+            raise
+        finally:
+            if torch.distributed.is_initialized():
+                torch.distributed.destroy_process_group()
+            for worker in workers:
+                worker.wait()
+
+
+def _meeting_place() -> dict[str, str]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        free_port = str(probe.getsockname()[1])
+    return {
+        "MASTER_ADDR": os.environ.get("MASTER_ADDR", "127.0.0.1"),
+        "MASTER_PORT": os.environ.get("MASTER_PORT", free_port),
+    }
+
+
+def _start_worker(local_rank: int, settings: Settings, folder: Path) -> subprocess.Popen[bytes]:
+    """It finds modules where this process does, so it finds the user's callbacks and optimizer too."""
+    search = [str(Path(lm.__file__).parent.parent), *map(os.path.abspath, sys.path)]
+    environment = os.environ | {"LOCAL_RANK": str(local_rank), "PYTHONPATH": os.pathsep.join(search)}
+    command = [sys.executable, "-P", "-m", "lm.launch.worker", str(folder), json.dumps(settings)]
+    return subprocess.Popen(command, env=environment)

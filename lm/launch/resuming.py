@@ -1,30 +1,117 @@
 """Settings for `resume=` and `init_from=`, and the changes that each refuses."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from lm.launch.arguments import conf_folder
+from lm.launch.arguments import key_of, options_of
 from lm.model import Architecture
 from lm.runs import model_folder
+from lm.runs.settings import Settings, flatten, read_conf, saved_settings
 from lm.system.errors import UserError
+from lm.training.updaters import imports_other_code
 
-Settings = dict[str, Any]
-
-_SHAPE = [f"model.{f.name}" for f in dataclasses.fields(Architecture) if not f.name.startswith("zoneout")]
+_SHAPE = [f"model.{field.name}" for field in dataclasses.fields(Architecture) if not field.name.startswith("zoneout")]
 _TOKENS = ["data.tokenizer", "data.lowercase"]
 # These decide the optimizer's state or the position in the text.
 _FIXED_ON_RESUME = [
     *_SHAPE,
     *_TOKENS,
-    *(f"model.{key}" for key in ("recurrent_bias", "optimizer", "average", "batch_size", "bptt", "vary_bptt")),
+    *(f"model.{key}" for key in ("recurrent_bias", "optimizer", "optimizer_args", "average")),
+    *(f"model.{key}" for key in ("batch_size", "bptt", "vary_bptt")),
     *(f"data.{key}" for key in ("name", "keep_blank_lines", "max_vocab", "min_count")),
-    "trainer.limit_train_batches",
+    *(f"trainer.{key}" for key in ("limit_train_batches", "overfit_batches", "accumulate_grad_batches")),
     "seed",
     "init_from",
 ]
+# Groups whose files set a few keys each. A file of the others stands for its whole section.
+_PARTIAL_GROUPS = ("trainer", "data")
+# Groups that name objects by `_target_`.
+_COMPONENT_GROUPS = ("callbacks", "logger")
+
+
+def keys_set_by(overrides: Sequence[str]) -> list[str]:
+    """`trainer=bf16` sets `trainer.precision`, and no other key of its section."""
+    keys: list[str] = []
+    for override in overrides:
+        key = key_of(override)
+        choice = override.partition("=")[2]
+        if key in _PARTIAL_GROUPS and choice in options_of(key):
+            keys += flatten(read_conf(f"{key}/{choice}"), f"{key}.")
+        else:
+            keys.append(key)
+    return keys
+
+
+def resumed_settings(folder: Path, composed: Settings, overridden: list[str]) -> Settings:
+    """The run's saved settings, with the keys in `overridden` taken from `composed`."""
+    if "experiment" in overridden:
+        raise UserError("experiment= cannot be combined with resume=; override single keys instead")
+    saved = saved_settings(folder)
+    settings = saved_settings(folder)
+    if _get(settings, "trainer.strategy") == "ddp_spawn":  # runs could once be saved with it, and it did nothing
+        _set(settings, "trainer.strategy", "auto")
+    for key in sorted(overridden, key=lambda key: key.count(".")):  # groups first, as Hydra does
+        value = _get(composed, key)
+        if key in _COMPONENT_GROUPS:
+            value = _keeping_saved_arguments(value or {}, saved.get(key) or {})
+        _set(settings, key, value)
+    for key in _FIXED_ON_RESUME:
+        old = _get(saved, key)
+        new = _get(settings, key)
+        if old != new:
+            raise UserError(
+                f"cannot change {key} from {old} to {new} when resuming; start a new run, with init_from= if it fits"
+            )
+    if "model.epochs" in overridden and "trainer.max_epochs" not in overridden:
+        _set(settings, "trainer.max_epochs", None)
+    _check_no_code_is_named(folder, settings, composed)
+    return settings
+
+
+def _keeping_saved_arguments(chosen: Settings, saved: Settings) -> Settings:
+    """`callbacks=detailed` chooses the callbacks. Those that the run has already keep their arguments."""
+    kept = dict(chosen)
+    for name, component in chosen.items():
+        same_class = _get(saved, f"{name}._target_") == _get(component, "_target_")
+        if same_class and name in saved and _targets(saved[name]) == _targets(component):
+            kept[name] = saved[name]
+    return kept
+
+
+def _check_no_code_is_named(folder: Path, settings: Settings, composed: Settings) -> None:
+    """A run folder is data: it may choose among our own parts and torch's optimizers, but not name other code."""
+    optimizer = _get(settings, "model.optimizer")
+    if imports_other_code(str(optimizer)) and optimizer != _get(composed, "model.optimizer"):
+        raise UserError(f"{folder} uses an optimizer from outside torch; give model.optimizer={optimizer} again")
+    for group in _COMPONENT_GROUPS:
+        components = settings.get(group)
+        if not isinstance(components, dict):
+            continue
+        if "${" in repr(components):  # Hydra would resolve it, and a resolver can build objects
+            raise UserError(f"{folder / 'config.yaml'} has an interpolation in its {group} section; remove it")
+        ours = _targets([read_conf(f"{group}/{option}") for option in options_of(group)])
+        for name, component in components.items():
+            allowed = ours + _targets(_get(composed, f"{group}.{name}"))
+            if any(target not in allowed for target in _targets(component)):
+                raise UserError(
+                    f"{folder} uses {group}.{name}, which is from outside wordlm; "
+                    f"give its overrides again, or drop it with +{group}.{name}=null"
+                )
+
+
+def adopt_architecture(settings: Settings, overridden: list[str]) -> None:
+    """Gives `settings` the shape and tokenizer of the model that init_from names."""
+    description = dataclasses.asdict(model_folder.describe(model_folder.locate(settings["init_from"])))
+    source = {"model": description["architecture"], "data": description["data"]}
+    for key in _SHAPE + _TOKENS:
+        old = _get(source, key)
+        new = _get(settings, key)
+        is_asked_for = key in overridden or (key in _SHAPE and "model" in overridden)
+        if old != new and is_asked_for:
+            raise UserError(f"init_from has {key}={old}, but this run asks for {new}; drop that override")
+        _set(settings, key, old)
 
 
 def _get(settings: Any, key: str) -> Any:
@@ -36,65 +123,17 @@ def _get(settings: Any, key: str) -> Any:
 def _set(settings: Settings, key: str, value: Any) -> None:
     *sections, name = key.split(".")
     for section in sections:
-        settings = settings.setdefault(section, {})
+        if not isinstance(settings.get(section), dict):
+            settings[section] = {}
+        settings = settings[section]
     settings[name] = value
 
 
-def saved_settings(folder: Path) -> Settings:
-    path = folder / "config.yaml"
-    try:
-        saved = yaml.safe_load(path.read_bytes())
-    except yaml.YAMLError:
-        saved = None
-    if not isinstance(saved, dict):
-        raise UserError(f"{path} is damaged; restore it, or start anew with init_from={folder}")
-    return saved
-
-
-def resumed_settings(folder: Path, composed: Settings, overridden: list[str]) -> Settings:
-    """The run's saved settings, with the keys in `overridden` taken from `composed`."""
-    if "experiment" in overridden:
-        raise UserError("experiment= cannot be combined with resume=; override single keys instead")
-    saved, settings = saved_settings(folder), saved_settings(folder)
-    # Groups first, as Hydra does.
-    for key in sorted(overridden, key=lambda key: key.count(".")):
-        _set(settings, key, _get(composed, key))
-    for key in _FIXED_ON_RESUME:
-        if (old := _get(saved, key)) != (new := _get(settings, key)):
-            raise UserError(
-                f"cannot change {key} from {old} to {new} when resuming; start a new run, with init_from= if it fits"
-            )
-    if "model.epochs" in overridden and "trainer.max_epochs" not in overridden:
-        _set(settings, "trainer.max_epochs", None)
-    if "${" in repr(settings.get("callbacks")):  # Hydra would resolve it, and a resolver can build objects
-        raise UserError(f"{folder / 'config.yaml'} has an interpolation among its callbacks; remove it")
-    # A run folder is data: it may choose among our callbacks, but not name other code to run.
-    for name, callback in settings.get("callbacks", {}).items():
-        asked = _targets(_get(composed, f"callbacks.{name}"))
-        if any(target not in asked and not _is_our_callback(target) for target in _targets(callback)):
-            raise UserError(
-                f"{folder} uses a callback from outside wordlm, {name}; give the same callbacks= override again"
-            )
-    return settings
-
-
 def _targets(value: Any) -> list[Any]:
+    """Every `_target_` within `value`."""
     if isinstance(value, dict):
-        return [v for k, v in value.items() if k == "_target_"] + _targets(list(value.values()))
-    return [target for item in value for target in _targets(item)] if isinstance(value, list) else []
-
-
-def _is_our_callback(target: Any) -> bool:
-    shipped = [yaml.safe_load(path.read_bytes()) for path in (conf_folder() / "callbacks").glob("*.yaml")]
-    return target in _targets(shipped)
-
-
-def adopt_architecture(settings: Settings, overridden: list[str]) -> None:
-    """Gives `settings` the shape and tokenizer of the model that init_from names."""
-    description = dataclasses.asdict(model_folder.describe(model_folder.locate(settings["init_from"])))
-    source = {"model": description["architecture"], "data": description["data"]}
-    for key in _SHAPE + _TOKENS:
-        old, new = _get(source, key), _get(settings, key)
-        if old != new and (key in overridden or (key in _SHAPE and "model" in overridden)):
-            raise UserError(f"init_from has {key}={old}, but this run asks for {new}; drop that override")
-        _set(settings, key, old)
+        own = [value["_target_"]] if "_target_" in value else []
+        return own + _targets(list(value.values()))
+    if isinstance(value, list):
+        return [target for item in value for target in _targets(item)]
+    return []

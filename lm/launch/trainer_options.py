@@ -1,8 +1,4 @@
-"""Checks the `trainer` section, and separates what wordlm acts on from what Lightning does.
-
-Lightning's limits and intervals count batches since the process began its epoch, which goes wrong
-on resuming in mid-epoch. `Pacing` applies them to the run's own position instead.
-"""
+"""Checks the `trainer` section. Its keys are the arguments of Lightning's Trainer."""
 
 import inspect
 import os
@@ -17,56 +13,72 @@ from lm.system import schema
 from lm.system.errors import UserError
 from lm.system.schema import Count, Limit, Natural, Positive
 
-Portion = Count | Annotated[float, Limit("a fraction above 0 and up to 1.0", lambda x: 0 < x <= 1)]
-
-_REFUSED = {
-    "gradient_clip_val": "use model.clip",
-    "gradient_clip_algorithm": "use model.clip, which clips the global norm",
-    "accumulate_grad_batches": "raise model.batch_size",
-    "fast_dev_run": "use trainer.max_steps=1",
-    "overfit_batches": "use trainer.limit_train_batches",
-    "default_root_dir": "use hydra.run.dir",
-    "callbacks": "add to the callbacks section",
-    "plugins": "change lm/launch/run.py",
-    "min_steps": "use trainer.max_steps",
-    "min_epochs": "use trainer.max_epochs",
-    "barebones": "use callbacks=minimal",
-    "use_distributed_sampler": "each process already reads its own streams",
+# The arguments that cannot be honoured. docs/training.md shows this table.
+REFUSED = {
+    "gradient_clip_val": "clipping belongs to the recipe, which logs the norms before it; use model.clip",
+    "gradient_clip_algorithm": "the recipe clips the global norm; use model.clip",
+    "default_root_dir": "Hydra names the run folder; use hydra.run.dir",
+    "callbacks": "a value cannot hold an object; add it to the callbacks section",
+    "plugins": "a value cannot hold an object; give it to a Trainer of your own",
+    "barebones": "the run folder needs callbacks; use callbacks=minimal and trainer.logger=false",
+    "model_registry": "it would replace the run's own checkpoints; give it to a Trainer of your own",
 }
+
+
+def _are_gpu_numbers(values: list[Any]) -> bool:
+    return bool(values) and all(type(value) is int and value >= 0 for value in values)
+
+
+Portion = Count | Annotated[float, Limit("a fraction above 0 and up to 1.0", lambda x: 0 < x <= 1)]
+GpuNumbers = Annotated[list, Limit("a list of GPUs such as [0,1]", _are_gpu_numbers)]
+ClockInterval = Annotated[str, Limit("DD:HH:MM:SS", lambda text: re.fullmatch(r"\d+(:\d+){3}", text) is not None)]
+
+# Lightning checks few of the arguments that go to it as they are, and a wrong one would fail in mid-run.
+_PASSED_ON: dict[str, Any] = {
+    "min_epochs": Natural | None,
+    "min_steps": Natural | None,
+    "fast_dev_run": bool | Natural,
+    "overfit_batches": Portion | Literal[0],
+    "profiler": str | None,
+    "deterministic": bool | Literal["warn"] | None,
+    "benchmark": bool | None,
+    "detect_anomaly": bool,
+    "inference_mode": bool,
+    "enable_model_summary": bool | None,
+    "enable_autolog_hparams": bool,
+    "reload_dataloaders_every_n_epochs": Natural,
+}
+_SECONDS_IN = {"weeks": 604800, "days": 86400, "hours": 3600, "minutes": 60, "seconds": 1}
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerOptions:
+    """The arguments that the launcher must know before there is a Trainer."""
+
     max_epochs: Count | Literal[-1] | None
     max_steps: Count | Literal[-1] | None
     max_time: Positive | str | dict[str, float] | None
     accelerator: Literal["auto", "cpu", "cuda", "gpu"]
-    devices: Count | list[int] | Literal["auto", -1]
+    devices: Count | GpuNumbers | Literal["auto", -1]
     num_nodes: Count
-    strategy: Literal["auto", "ddp", "ddp_spawn"]
+    strategy: Literal["auto", "ddp"]
     precision: Literal["32-true", "bf16-mixed", "16-mixed", 32, "32", "bf16", 16]
+    accumulate_grad_batches: Count = 1
     log_every_n_steps: Count
-    val_check_interval: Portion | None
+    val_check_interval: Portion | ClockInterval | None
     check_val_every_n_epoch: Count | None
     limit_train_batches: Portion | None
     limit_val_batches: Portion | Literal[0] | None
     limit_test_batches: Portion | Literal[0] | None
-    num_sanity_val_steps: Natural
+    num_sanity_val_steps: Natural | Literal[-1]
     enable_progress_bar: bool
     enable_checkpointing: bool
     logger: bool
 
     @property
     def seconds(self) -> float | None:
-        value = self.max_time
-        units = {"weeks": 604800, "days": 86400, "hours": 3600, "minutes": 60, "seconds": 1}
-        if isinstance(value, dict) and all(k in units and isinstance(v, int | float) for k, v in value.items()):
-            return sum(units[unit] * count for unit, count in value.items())
-        if isinstance(value, str) and re.fullmatch(r"\d+(:\d+){2,3}", value):
-            return sum(int(n) * size for n, size in zip(value.split(":")[::-1], (1, 60, 3600, 86400), strict=False))
-        if isinstance(value, str | dict):
-            raise UserError(f"trainer.max_time={value} is not valid; use seconds, HH:MM:SS or DD:HH:MM:SS")
-        return value
+        """`max_time`."""
+        return _seconds(self.max_time)
 
     @property
     def device_type(self) -> str:
@@ -74,8 +86,11 @@ class TrainerOptions:
 
     @property
     def precision_name(self) -> Literal["32-true", "bf16-mixed", "16-mixed"]:
-        short = str(self.precision).split("-")[0]
-        return "32-true" if short == "32" else "bf16-mixed" if short == "bf16" else "16-mixed"
+        if self.precision in ("32-true", "32", 32):
+            return "32-true"
+        if self.precision in ("bf16-mixed", "bf16"):
+            return "bf16-mixed"
+        return "16-mixed"
 
     @property
     def processes(self) -> int:
@@ -90,33 +105,63 @@ class TrainerOptions:
 
     @property
     def world_size(self) -> int:
-        return int(os.environ["WORLD_SIZE"]) if "LOCAL_WORLD_SIZE" in os.environ else self.processes * self.num_nodes
+        if "LOCAL_WORLD_SIZE" in os.environ:
+            return int(os.environ["WORLD_SIZE"])
+        return self.processes * self.num_nodes
+
+    @property
+    def distributed(self) -> bool:
+        return self.world_size > 1 or self.strategy == "ddp"
+
+
+def _seconds(time: float | str | dict[str, float] | None) -> float | None:
+    if isinstance(time, str) and re.fullmatch(r"\d+(:\d+){2,3}", time):
+        counts = reversed(time.split(":"))
+        return sum(int(count) * size for count, size in zip(counts, (1, 60, 3600, 86400), strict=False))
+    if isinstance(time, dict) and all(unit in _SECONDS_IN and type(n) in (int, float) for unit, n in time.items()):
+        return sum(_SECONDS_IN[unit] * count for unit, count in time.items())
+    if isinstance(time, str | dict):
+        raise UserError(f"trainer.max_time={time} is not valid; use seconds, HH:MM:SS or DD:HH:MM:SS")
+    return time
 
 
 def portion(value: int | float | None, total: int) -> int:
-    """Lightning's convention: an int is a count and a float is a fraction."""
+    """Lightning's convention: an int is a count and a float is a fraction. Here a fraction gives at least 1."""
     if value is None:
         return total
-    return min(value, total) if isinstance(value, int) else min(total, max(1, int(value * total)))
+    if isinstance(value, int):
+        return min(value, total)
+    return min(total, max(1, int(value * total)))
 
 
 def parse_trainer(section: dict[str, Any]) -> tuple[TrainerOptions, dict[str, Any]]:
     """Our options, and the rest, which go to Lightning's Trainer as they are."""
     own = {field.name for field in fields(TrainerOptions)}
-    known = own | set(inspect.signature(Trainer).parameters)
-    for key in section:
-        if key in _REFUSED:
-            raise UserError(f"trainer.{key} is not supported; {_REFUSED[key]}")
+    known = set(inspect.signature(Trainer).parameters) - set(REFUSED)
+    for key, value in section.items():
+        if key in REFUSED:
+            raise UserError(f"trainer.{key} is not supported: {REFUSED[key]}")
         if key not in known:
-            raise schema.unknown_key(f"trainer.{key}", [f"trainer.{k}" for k in sorted(known - set(_REFUSED))])
-    options = schema.parse(TrainerOptions, {k: v for k, v in section.items() if k in own}, "trainer")
-    _ = options.seconds  # checks max_time
+            raise schema.unknown_key(f"trainer.{key}", [f"trainer.{name}" for name in sorted(known)])
+        if key in _PASSED_ON:
+            schema.convert(_PASSED_ON[key], value, f"trainer.{key}")
+    options = schema.parse(TrainerOptions, {key: value for key, value in section.items() if key in own}, "trainer")
+    _seconds(options.max_time)
+    _check_devices(options)
+    return options, {key: value for key, value in section.items() if key not in own}
+
+
+def _check_devices(options: TrainerOptions) -> None:
     if options.accelerator in ("cuda", "gpu") and not torch.cuda.is_available():
         raise UserError(
             f"trainer.accelerator={options.accelerator}, but torch sees no GPU; use trainer.accelerator=cpu"
         )
-    if options.device_type == "cpu" and options.precision_name == "16-mixed":
-        raise UserError("trainer.precision=16-mixed needs a GPU; use trainer.precision=bf16-mixed")
-    if options.device_type == "cuda" and options.processes > torch.cuda.device_count():
+    if options.device_type == "cpu":
+        if options.precision_name == "16-mixed":
+            raise UserError("trainer.precision=16-mixed needs a GPU; use trainer.precision=bf16-mixed")
+        if isinstance(options.devices, list):
+            raise UserError(f"trainer.devices={options.devices} names GPUs; on a CPU give the number of processes")
+        return
+    needed = max(options.devices) + 1 if isinstance(options.devices, list) else options.processes
+    if needed > torch.cuda.device_count():
         raise UserError(f"trainer.devices={options.devices}, but torch sees {torch.cuda.device_count()} GPUs; lower it")
-    return options, {key: value for key, value in section.items() if key not in own}

@@ -1,11 +1,11 @@
-"""The entry point of the processes that `processes.companions` starts."""
+"""The entry point of the processes that `processes.worker_processes` starts."""
 
 import json
 import sys
 from pathlib import Path
 
-from lm.launch.pacing import Interrupted
 from lm.launch.run import train
+from lm.launch.signals import Interrupted
 from lm.system.errors import explain
 
 if __name__ == "__main__":

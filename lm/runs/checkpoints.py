@@ -1,4 +1,7 @@
-"""Checkpoint files: atomic, versioned, and plain enough for `weights_only=True`."""
+"""Checkpoint files: versioned, and plain enough for `weights_only=True`.
+
+Beside Lightning's entries, `checkpoint["wordlm"]` holds what `lm.training.checkpointing` puts there.
+"""
 
 import pickle
 import zipfile
@@ -9,28 +12,39 @@ import torch
 
 from lm.system.errors import UserError, newer_format
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+Checkpoint = dict[str, Any]
+
+_DAMAGE = (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, ValueError, KeyError, TypeError, EOFError)
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
+def read_checkpoint(path: Path) -> Checkpoint:
     try:
         with zipfile.ZipFile(path) as archive:  # torch.load does not look at the checksums
             if archive.testzip() is not None:
                 raise ValueError("wrong checksum")
-        checkpoint: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
-        version = int(checkpoint["wordlm"]["format_version"])
-    except (
-        zipfile.BadZipFile,
-        pickle.UnpicklingError,
-        RuntimeError,
-        ValueError,
-        KeyError,
-        TypeError,
-        EOFError,
-    ) as error:
+        checkpoint: Checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        upgrade(checkpoint, path)
+    except _DAMAGE as error:
         raise UserError(
             f"{path} is damaged or is not a wordlm checkpoint; restore it, or start anew with init_from="
         ) from error
+    return checkpoint
+
+
+def upgrade(checkpoint: Checkpoint, path: Path = Path("the checkpoint")) -> None:
+    """Adds the entries that an older format lacks."""
+    saved = checkpoint["wordlm"]
+    version = int(saved["format_version"])
     if version > FORMAT_VERSION:
         raise newer_format(path, version, FORMAT_VERSION)
-    return checkpoint
+    if version == 1:
+        # Each step was one window, and the settings and the vocabulary were left to the run folder.
+        saved["progress"]["total_windows"] = saved["progress"]["step"]
+        saved["accumulated"] = None
+        saved["config"] = None
+        saved["words"] = None
+        saved["counts"] = None
+        saved["trained"] = None
+        saved["format_version"] = 2

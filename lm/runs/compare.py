@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
 from filelock import FileLock, Timeout
 
 from lm.runs.results import LOCK, read_results
+from lm.runs.settings import flatten, saved_settings
 from lm.runs.tables import format_table, plotting
 from lm.system.errors import UserError
 
@@ -36,13 +36,6 @@ class Run:
         return value if isinstance(value, int | float) and not math.isnan(value) else None
 
 
-def _flatten(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in section.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return flat
-
-
 def _is_being_written(path: Path) -> bool:
     try:
         with FileLock(path / LOCK, timeout=0):
@@ -54,16 +47,20 @@ def _is_being_written(path: Path) -> bool:
 def _read(path: Path) -> Run:
     try:
         results = read_results(path)
-        settings = _flatten(yaml.safe_load((path / "config.yaml").read_bytes()))
-    except (UserError, OSError, yaml.YAMLError, AttributeError) as error:
+        settings = flatten(saved_settings(path))
+    except (UserError, OSError) as error:
         print(f"warning: cannot read {path}: {str(error).splitlines()[0]}", file=sys.stderr)
         return Run(path, "unreadable", {}, {})
     # A killed run had no chance to say so.
     killed = results["status"] == "running" and not _is_being_written(path)
-    kept = {
-        k: v for k, v in settings.items() if k not in _IGNORED and (not k.startswith("callbacks") or "patience" in k)
-    }
+    kept = {key: value for key, value in settings.items() if _affects_learning(key)}
     return Run(path, "interrupted" if killed else results["status"], results, kept)
+
+
+def _affects_learning(key: str) -> bool:
+    if key.startswith("callbacks"):
+        return "patience" in key
+    return key not in _IGNORED and not key.startswith("logger")
 
 
 def find_runs(folders: Iterable[Path]) -> list[Run]:
@@ -86,14 +83,17 @@ def _differing(runs: Sequence[Run]) -> list[str]:
 
 def _headline(runs: Sequence[Run]) -> list[str]:
     """The differing keys, less those that merely follow from the choice of preset."""
-    keys, presets = _differing(runs), {run.settings.get("model.name") for run in runs}
-    within = {k for name in presets for k in _differing([r for r in runs if r.settings.get("model.name") == name])}
+    keys = _differing(runs)
+    within: set[str] = set()
+    for preset in {run.settings.get("model.name") for run in runs}:
+        within.update(_differing([run for run in runs if run.settings.get("model.name") == preset]))
     return [key for key in keys if key in within or key == "model.name" or not key.startswith("model.")]
 
 
 def rows(runs: Sequence[Run]) -> list[dict[str, Any]]:
     """One for each run, with the mean and spread of the finished runs that differ from it only in seed."""
-    keys, result = _differing(runs), []
+    keys = _differing(runs)
+    result = []
     for run in runs:
         row = {"run": str(run.path), "status": run.status} | {name: run.figure(name) for name in _FIGURES}
         twins = [r for r in runs if r.status == "finished" and r.settings | {"seed": 0} == run.settings | {"seed": 0}]
@@ -111,11 +111,16 @@ def rows(runs: Sequence[Run]) -> list[dict[str, Any]]:
 
 
 def _number(value: float | None, digits: int = 2) -> str:
-    return "-" if value is None else f"{value:,.{digits}f}" if value < 1e9 else f"{value:.2e}"
+    if value is None:
+        return "-"
+    if value < 1e9:
+        return f"{value:,.{digits}f}"
+    return f"{value:.2e}"
 
 
 def table(runs: Sequence[Run]) -> str:
-    keys, data = _headline(runs), rows(runs)
+    keys = _headline(runs)
+    data = rows(runs)
     root = os.path.commonpath([run.path.absolute().parent for run in runs])
     body = [
         [os.path.relpath(row["run"], root), row["status"]]
@@ -143,10 +148,15 @@ def _write_csv(data: list[dict[str, Any]]) -> None:
     flat = [{key: value for key, value in row.items() if key != "settings"} | row["settings"] for row in data]
     writer = csv.DictWriter(sys.stdout, list(flat[0]), lineterminator="\n")
     writer.writeheader()
-    for row in flat:  # a spreadsheet would run text that starts like a formula
-        writer.writerow(
-            {k: f"'{v}" if isinstance(v, str) and v.startswith(tuple("=+-@\t\r")) else v for k, v in row.items()}
-        )
+    for row in flat:
+        writer.writerow({key: _kept_as_text(value) for key, value in row.items()})
+
+
+def _kept_as_text(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")):
+        return f"'{value}"
+    return value
 
 
 def _plot(runs: Sequence[Run], path: Path) -> None:

@@ -6,7 +6,7 @@ import platform
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 import lm
 from lm.runs.results import FORMAT_VERSION, LOCK, read_results
+from lm.runs.settings import Settings
 from lm.system import atomic
 from lm.system.errors import UserError
 
@@ -32,57 +33,97 @@ class _AboveProgressBar(logging.Handler):
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path, self.checkpoints, self.model = path, path / "checkpoints", path / "model"
-        self.results: dict[str, Any] = {"format_version": FORMAT_VERSION, "status": "running"}
-        self.results |= {"steps": 0, "epochs": 0, "seconds": 0.0} | dict.fromkeys(_FIGURES)
+        self.path = path
+        self.checkpoints = path / "checkpoints"
+        self.model = path / "model"
+        self.results: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "status": "running",
+            "steps": 0,
+            "epochs": 0,
+            "seconds": 0.0,
+            **dict.fromkeys(_FIGURES),
+        }
+
+    def check_unused(self) -> None:
+        if any((self.path / name).exists() for name in ("config.yaml", "model", "checkpoints")):
+            raise UserError(f"{self.path} already holds a run; use resume={self.path}, or another hydra.run.dir")
 
     @contextmanager
     def locked(self, resuming: bool) -> Iterator[None]:
-        """The system releases the lock when its holder dies."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / LOCK)
-        try:
-            lock.acquire(timeout=0.5)
-        except Timeout:
-            raise UserError(
-                f"another process is writing {self.path}; stop it, or choose another hydra.run.dir"
-            ) from None
-        try:
-            if not resuming and any((self.path / name).exists() for name in ("config.yaml", "model", "checkpoints")):
-                raise UserError(f"{self.path} already holds a run; use resume={self.path}, or another hydra.run.dir")
-            if resuming and (self.path / "results.json").exists():
-                self.results = read_results(self.path)
-            yield
-        finally:
-            lock.release()
-            if not (self.path / "config.yaml").exists():
-                (self.path / LOCK).unlink(missing_ok=True)
+        """The system releases the lock when its holder dies. A run that never starts leaves nothing behind."""
+        with removing_unused(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / LOCK)
+            try:
+                lock.acquire(timeout=0.5)
+            except Timeout:
+                raise UserError(
+                    f"another process is writing {self.path}; stop it, or choose another hydra.run.dir"
+                ) from None
+            try:
+                if not resuming:
+                    self.check_unused()
+                elif (self.path / "results.json").exists():
+                    self.results = read_results(self.path)
+                yield
+            finally:
+                lock.release()
+                if not (self.path / "config.yaml").exists():
+                    (self.path / LOCK).unlink(missing_ok=True)
 
     @contextmanager
-    def started(self, settings: dict[str, Any]) -> Iterator[None]:
+    def started(self, settings: Settings) -> Iterator[None]:
         """Writes the configuration, and sends the log to train.log and the screen."""
         for leftover in [*self.path.glob(".*.tmp"), *self.checkpoints.glob(".*.tmp")]:
             leftover.unlink()
         self.write_config(settings)
         self.results.pop("error", None)
-        self.report(status="running", test_ppl=None, test_tokens=None, versions=_versions(), commit=_commit())
-        file = logging.FileHandler(self.path / "train.log", encoding="utf-8")
-        file.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-        log.handlers, log.propagate, log.disabled = [file, _AboveProgressBar()], False, False
-        log.setLevel(logging.INFO)
-        try:
+        self.report(status="running", versions=_versions(), commit=_commit())
+        with _logging_to(self.path / "train.log"):
             yield
-        finally:
-            log.handlers = []
-            file.close()
 
-    def write_config(self, settings: dict[str, Any]) -> None:
+    def write_config(self, settings: Settings) -> None:
         text = yaml.safe_dump(settings | {"resume": None}, sort_keys=False, allow_unicode=True)
         atomic.write_text(self.path / "config.yaml", text)
 
     def report(self, **results: Any) -> None:
         self.results |= results
         atomic.write_json(self.path / "results.json", self.results)
+
+
+@contextmanager
+def removing_unused(path: Path) -> Iterator[None]:
+    """Removes `path` and its parents again, as far as the block has made them and left them empty."""
+    new = [folder for folder in (path, *path.parents) if not folder.exists()]
+    try:
+        yield
+    finally:
+        for folder in new:
+            with suppress(OSError):
+                folder.rmdir()
+
+
+@contextmanager
+def _logging_to(path: Path) -> Iterator[None]:
+    file = logging.FileHandler(path, encoding="utf-8")
+    file.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    handlers = log.handlers
+    propagate = log.propagate
+    level = log.level
+    disabled = log.disabled
+    log.handlers = [*handlers, file, _AboveProgressBar()]
+    log.propagate = False
+    log.setLevel(logging.INFO)
+    log.disabled = False
+    try:
+        yield
+    finally:
+        log.handlers = handlers
+        log.propagate = propagate
+        log.setLevel(level)
+        log.disabled = disabled
+        file.close()
 
 
 def _versions() -> dict[str, str]:

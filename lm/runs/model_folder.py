@@ -131,3 +131,13 @@ def load_model(folder: Path, description: Description, vocab_size: int, backend:
             raise _damaged(path, f"{name} is not finite")
         own[name].copy_(weights[name])
     return model.eval()
+
+
+def check_replaceable(folder: Path) -> None:
+    """`save` replaces a folder as a whole, so it must hold nothing but a model."""
+    if not folder.exists():
+        return
+    own = {"config.json", "weights.safetensors", "vocab.txt"}
+    found = {path.name for path in folder.iterdir()} if folder.is_dir() else {folder.name}
+    if found and found != own:
+        raise UserError(f"{folder} holds something other than a model, which saving would replace; give a new folder")

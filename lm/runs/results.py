@@ -14,7 +14,9 @@ def read_results(run: Path) -> dict[str, Any]:
     path = run / "results.json"
     try:
         results: dict[str, Any] = json.loads(path.read_bytes())
-        version, _ = int(results["format_version"]), results["status"]
+        version = int(results["format_version"])
+        if "status" not in results:
+            raise KeyError("status")
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged; delete it, and resuming the run will write it again") from error
     if version > FORMAT_VERSION:

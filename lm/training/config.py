@@ -1,17 +1,83 @@
-"""A run's configuration, typed and checked before any work. conf/config.yaml explains each key."""
+"""A run's configuration, typed and checked before any work. conf/config.yaml explains each key.
 
-from dataclasses import dataclass
-from typing import Any, Literal
+The `model` section is flat. Each part of training takes only the class of settings that concerns it.
+"""
+
+import dataclasses
+import re
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
 
 from lm.data.config import DataConfig
 from lm.model import Architecture, Dropout
+from lm.ops.update import OPTIMIZERS
 from lm.runs.model_folder import BackendName
+from lm.runs.settings import flatten
 from lm.system.errors import UserError
-from lm.system.schema import Count, Natural, NonNegative, Positive, Rate, Share
+from lm.system.schema import Count, Limit, Natural, NonNegative, Positive, Rate, Share
+
+
+def _names_an_optimizer(name: str) -> bool:
+    return name in OPTIMIZERS or re.fullmatch(r"\w+(\.\w+)+", name) is not None
+
+
+OptimizerName = Annotated[
+    str, Limit(f"{', '.join(OPTIMIZERS)} or a class path such as torch.optim.RMSprop", _names_an_optimizer)
+]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe(Architecture, Dropout):
+class BatchSettings:
+    batch_size: Count
+    bptt: Count
+    vary_bptt: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossSettings:
+    loss: Literal["mean", "sum_over_time"]
+    sampled_words: Natural
+    activation_penalty: NonNegative
+    temporal_penalty: NonNegative
+
+    def output_words(self, vocab_size: int) -> int:
+        """How many words the training loss compares each target with."""
+        return min(self.sampled_words or vocab_size, vocab_size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AverageSettings:
+    average: Literal["none", "triggered", "exponential"]
+    average_decay: Rate
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerSettings(AverageSettings):
+    optimizer: OptimizerName
+    optimizer_args: dict[str, Any] = field(default_factory=dict, hash=False)
+    lr: NonNegative
+    clip: Positive | None
+    weight_decay: NonNegative
+    decay_biases: bool = True
+    beta1: Rate
+    beta2: Rate
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduleSettings(AverageSettings):
+    """How the rate changes, and when averaging starts."""
+
+    lr: NonNegative
+    epochs: Count
+    schedule: Literal["constant", "step", "plateau", "linear", "cosine"]
+    warmup_steps: Natural
+    flat_epochs: Natural
+    decay: Share
+    patience: Natural
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(ScheduleSettings, OptimizerSettings, LossSettings, BatchSettings, Dropout, Architecture):
     """The `model` section: an architecture and how it is trained."""
 
     name: str
@@ -20,33 +86,7 @@ class Recipe(Architecture, Dropout):
     init_range: Positive | None
     embedding_std: Positive | None
     unigram_bias: bool
-    batch_size: Count
-    bptt: Count
-    vary_bptt: bool
-    epochs: Count
-    loss: Literal["mean", "sum_over_time"]
-    sampled_words: Natural
-    activation_penalty: NonNegative
-    temporal_penalty: NonNegative
-    optimizer: Literal["sgd", "adamw"]
-    lr: NonNegative
-    clip: Positive | None
-    weight_decay: NonNegative
-    decay_biases: bool = True
-    beta1: Rate
-    beta2: Rate
-    schedule: Literal["constant", "step", "plateau", "linear", "cosine"]
-    warmup_steps: Natural
-    flat_epochs: Natural
-    decay: Share
-    patience: Natural
-    average: Literal["none", "triggered", "exponential"]
-    average_decay: Rate
     keep: Literal["last", "best"]
-
-    def output_words(self, vocab_size: int) -> int:
-        """How many words the training loss compares each target with."""
-        return min(self.sampled_words or vocab_size, vocab_size)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +103,7 @@ class Config:
     data: DataConfig
     trainer: dict[str, Any]
     callbacks: dict[str, Any]
+    logger: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.model.check(self.backend)
@@ -70,3 +111,13 @@ class Config:
             raise UserError(
                 "a bidirectional language model would see the words it predicts; use model.bidirectional=false"
             )
+
+    @property
+    def generator_seed(self) -> int:
+        """Any integer is a seed, but generators take 64 bits."""
+        return self.seed % 2**64
+
+    def hyperparameters(self) -> dict[str, Any]:
+        """What decides the result in any Trainer, by dotted key."""
+        settings = dataclasses.asdict(self)
+        return flatten({key: settings[key] for key in ("backend", "seed", "model", "data")})

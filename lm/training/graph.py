@@ -15,14 +15,16 @@ class GraphedPasses:
         self._window = Window(window.inputs.clone(), window.targets.clone())
         self._state = [part.clone() for part in state]
         self._weights = [weight for weight in model.parameters() if weight.requires_grad]
-        mixed, dtype = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
+        mixed = torch.is_autocast_enabled("cuda")
+        dtype = torch.get_autocast_dtype("cuda")
 
         def passes() -> tuple[Tensor, State, tuple[Tensor, ...]]:
             # A cached cast would be made once and never follow the weights.
             with torch.autocast("cuda", dtype, enabled=mixed, cache_enabled=False):
                 value, loss, final = objective(model, self._window, self._state)
             with torch.autocast("cuda", enabled=False):
-                return loss, final, tuple(g.contiguous() for g in torch.autograd.grad(value, self._weights))
+                gradients = torch.autograd.grad(value, self._weights)
+            return loss, final, tuple(gradient.contiguous() for gradient in gradients)
 
         # Capturing must leave the random state where an eager step would have found it.
         with torch.random.fork_rng([model.device]):
@@ -39,13 +41,27 @@ class GraphedPasses:
     def fits(self, window: Window) -> bool:
         return window.inputs.shape == self._window.inputs.shape
 
-    def __call__(self, window: Window, state: State) -> tuple[Tensor, State]:
-        """Sets the gradients. They and the state are overwritten by the next call."""
+    def replay(self, window: Window, state: State) -> tuple[Tensor, State]:
+        """The loss and the next state. The gradients wait for `add_gradients`."""
         self._window.inputs.copy_(window.inputs)
         self._window.targets.copy_(window.targets)
         for static, part in zip(self._state, state, strict=True):
             static.copy_(part)
         self._graph.replay()
+        return self._loss.clone(), [part.clone() for part in self._final]
+
+    def add_gradients(self, share: float) -> None:
+        """With a share of 1 the weights get the graph's own tensors, which the next replay overwrites."""
         for weight, gradient in zip(self._weights, self._gradients, strict=True):
-            weight.grad = gradient
-        return self._loss.clone(), self._final
+            if share == 1:
+                weight.grad = gradient
+            elif weight.grad is None:
+                weight.grad = gradient * share
+            else:
+                weight.grad.add_(gradient, alpha=share)
+
+    def __call__(self, window: Window, state: State) -> tuple[Tensor, State]:
+        """Replays the window and sets the gradients."""
+        loss, state = self.replay(window, state)
+        self.add_gradients(1)
+        return loss, state

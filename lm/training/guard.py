@@ -31,12 +31,23 @@ def check_finite(steps: list[Step], losses: list[float], weights: list[Tensor], 
         norms = [] if step.norms is None else step.norms.tolist()
         if math.isfinite(loss) and math.hypot(*norms) < _LARGEST_NORM:
             continue
-        # A bad weight spoils every gradient; a bad gradient spoils those further from the loss.
-        bad_weights = [layer for layer, weight in zip(layers, weights, strict=True) if not weight.isfinite().all()]
-        sizes = [math.inf if math.isnan(norm) else norm for norm in norms]
-        worst = max(zip(sizes, range(len(sizes)), strict=True), default=(0, -1))[1]
         what = "gradient" if math.isfinite(loss) else "loss"
         raise Diverged(
-            f"non-finite {what} at step {step.number} in layer {(bad_weights or [layers[worst]])[0]}; "
+            f"non-finite {what} at step {step.number} in layer {_layer_to_blame(norms, weights, layers)}; "
             "no checkpoint holds it; lower model.lr or model.clip"
         )
+
+
+def _layer_to_blame(norms: list[float], weights: list[Tensor], layers: list[str]) -> str:
+    """A bad weight spoils every gradient; a bad gradient spoils those further from the loss."""
+    for layer, weight in zip(layers, weights, strict=True):
+        if not weight.isfinite().all():
+            return layer
+    blamed = layers[-1]
+    largest = 0.0
+    for layer, norm in zip(layers, norms, strict=False):
+        size = math.inf if math.isnan(norm) else norm
+        if size >= largest:
+            blamed = layer
+            largest = size
+    return blamed

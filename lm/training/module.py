@@ -1,262 +1,463 @@
-"""The LightningModule: one training step, validation, and what a checkpoint needs to resume exactly."""
+"""The LightningModule. It works in any Trainer, and needs no callback of ours."""
 
 import dataclasses
-import itertools
 import math
+import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
 
 import torch
-from pytorch_lightning import Callback, LightningModule
+from pytorch_lightning import LightningModule
+from pytorch_lightning.strategies import SingleDeviceStrategy
 from torch import Tensor
 
-from lm.data.batches import EVALUATION_TOKENS, Streams, Window, window_edges
+from lm.data.batches import Window
 from lm.data.corpus import Corpus
-from lm.launch.trainer_options import TrainerOptions, portion
-from lm.model import LanguageModel, State
-from lm.model.perplexity import perplexity, read_window
+from lm.model import Features, LanguageModel, State
+from lm.model.perplexity import perplexity
 from lm.rnn.masks import Masks
-from lm.runs.checkpoints import FORMAT_VERSION
-from lm.training.config import Config
-from lm.training.graph import GraphedPasses
-from lm.training.guard import Step, check_finite
+from lm.runs import checkpoints, model_folder
+from lm.runs.checkpoints import Checkpoint
+from lm.system import hardware
+from lm.system.errors import UserError
+from lm.training import averaging, checkpointing, loop_state
+from lm.training.checkpointing import RandomState
+from lm.training.config import Config, Recipe
+from lm.training.datamodule import TextDataModule
+from lm.training.evaluation import LossTotal
+from lm.training.guard import Step
+from lm.training.initialisation import first_model, seeded_model, training_corpus
 from lm.training.objective import Objective
-from lm.training.optimizer import Optimizer
-from lm.training.schedule import Progress, learning_rate
+from lm.training.passes import Passes
+from lm.training.recent import RecentSteps
+from lm.training.schedule import TrainingProgress, check_schedule_lasts, learning_rate, schedule_epochs
+from lm.training.updaters import Updater, build_updater, imports_other_code
 
-VALIDATION_STREAMS = 20
-
-
-class _Loader:
-    """Has no position of its own: each pass asks the module where the run stands."""
-
-    def __init__(self, windows: Callable[[], Iterator[Window]]) -> None:
-        self._windows = windows
-
-    def __iter__(self) -> Iterator[Window]:
-        return self._windows()
+_PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
+_STEPS_KEPT_WITHOUT_LOGGING = 50
 
 
-class Training(LightningModule):
-    """Callbacks read `progress`, `recent`, `recent_losses`, `log_due` and `valid_ppl`, and add to `results`."""
+class LanguageModelModule(LightningModule):
+    """Trains `config.model`. Limits, devices, precision, loggers and callbacks are the Trainer's.
 
-    def __init__(
-        self, config: Config, options: TrainerOptions, corpus: Corpus, model: LanguageModel, started: float
-    ) -> None:
+    By default the corpus is that of `config.data`, and the weights are drawn from `config.seed`.
+    """
+
+    def __init__(self, config: Config, corpus: Corpus | None = None, model: LanguageModel | None = None) -> None:
         super().__init__()
-        self.automatic_optimization = False  # so that the backward pass can be part of a CUDA graph
-        self.config, self.recipe, self.options, self.corpus, self.model = config, config.model, options, corpus, model
-        self.objective = Objective(self.recipe, corpus.counts)
-        self.optimizer = Optimizer([p for p in model.parameters() if p.requires_grad], self.recipe, model.fused)
-        self.layers = [model.layer_of(name) for name, p in model.named_parameters() if p.requires_grad]
-        self.epochs = options.max_epochs if options.max_epochs and options.max_epochs > 0 else self.recipe.epochs
-        self.progress = Progress()
-        self.results: dict[str, Any] = {}
-        self.recent: list[Step] = []  # the steps since the last log point
-        self.recent_losses: list[float] = []  # their losses over all processes, filled by `settle`
-        self.log_due = False
+        self.config = config
+        self.corpus = training_corpus(config) if corpus is None else corpus
+        with torch.random.fork_rng(devices=[]):
+            self.model = first_model(config, self.corpus) if model is None else model
+            # Training goes on from this state, whatever is drawn meanwhile. It is None while training runs.
+            self.random_state: RandomState | None = RandomState(torch.get_rng_state())
+        self.objective = Objective(self.recipe, self.corpus.counts)
+        self._find_trained_weights()
+        self.started = time.monotonic()
+        self._may_import_optimizer = True
+        self._start_afresh()
+        self.save_hyperparameters(_without_interpolations(config.hyperparameters()))
+
+    def _find_trained_weights(self) -> None:
+        trained = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+        self.weights: list[Tensor] = list(trained.values())
+        self.weight_names = list(trained)
+        self.layers = [self.model.layer_of(name) for name in trained]  # of each weight
+
+    def _start_afresh(self) -> None:
+        """Keeps the weights, and forgets how they were reached."""
+        self.progress = TrainingProgress()
+        self.results: dict[str, Any] = self.corpus_results()  # callbacks add to it, and results.json shows it
         self.valid_ppl: float | None = None  # of the current weights
-        self._epoch_loss, self._epoch_tokens = 0.0, 0
-        self._state: State = []
-        self._saved: dict[str, Any] = {}
-        self._graph: GraphedPasses | None = None
-        self._started = started
-        self._mixed = options.precision_name != "32-true"
+        self.test_ppl: float | None = None
+        self.steps = RecentSteps()
+        self.passes = Passes()
+        self.resumed_gradients: list[Tensor | None] = []
+        self._forget_optimizer()
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Lightning notes the current hook on the module some 25 times a step, and nn.Module's setter is slow.
-        setter = object.__setattr__ if name == "_current_fx_name" else LightningModule.__setattr__
-        setter(self, name, value)
+    def _forget_optimizer(self) -> None:
+        self._updater: Updater | None = None
+        self.holds_average = False  # whether `model` has changed places with the average
+
+    def forward(self, ids: Tensor, state: State | None = None) -> Features:
+        """Reads ids [steps, batch]."""
+        return self.model(ids, state)
+
+    def save_model(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the weights that validate, the average if there is one, for `lm.load` and the verbs."""
+        path = Path(folder).expanduser().resolve()
+        model_folder.check_replaceable(path)
+        with self.validated_weights():
+            model_folder.save(path, self.model, self.corpus.vocabulary, self.config.data, self.corpus.token_hashes)
+
+    @contextmanager
+    def validated_weights(self) -> Iterator[None]:
+        """Within the block `model` has the average, if there is one. So it has in validation, and after `fit`."""
+        held_average = self.holds_average
+        self._hold_average(True)
+        try:
+            yield
+        finally:
+            self._hold_average(held_average)
+
+    def replace_weights(self, weights: Mapping[str, Tensor]) -> None:
+        """Loads a `state_dict` to validate, test or save, and lets go of the optimizer and its average."""
+        self._forget_optimizer()
+        self.load_state_dict(weights)
+
+    # What callbacks read
 
     @property
-    def seconds(self) -> float:
-        """Wall time of the run, earlier processes included."""
-        return self.progress.seconds + time.monotonic() - self._started
+    def recipe(self) -> Recipe:
+        return self.config.model
 
     @property
-    def train_ppl(self) -> float | None:
-        """Over the current epoch, or the last one if the next has not begun."""
-        return perplexity(self._epoch_loss, self._epoch_tokens) if self._epoch_tokens else self.progress.train_ppl
+    def recent(self) -> list[Step]:
+        """The steps since the last log point."""
+        return self.steps.steps
+
+    @property
+    def recent_losses(self) -> list[float]:
+        """Their losses over all processes. They are all there when `log_due` is true."""
+        return self.steps.losses
+
+    @property
+    def log_due(self) -> bool:
+        return self.steps.log_due
+
+    @property
+    def is_within_step(self) -> bool:
+        """Whether gradients have been accumulated, and the weights have yet to move."""
+        return bool(self.steps.windows)
+
+    @property
+    def epochs(self) -> int:
+        """How many the schedule spans."""
+        return schedule_epochs(self.recipe, self.trainer.max_epochs)
+
+    @property
+    def windows(self) -> int:
+        """In the current epoch."""
+        return int(self.trainer.num_training_batches)
 
     @property
     def epoch_finished(self) -> bool:
         return self.progress.window >= self.windows
 
-    def record(self, metrics: dict[str, float]) -> None:
-        """Logs at the current step, without `self.log`'s 0.3 ms for each value."""
+    @property
+    def seconds(self) -> float:
+        """Wall time of the run, earlier processes included."""
+        return self.progress.seconds + time.monotonic() - self.started
+
+    @property
+    def train_ppl(self) -> float | None:
+        """Over the current epoch, or the last one if the next has not begun."""
+        if self.steps.epoch_tokens:
+            return perplexity(self.steps.epoch_loss, self.steps.epoch_tokens)
+        return self.progress.train_ppl
+
+    def log_scalars(self, metrics: Mapping[str, float]) -> None:
+        """Sends them to every logger at the current step, without `self.log`'s 0.3 ms for each value."""
         for logger in self.trainer.loggers:
-            logger.log_metrics(metrics, self.progress.step)
+            logger.log_metrics(dict(metrics), self.progress.step)
 
-    def total(self, values: Tensor) -> Tensor:
-        """The sum over all processes."""
-        return self.trainer.strategy.reduce(values, reduce_op="sum") if self.trainer.world_size > 1 else values
+    def sum_over_processes(self, values: Tensor) -> Tensor:
+        if self.trainer.world_size == 1:
+            return values
+        return self.trainer.strategy.reduce(values.to(self.trainer.strategy.root_device, copy=True), reduce_op="sum")
 
-    # Data
+    def mean_over_processes(self, values: Tensor) -> Tensor:
+        if self.trainer.world_size == 1:
+            return values
+        return self.sum_over_processes(values) / self.trainer.world_size
+
+    def corpus_results(self) -> dict[str, Any]:
+        corpus = self.corpus
+        return {
+            "vocab_size": len(corpus.vocabulary),
+            "parameters": sum(weight.numel() for weight in self.weights),
+            "unknown_rate": {split: corpus.unknown[split] / max(len(ids), 1) for split, ids in corpus.ids.items()},
+            "data_hashes": corpus.file_hashes,
+            "token_hashes": corpus.token_hashes,
+            "vocabulary_hash": corpus.vocabulary.digest(),
+        }
+
+    # Setting up
 
     def setup(self, stage: str) -> None:
-        part = self.trainer.global_rank, self.trainer.world_size
-        device = self.trainer.strategy.root_device
-        self.model.use_masks(Masks(*part))
-        # DDP and CUDA graphs need gradients of a fixed shape.
-        self.model.sparse_gradients = self.model.fused and device.type == "cpu" and self.trainer.world_size == 1
-        # Lightning's way to the backward pass visits every callback twice, which a small step feels.
-        hooks = itertools.product(("on_before_backward", "on_after_backward"), self.trainer.callbacks)  # type: ignore[attr-defined]
-        hooked = any(getattr(type(callback), name) is not getattr(Callback, name) for name, callback in hooks)
-        self._backward_is_watched = hooked or self.trainer.world_size > 1 or self.options.precision_name == "16-mixed"
-        self._train = Streams(self.corpus.ids["train"], self.recipe.batch_size, *part)
-        valid = self.corpus.ids["valid"]
-        self._valid = Streams(valid, max(1, min(VALIDATION_STREAMS, len(valid) // 500)), *part, every_token=True)
-        self._train.keep_on(device)
-        self._valid.keep_on(device)
-        self._plan_epoch()
+        trainer = self.trainer
+        if trainer.precision not in _PRECISIONS:
+            raise UserError(f"the weights stay in float32, so precision={trainer.precision} cannot be; use bf16-mixed")
+        if trainer.strategy.root_device.type == "cuda":
+            hardware.set_tf32(self.config.tf32 and stage != "test")  # the test is as `evaluate` has it
+        if stage != "fit":
+            return
+        self.model.use_masks(Masks(trainer.global_rank, trainer.world_size))
+        data = getattr(trainer, "datamodule", None)
+        if isinstance(data, TextDataModule):
+            self._adopt_text(data)
+        if trainer.global_step == 0 and self.progress.total_windows > 0:  # a new Trainer for trained weights
+            self._start_afresh()
+        if self._updater is None:
+            self._find_trained_weights()  # the user may have frozen some
 
-    def _plan_epoch(self) -> None:
-        recipe, seed = self.recipe, self.config.seed % 2**64
-        edges = window_edges(self._train.steps, recipe.bptt, recipe.vary_bptt, seed, self.progress.epoch)
-        self.windows = portion(self.options.limit_train_batches, len(edges) - 1)
-        self._edges = edges[: self.windows + 1]
+    def _adopt_text(self, data: TextDataModule) -> None:
+        """The text that is trained on may be another than the one that gave the vocabulary."""
+        self.config = dataclasses.replace(self.config, data=data.config.data)
+        self.corpus = data.corpus
+        self.objective = Objective(self.recipe, self.corpus.counts)
+        self.results |= self.corpus_results()
 
-    def train_dataloader(self) -> _Loader:
-        def windows() -> Iterator[Window]:
-            return itertools.starmap(self._train.window, itertools.pairwise(self._edges[self.progress.window :]))
+    @property
+    def updater(self) -> Updater:
+        if self._updater is None:
+            name = self.recipe.optimizer
+            if imports_other_code(name) and not self._may_import_optimizer:
+                raise UserError(f"a checkpoint cannot make wordlm import {name}; give load_from_checkpoint a config=")
+            self._updater = build_updater(self.weights, self.recipe, self.model.fused)
+        return self._updater
 
-        return _Loader(windows)
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self.updater.optimizer
 
-    def val_dataloader(self) -> list[int]:
-        return [0]  # one pass on every process, even one that has no streams to read
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        if self._scales_loss and self.optimizer.defaults.get("fused"):
+            raise UserError("with 16-mixed, a fused optimizer's gradients cannot be clipped; drop optimizer_args.fused")
+        return self.optimizer
 
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        return batch  # windows are cut on their device
+    @property
+    def _scales_loss(self) -> bool:
+        return getattr(self.trainer.precision_plugin, "scaler", None) is not None
+
+    def on_train_start(self) -> None:
+        trainer = self.trainer
+        epoch_steps = math.ceil(self.windows / trainer.accumulate_grad_batches)
+        check_schedule_lasts(self.recipe, trainer.max_epochs, trainer.max_steps, epoch_steps)
+        self._hold_average(False)
+        self._choose_fast_paths()
+        self._set_learning_rate()
+        for weight, gradient in zip(self.weights, self.resumed_gradients, strict=False):
+            weight.grad = None if gradient is None else gradient.to(self.device)
+        self.resumed_gradients = []
+        if self.random_state is not None:
+            self.random_state.restore(self.device, self.config.generator_seed)
+            self.random_state = None
+
+    def _choose_fast_paths(self) -> None:
+        trainer = self.trainer
+        alone = isinstance(trainer.strategy, SingleDeviceStrategy)  # DDP must see dense gradients arrive
+        only_the_update_reads_gradients = trainer.accumulate_grad_batches == 1 and not trainer.gradient_clip_val
+        sparse = self.updater.takes_sparse_gradients and only_the_update_reads_gradients
+        self.model.sparse_gradients = sparse and alone and not self.on_gpu
+        can_capture = alone and self.on_gpu and not self._scales_loss and not torch.is_anomaly_enabled()
+        self.passes.graph_steps = self.recipe.bptt if self.config.cuda_graph and can_capture else None
+
+    def on_train_end(self) -> None:
+        self.random_state = RandomState.of(self.device)
+        self.model.sparse_gradients = False
+        self.passes.drop_graph()
+        self._hold_average(True)
 
     # Training
 
-    def configure_optimizers(self) -> Optimizer:
-        return self.optimizer
+    def on_train_epoch_start(self) -> None:
+        if self.progress.window > 0:  # a second `fit` goes on from the next epoch, if the first was cut short
+            self.steps.windows = []
+            self._close_epoch()
 
-    def training_step(self, window: Window, batch_idx: int) -> None:
-        recipe, progress, optimizer = self.recipe, self.progress, self.optimizer
-        if self.log_due:
-            self.recent, self.recent_losses, self.log_due = [], [], False
-        if progress.window == 0:
-            self._state = self.model.initial_state(self._train.width)
-        steps = len(window.inputs)
-        lr = learning_rate(recipe, progress, self.windows, self.epochs)
-        optimizer.param_groups[0]["lr"] = lr * steps / recipe.bptt if recipe.vary_bptt and recipe.loss == "mean" else lr
-        optimizer.averaging = recipe.average == "exponential" or progress.triggered
-        optimizer.norms = None
+    def training_step(self, window: Window, batch_idx: int) -> Tensor:
+        is_new = batch_idx >= self.progress.window  # L-BFGS asks for the same window several times
+        if is_new:
+            self.passes.move_on(self.model, window, starts_epoch=batch_idx == 0)
+        value, loss = self.passes.forward(self.model, self.objective, window)
+        if is_new:
+            self.steps.add_window(loss, window.targets.numel() * self.trainer.world_size)
+            self.progress.window = batch_idx + 1
+            self.progress.total_windows += 1
+            self.valid_ppl = None
+        return value
 
-        loss = self._differentiate(window)
-        with self._without_autocast():
-            self.optimizers().step()  # type: ignore[union-attr]
-        for weight in optimizer.weights:
+    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer) -> None:
+        for weight in self.weights:
             weight.grad = None
 
-        progress.step, progress.window, self.valid_ppl = progress.step + 1, progress.window + 1, None
-        self.recent.append(Step(progress.step, loss, steps * recipe.batch_size, lr, optimizer.norms))
-        if self.device.type == "cpu":
-            self.settle()
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        self.passes.backward(loss, self.trainer.accumulate_grad_batches)
 
-    def _differentiate(self, window: Window) -> Tensor:
-        if self._graph is None and self._can_capture() and len(window.inputs) == self.recipe.bptt:
-            self._graph = GraphedPasses(self.model, self.objective, window, self._state)
-        if self._graph is not None and self._graph.fits(window):
-            loss, self._state = self._graph(window, self._state)
-            return loss
-        objective, loss, self._state = self.objective(self.model, window, self._state)
-        with self._without_autocast():
-            self.manual_backward(objective) if self._backward_is_watched else objective.backward()
-        return loss
+    def configure_gradient_clipping(
+        self,
+        optimizer: torch.optim.Optimizer,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+    ) -> None:
+        """The last hook before the weights move. `model.clip` applies after any clipping of the Trainer's."""
+        if gradient_clip_val:
+            self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
+        if self.recipe.vary_bptt and self.recipe.loss == "mean":  # or a short window's tokens would weigh more
+            usual_tokens = len(self.steps.windows) * self.recipe.bptt * self.recipe.batch_size
+            self.optimizer.param_groups[0]["lr"] = self._step_rate * self.steps.waiting_tokens / usual_tokens
+        self.updater.take_gradients()
 
-    def _without_autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, enabled=False) if self._mixed else nullcontext()
+    def optimizer_step(
+        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Callable[[], Any] | None = None
+    ) -> None:
+        """The closure runs `training_step`, `backward` and `configure_gradient_clipping`."""
+        self._step_rate = self.optimizer.param_groups[0]["lr"]
+        self.updater.begin_step(average=self.recipe.average == "exponential" or self.progress.triggered)
+        optimizer.step(closure=optimizer_closure)
+        norms = self.updater.end_step()
+        if self._scales_loss and norms is not None and not norms.isfinite().all():
+            norms = None  # float16's scaler has skipped the step, as it often does
+        self.optimizer_zero_grad(epoch, batch_idx, optimizer)  # now, so that the next forward pass has the memory
+        self.progress.step += 1
+        self.steps.add_step(self.progress.step, self._step_rate, norms)
+        self._set_learning_rate()
+        if self._is_log_point():
+            self.make_log_point()
+        elif not self.on_gpu or self.epoch_finished:
+            self.read_losses()
 
-    def _can_capture(self) -> bool:
-        alone_on_a_gpu = self.device.type == "cuda" and self.trainer.world_size == 1
-        return self.config.cuda_graph and alone_on_a_gpu and self.options.precision_name != "16-mixed"
+    def _set_learning_rate(self) -> None:
+        progress = self.progress
+        if self.steps.windows:  # a step's rate is that of its first window
+            progress = dataclasses.replace(progress, window=progress.window - len(self.steps.windows))
+        rate = learning_rate(self.recipe, progress, self.windows, self.epochs)
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
 
-    def settle(self) -> None:
-        """Reads the losses of the steps taken since the last call, which makes a GPU wait."""
-        if not (steps := self.recent[len(self.recent_losses) :]):
-            return
-        if (ranks := self.trainer.world_size) > 1:
-            losses = (self.total(torch.stack([step.loss for step in steps])) / ranks).tolist()
-        else:
-            losses = [step.loss.item() for step in steps]
-        check_finite(steps, losses, self.optimizer.weights, self.layers)
-        self.recent_losses += losses
-        for step, loss in zip(steps, losses, strict=True):
-            self._epoch_loss, self._epoch_tokens = (
-                self._epoch_loss + loss * step.tokens,
-                self._epoch_tokens + step.tokens,
-            )
+    def _is_log_point(self) -> bool:
+        trainer = self.trainer
+        progress = self.progress
+        ends_last_epoch = self.epoch_finished and progress.epoch + 1 == trainer.max_epochs
+        if ends_last_epoch or progress.step == trainer.max_steps:
+            return True
+        interval: int = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        return progress.step % (interval or _STEPS_KEPT_WITHOUT_LOGGING) == 0
+
+    def make_log_point(self) -> None:
+        """Tells the callbacks that have yet to see this step to log `recent`."""
+        self.read_losses()
+        self.steps.log_due = True
+
+    def read_losses(self) -> None:
+        """Fills `recent_losses`, which makes a GPU wait, and raises `Diverged` if one is not finite."""
+        self.steps.read_losses(self.mean_over_processes, self.weights, self.layers)
+
+    def on_train_epoch_end(self) -> None:
+        self.finish_epoch()
 
     def finish_epoch(self) -> None:
-        self.progress.train_ppl, self._epoch_loss, self._epoch_tokens = self.train_ppl, 0.0, 0
-        scheduled = (self.progress.epoch + 1) % (self.options.check_val_every_n_epoch or 1) == 0
-        self.progress.finish_epoch(self.recipe, self.valid_ppl if scheduled else None)
-        self._plan_epoch()
+        """Moves `progress` on to the next epoch. It does nothing if this one was cut short, or a second time."""
+        if self.epoch_finished:
+            self._close_epoch()
 
-    # Validation: on the averaged weights if there are any, from a state of its own
+    def _close_epoch(self) -> None:
+        self.progress.train_ppl = self.train_ppl
+        self.steps.epoch_loss = 0.0
+        self.steps.epoch_tokens = 0
+        self.progress.finish_epoch(self.recipe, self.progress.epoch_valid_ppl)
+        self._set_learning_rate()
+
+    # Validation and the test, on the averaged weights if there are any
+
+    @property
+    def has_average(self) -> bool:
+        return self._updater is not None and bool(averaging.averages(self.optimizer))
+
+    def _hold_average(self, hold: bool) -> None:
+        if hold != self.holds_average and self.has_average:
+            averaging.swap_average(self.optimizer)
+            self.holds_average = hold
 
     def on_validation_start(self) -> None:
-        self.optimizer.swap_average()
+        self.read_losses()
+        self._hold_average(True)
+        self._total = LossTotal(self.device)
 
-    def validation_step(self, batch: int, batch_idx: int) -> None:
-        steps = max(1, EVALUATION_TOKENS // VALIDATION_STREAMS)
-        count = portion(self.options.limit_val_batches, math.ceil(self._valid.steps / steps))
-        sums, state = torch.zeros(2, dtype=torch.float64, device=self.device), None
-        for window in itertools.islice(self._valid.windows(steps), count):
-            losses, _, state = read_window(self.model, window, state)
-            sums[0] += losses.sum(dtype=torch.float64)
-            sums[1] += len(losses)
-        loss, tokens = self.total(sums).tolist()
-        if not self.trainer.sanity_checking:
-            self.valid_ppl, self.results["valid_tokens"] = perplexity(loss, tokens), int(tokens)
-            self.progress.curve.append(
-                {"step": self.progress.step, "seconds": self.seconds, "valid_ppl": self.valid_ppl}
-            )
-            self.log("perplexity/valid", self.valid_ppl, logger=False, batch_size=1)  # for Lightning's own callbacks
+    def validation_step(self, window: Window, batch_idx: int) -> None:
+        self._total.read(self.model, window)
+
+    def on_validation_epoch_end(self) -> None:
+        loss, tokens = self.sum_over_processes(self._total.sums).tolist()
+        if self.trainer.sanity_checking:
+            return
+        self.valid_ppl = perplexity(loss, tokens)
+        self.results["valid_tokens"] = int(tokens)
+        self.progress.curve.append({"step": self.progress.step, "seconds": self.seconds, "valid_ppl": self.valid_ppl})
+        self._log_validation(self.valid_ppl)
+        if loop_state.validation_is_scheduled(self.trainer):
+            self._pass_to_schedule(self.valid_ppl)
+
+    def _log_validation(self, valid_ppl: float) -> None:
+        tag = "perplexity/valid"
+        fitting = loop_state.is_fitting(self.trainer)
+        self.log(tag, valid_ppl, logger=not fitting, prog_bar=True, sync_dist=True, reduce_fx="max")
+        if fitting:  # where `self.log` would put it at the step before
+            self.log_scalars({tag: valid_ppl})
+            self.trainer.logged_metrics[tag] = torch.tensor(valid_ppl)
+
+    def _pass_to_schedule(self, valid_ppl: float) -> None:
+        """The schedule answers each epoch's last validation, or each one if they take no notice of epochs."""
+        if self.trainer.check_val_every_n_epoch is None:
+            self.progress.answer_validation(self.recipe, valid_ppl)
+            self._set_learning_rate()
+        else:
+            self.progress.epoch_valid_ppl = valid_ppl
 
     def on_validation_end(self) -> None:
-        self.optimizer.swap_average()
+        if loop_state.is_fitting(self.trainer):
+            self._hold_average(False)
+
+    def on_test_start(self) -> None:
+        self._hold_average(True)
+        self._total = LossTotal(self.device)
+
+    def test_step(self, window: Window, batch_idx: int) -> None:
+        self._total.read(self.model, window)
+
+    def on_test_epoch_end(self) -> None:
+        loss, tokens = self._total.sums.tolist()
+        self.test_ppl = perplexity(loss, tokens)
+        self.results["test_tokens"] = int(tokens)
+        self.log("perplexity/test", self.test_ppl, rank_zero_only=True)
 
     # Checkpoints
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        del checkpoint["loops"]  # `progress` replaces Lightning's count of batches
-        state = self._state
-        if self.trainer.world_size > 1:  # [ranks, layers, batch, width] -> [layers, whole batch, width]
-            state = [self.trainer.strategy.all_gather(part).transpose(0, 1).flatten(1, 2) for part in state]
-        checkpoint["epoch"] = self.progress.epoch
-        checkpoint["wordlm"] = {
-            "format_version": FORMAT_VERSION,
-            "progress": dataclasses.asdict(self.progress) | {"seconds": self.seconds},
-            "epoch_sums": [self._epoch_loss, self._epoch_tokens],
-            "valid_ppl": self.valid_ppl,
-            "results": self.results,
-            "state": [part.to("cpu", copy=True) for part in state],
-            "cpu_random": torch.get_rng_state(),
-            "cuda_random": torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None,
-        }
+    def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
+        self.read_losses()  # so that no checkpoint follows a step that diverged
+        checkpointing.save(self, checkpoint)
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saved = self._saved = checkpoint["wordlm"]
-        self.progress, self.valid_ppl, self.results = (
-            Progress(**saved["progress"]),
-            saved["valid_ppl"],
-            saved["results"],
-        )
-        self._epoch_loss, self._epoch_tokens = saved["epoch_sums"]
-        self.trainer.fit_loop.epoch_progress.current.processed = self.progress.epoch  # type: ignore[attr-defined]
-        self._plan_epoch()
+    def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
+        checkpoints.upgrade(checkpoint)
+        checkpointing.check_vocabulary(self, checkpoint)
+        self._forget_optimizer()
+        if loop_state.is_fitting(self._trainer):
+            checkpointing.resume(self, checkpoint)
+        else:
+            checkpointing.choose_validated_weights(self, checkpoint)
+            self.valid_ppl = checkpoint["wordlm"]["valid_ppl"]
 
-    def on_train_start(self) -> None:
-        if not self._saved:
-            return
-        rank, ranks = self.trainer.global_rank, self.trainer.world_size
-        self._state = [part.chunk(ranks, dim=1)[rank].to(self.device) for part in self._saved["state"]]
-        torch.set_rng_state(self._saved["cpu_random"])
-        if self.device.type == "cuda" and self._saved["cuda_random"] is not None:
-            torch.cuda.set_rng_state(self._saved["cuda_random"], self.device)
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
+        """The module with the weights that validate. It needs no text. `config=` replaces the saved settings."""
+        path = Path(checkpoint_path).expanduser()
+        checkpoint = checkpoints.read_checkpoint(path)
+        saved_config = checkpointing.saved_config(checkpoint, path)
+        corpus = checkpointing.saved_corpus(checkpoint, path, saved_config)
+        del checkpoint
+        config = kwargs.pop("config", saved_config)
+        with torch.random.fork_rng(devices=[]):
+            parts: dict[str, Any] = {"config": config, "corpus": corpus, "model": seeded_model(config, corpus)}
+            kwargs.setdefault("weights_only", True)
+            module = super().load_from_checkpoint(path, *args, **parts | kwargs)
+        module._may_import_optimizer = config is not saved_config
+        return module
+
+
+def _without_interpolations(hyperparameters: dict[str, Any]) -> dict[str, Any]:
+    """Lightning's loggers pass them through OmegaConf, which would read a path's `${` as its own syntax."""
+    return {key: v.replace("${", r"\${") if isinstance(v, str) else v for key, v in hyperparameters.items()}

@@ -1,4 +1,4 @@
-"""The model that a recipe starts from, and the loss that it minimises."""
+"""The loss that training minimises."""
 
 import numpy as np
 import torch
@@ -8,28 +8,13 @@ from lm.data.batches import Window
 from lm.model import LanguageModel, State
 from lm.ops.penalties import mean_square, mean_square_change
 from lm.ops.sampling import Sampler
-from lm.training.config import Recipe
-
-
-@torch.no_grad()
-def initial_model(recipe: Recipe, counts: np.ndarray, backend: str) -> LanguageModel:
-    model = LanguageModel(recipe, len(counts), backend, dropout=recipe)
-    for name, parameter in model.named_parameters():
-        if recipe.init_range is not None:
-            parameter.uniform_(-recipe.init_range, recipe.init_range)
-        if recipe.embedding_std is not None and name in ("embedding.weight", "head.weight"):
-            parameter.normal_(0, recipe.embedding_std)
-        if "bias_hh" in name and not recipe.recurrent_bias:
-            parameter.zero_().requires_grad_(False)
-    if recipe.unigram_bias:
-        model.head.bias.copy_(torch.from_numpy(np.log((counts + 0.5) / (counts + 0.5).sum())))
-    return model
+from lm.training.config import LossSettings
 
 
 class Objective(nn.Module):
     """Holds no parameters of its own."""
 
-    def __init__(self, recipe: Recipe, counts: np.ndarray) -> None:
+    def __init__(self, recipe: LossSettings, counts: np.ndarray) -> None:
         super().__init__()
         self.recipe = recipe
         words = recipe.output_words(len(counts))
@@ -37,7 +22,8 @@ class Objective(nn.Module):
 
     def forward(self, model: LanguageModel, window: Window, state: State) -> tuple[Tensor, Tensor, State]:
         """What to differentiate, the mean loss per token, and the state to carry on."""
-        recipe, (steps, batch) = self.recipe, window.inputs.shape
+        recipe = self.recipe
+        steps, batch = window.inputs.shape
         features = model(window.inputs, state)
         weight = steps if recipe.loss == "sum_over_time" else 1
         candidates = None if self.sampler is None else self.sampler()

@@ -1,7 +1,7 @@
 """SGD and AdamW with clipping and weight averaging, on `lm.ops.update`."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -9,43 +9,58 @@ from torch import Tensor
 
 from lm.kernels import buffers
 from lm.ops.update import OPTIMIZERS, Rule, Slot, update
-from lm.training.config import Recipe
+from lm.training import averaging
+from lm.training.averaging import AVERAGE, AVERAGED_STEPS
+from lm.training.config import OptimizerSettings
+
+
+def weight_decay_of(weight: Tensor, settings: OptimizerSettings) -> float:
+    is_bias = weight.dim() == 1
+    if is_bias and not settings.decay_biases:
+        return 0.0
+    return settings.weight_decay
 
 
 class Optimizer(torch.optim.Optimizer):
     """Settings come from the recipe and not from a checkpoint, so overrides work on resuming."""
 
-    def __init__(self, parameters: Iterable[Tensor], recipe: Recipe, fused: bool) -> None:
-        super().__init__(parameters, {"lr": recipe.lr, "steps": 0, "averaged_steps": 0})
-        self.recipe, self.fused = recipe, fused
+    def __init__(self, parameters: Iterable[Tensor], recipe: OptimizerSettings, fused: bool) -> None:
+        super().__init__(parameters, {"lr": recipe.lr, "steps": 0, AVERAGED_STEPS: 0})
+        self.recipe = recipe
+        self.fused = fused
         self.averaging = False
         self.norms: Tensor | None = None  # of the last step's gradients, before clipping
+        self._describe_rule()
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {"recipe": self.recipe, "fused": self.fused, "averaging": self.averaging, "norms": self.norms}
+        return super().__getstate__() | own
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._describe_rule()
+
+    def _describe_rule(self) -> None:
+        """Under torch's names, for those who monitor an optimizer. The step does not read them."""
+        described: dict[str, Any] = {"weight_decay": self.recipe.weight_decay}
+        if self.recipe.optimizer == "adamw":
+            described["betas"] = (self.recipe.beta1, self.recipe.beta2)
+        self.defaults |= described
+        self.param_groups[0].update(described)
 
     @property
     def weights(self) -> list[Tensor]:
         return list(self.param_groups[0]["params"])
 
-    def _slot(self, weight: Any) -> Slot:
-        state = self.state[weight]
-        if self.recipe.optimizer == "adamw" and "mean" not in state:
-            state["mean"], state["variance"] = (buffers.empty(weight.shape, weight).zero_() for _ in range(2))
-        if self.averaging and "average" not in state:
-            state["average"] = buffers.empty(weight.shape, weight).copy_(weight.detach())
-        decays = self.recipe.decay_biases or weight.dim() > 1
-        return Slot(weight, weight.grad, **state, weight_decay=self.recipe.weight_decay if decays else 0.0)
-
-    def _average_share(self, count: int) -> float:
-        if self.recipe.average == "triggered":
-            return 1 / count
-        # A young average has a short memory, so that the initial weights leave it quickly.
-        return max(1 - self.recipe.average_decay, 9 / (count + 8))
-
-    def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        if closure is not None:
-            closure()
-        recipe, group = self.recipe, self.param_groups[0]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None if closure is None else closure()
+        recipe = self.recipe
+        group = self.param_groups[0]
         group["steps"] += 1
-        group["averaged_steps"] += self.averaging
+        share = 0.0
+        if self.averaging:
+            group[AVERAGED_STEPS] += 1
+            share = averaging.average_share(recipe, group[AVERAGED_STEPS])
         rule = Rule(
             optimizer=OPTIMIZERS.index(recipe.optimizer),
             clip=recipe.clip or math.inf,
@@ -55,15 +70,21 @@ class Optimizer(torch.optim.Optimizer):
             epsilon=1e-8,
             correction1=1 - recipe.beta1 ** group["steps"],
             correction2=1 - recipe.beta2 ** group["steps"],
-            average_share=self._average_share(group["averaged_steps"]) if self.averaging else 0.0,
+            average_share=share,
         )
         self.norms = update([self._slot(weight) for weight in self.weights], rule, self.fused)
+        return loss
 
-    @torch.no_grad()
+    def _slot(self, weight: Tensor) -> Slot:
+        state = self.state[weight]
+        if self.recipe.optimizer == "adamw" and "mean" not in state:
+            state["mean"] = buffers.empty(weight.shape, weight).zero_()
+            state["variance"] = buffers.empty(weight.shape, weight).zero_()
+        if self.averaging and AVERAGE not in state:
+            state[AVERAGE] = buffers.empty(weight.shape, weight).copy_(weight.detach())
+        gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        return Slot(weight, gradient, **state, weight_decay=weight_decay_of(weight, self.recipe))
+
     def swap_average(self) -> None:
         """Exchanges the weights with their average, if there is one. A second call undoes it."""
-        for weight in self.weights:
-            if (average := self.state[weight].get("average")) is not None:
-                held = weight.clone()
-                weight.copy_(average)
-                average.copy_(held)
+        averaging.swap_average(self)

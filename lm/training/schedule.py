@@ -3,17 +3,18 @@
 import math
 from dataclasses import dataclass, field
 
-from lm.training.config import Recipe
+from lm.system.errors import UserError
+from lm.training.config import ScheduleSettings
 
 
 @dataclass
-class Progress:
+class TrainingProgress:
     """Plain data, saved in every checkpoint."""
 
-    step: int = 0
+    step: int = 0  # updates of the weights
     epoch: int = 0  # finished epochs
     window: int = 0  # finished windows of the current epoch
-    history: list[float] = field(default_factory=list)  # validation perplexity at the ends of epochs
+    history: list[float] = field(default_factory=list)  # the validations that the schedule has answered
     curve: list[dict[str, float]] = field(default_factory=list)  # every validation
     best_valid_ppl: float | None = None
     train_ppl: float | None = None  # of the last finished epoch
@@ -21,14 +22,29 @@ class Progress:
     plateau_factor: float = 1.0
     stale_epochs: int = 0
     triggered: bool = False
+    total_windows: int = 0  # of all epochs
+    epoch_valid_ppl: float | None = None  # the validation that the end of the current epoch will answer
 
-    def finish_epoch(self, recipe: Recipe, valid_ppl: float | None) -> None:
-        self.epoch, self.window = self.epoch + 1, 0
-        if valid_ppl is None:
-            return
-        self.stale_epochs = 0 if valid_ppl < min(self.history, default=math.inf) else self.stale_epochs + 1
+    @property
+    def begun_epochs(self) -> int:
+        return self.epoch + 1 if self.window > 0 else self.epoch
+
+    def finish_epoch(self, recipe: ScheduleSettings, valid_ppl: float | None) -> None:
+        self.epoch += 1
+        self.window = 0
+        self.epoch_valid_ppl = None
+        if valid_ppl is not None:
+            self.answer_validation(recipe, valid_ppl)
+
+    def answer_validation(self, recipe: ScheduleSettings, valid_ppl: float) -> None:
+        """Lowers the rate on a plateau, and starts triggered averaging."""
+        if valid_ppl < min(self.history, default=math.inf):
+            self.stale_epochs = 0
+        else:
+            self.stale_epochs += 1
         if recipe.schedule == "plateau" and self.stale_epochs > recipe.patience:
-            self.plateau_factor, self.stale_epochs = self.plateau_factor * recipe.decay, 0
+            self.plateau_factor *= recipe.decay
+            self.stale_epochs = 0
         # The non-monotonic trigger of Merity et al.: worse than the best of `patience` epochs ago.
         earlier = self.history[: max(0, len(self.history) - recipe.patience)]
         if recipe.average == "triggered" and valid_ppl > min(earlier, default=math.inf):
@@ -36,7 +52,7 @@ class Progress:
         self.history.append(valid_ppl)
 
 
-def learning_rate(recipe: Recipe, progress: Progress, windows: int, epochs: int) -> float:
+def learning_rate(recipe: ScheduleSettings, progress: TrainingProgress, windows: int, epochs: int) -> float:
     """For the next step. It does not depend on max_steps, so a run can be cut short and resumed."""
     done = min(1.0, (progress.epoch + progress.window / windows) / epochs)
     factor = {
@@ -46,4 +62,25 @@ def learning_rate(recipe: Recipe, progress: Progress, windows: int, epochs: int)
         "linear": 1 - done,
         "cosine": (1 + math.cos(math.pi * done)) / 2,
     }[recipe.schedule]
-    return recipe.lr * factor * min(1.0, (progress.step + 1) / max(recipe.warmup_steps, 1))
+    warmup = min(1.0, (progress.step + 1) / max(recipe.warmup_steps, 1))
+    return recipe.lr * factor * warmup
+
+
+def schedule_epochs(recipe: ScheduleSettings, max_epochs: int | None) -> int:
+    """How many epochs the schedule spans."""
+    if max_epochs is not None and max_epochs > 0:
+        return max_epochs
+    return recipe.epochs
+
+
+def check_schedule_lasts(recipe: ScheduleSettings, max_epochs: int | None, max_steps: int, epoch_steps: int) -> None:
+    """Refuses to go on past the step at which the rate reaches zero. A limit of -1 is no limit."""
+    if max_epochs != -1 or 0 <= max_steps <= recipe.epochs * epoch_steps:
+        return
+    start = learning_rate(recipe, TrainingProgress(), 1, recipe.epochs)
+    end = learning_rate(recipe, TrainingProgress(epoch=recipe.epochs), 1, recipe.epochs)
+    if start > 0 and end == 0:
+        raise UserError(
+            f"model.schedule={recipe.schedule} reaches a rate of zero after model.epochs={recipe.epochs}, but this "
+            "run has no limit on its epochs; give max_epochs, or use model.schedule=constant or plateau"
+        )

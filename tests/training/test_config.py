@@ -5,7 +5,7 @@ import yaml
 
 from lm import cli
 from lm.training.config import Recipe
-from lm.training.schedule import Progress, learning_rate
+from lm.training.schedule import TrainingProgress, learning_rate
 from tests.support import ROOT, arguments, recipe, refusal, results, train, write_lines
 
 # Experiments choose launchers and sweepers, and corpora are large: other tests run those.
@@ -103,19 +103,19 @@ def test_the_classic_presets_are_as_published(name, published):
     r = recipe(f"model={name}")
     assert (r.hidden_size, r.init_range, r.bptt, r.dropout, r.clip, r.flat_epochs, r.epochs, r.decay) == published
     assert (r.num_layers, r.batch_size, r.tied, r.recurrent_bias, r.loss) == (2, 20, False, False, "sum_over_time")
-    rates = [learning_rate(r, Progress(epoch=r.flat_epochs + n), 9, r.epochs) for n in (-1, 0, 1)]
+    rates = [learning_rate(r, TrainingProgress(epoch=r.flat_epochs + n), 9, r.epochs) for n in (-1, 0, 1)]
     assert rates == pytest.approx([1, r.decay, r.decay**2])
 
 
 @pytest.mark.parametrize(("schedule", "rates"), [("linear", [0.25, 0.75, 0.5]), ("cosine", [0.25, 0.853553, 0.5])])
 def test_schedules_warm_up_and_decay(schedule, rates):
     r = recipe(f"model.schedule={schedule}", "model.lr=1", "model.warmup_steps=4")
-    places = [Progress(), Progress(step=5, window=5), Progress(step=10, epoch=1)]
+    places = [TrainingProgress(), TrainingProgress(step=5, window=5), TrainingProgress(step=10, epoch=1)]
     assert [learning_rate(r, place, 10, 2) for place in places] == pytest.approx(rates)
 
 
 def test_plateaus_lower_the_rate_and_trigger_averaging():
-    r, progress, seen = recipe("model=tied650", "model.average=triggered", "model.patience=1"), Progress(), []
+    r, progress, seen = recipe("model=tied650", "model.average=triggered", "model.patience=1"), TrainingProgress(), []
     for valid_ppl in (100, 90, 95, 96, 80):
         progress.finish_epoch(r, valid_ppl)
         seen.append((learning_rate(r, progress, 9, 9), progress.triggered))

@@ -15,7 +15,7 @@ from lm.data.corpus import load_corpus
 from lm.launch import gpu_check
 from lm.ops import update
 from lm.system.errors import UserError
-from lm.training.objective import initial_model
+from lm.training.initialisation import initial_model
 from lm.training.optimizer import Optimizer
 from tests.support import (
     ROOT,

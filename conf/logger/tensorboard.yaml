@@ -1,0 +1,3 @@
+# Curves, samples and the dashboard in the run's tensorboard/, for `make board`.
+tensorboard:
+  _target_: lm.launch.loggers.tensorboard.RunTensorBoardLogger

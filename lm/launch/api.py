@@ -1,0 +1,36 @@
+"""`lm.compose` and `lm.fit`."""
+
+import json
+import signal
+from collections.abc import Sequence
+from typing import Any
+
+from pytorch_lightning import Callback
+
+from lm.launch.composing import compose_run
+from lm.launch.run import train
+from lm.launch.signals import Interrupted
+from lm.launch.trainer_options import parse_trainer
+from lm.system import schema
+from lm.training import Config
+from lm.training.updaters import try_optimizer
+
+
+def compose(overrides: Sequence[str]) -> Config:
+    settings, _ = compose_run(overrides)
+    config = schema.parse(Config, settings)
+    parse_trainer(config.trainer)
+    try_optimizer(config.model)
+    return config
+
+
+def fit(overrides: Sequence[str], callbacks: Sequence[Callback]) -> dict[str, Any]:
+    settings, folder = compose_run(overrides)
+    try:
+        results = train(settings, folder, callbacks=callbacks)
+    except Interrupted as interruption:
+        if interruption.number == signal.SIGINT:
+            raise KeyboardInterrupt from None
+        raise SystemExit(interruption.exit_code) from None
+    as_written: dict[str, Any] = json.loads(json.dumps(results))
+    return as_written

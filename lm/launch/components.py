@@ -1,0 +1,86 @@
+"""Builds the callbacks and the loggers that a configuration names by `_target_`."""
+
+import inspect
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+from pytorch_lightning import Callback
+from pytorch_lightning.loggers import Logger
+
+from lm.runs.settings import Settings
+from lm.system.errors import UserError
+
+
+def build_callbacks(section: Settings) -> list[Callback]:
+    callbacks = []
+    for name, settings in section.items():
+        if settings is None:
+            continue
+        callback = _instantiate(f"callbacks.{name}", settings)
+        if not isinstance(callback, Callback):
+            raise UserError(f"callbacks.{name} is not a callback; give it a _target_, or set it to null")
+        callbacks.append(callback)
+    return callbacks
+
+
+@contextmanager
+def open_loggers(section: Settings, folder: Path, resumed_step: int) -> Iterator[list[Logger]]:
+    """If one cannot start, what the others have added to `folder` is removed."""
+    before = set(folder.iterdir())
+    with ExitStack() as stack:
+        try:
+            loggers = []
+            for name, settings in section.items():
+                if settings is not None:
+                    logger = _build_logger(f"logger.{name}", settings, folder, resumed_step)
+                    loggers.append(stack.enter_context(_closing(logger)))
+        except UserError:
+            stack.close()
+            for path in set(folder.iterdir()) - before:
+                shutil.rmtree(path, ignore_errors=True)
+            raise
+        yield loggers
+
+
+def _build_logger(key: str, settings: Any, folder: Path, resumed_step: int) -> Logger:
+    """A logger that takes `save_dir` or `resumed_step` is given the run's, unless its settings have them."""
+    if not isinstance(settings, dict) or "_target_" not in settings:
+        raise UserError(f"{key} is not a logger; choose it with logger=, or give it a _target_")
+    make = _instantiate(key, settings | {"_partial_": True})
+    takes = inspect.signature(make.func).parameters
+    offered = {"save_dir": str(folder.absolute()), "resumed_step": resumed_step}
+    try:
+        logger = make(**{name: value for name, value in offered.items() if name in takes and name not in settings})
+    except UserError:
+        raise
+    except Exception as error:  # the class is anyone's, and may need a server or a login
+        raise UserError(f"{key} cannot start ({error}); change its settings, or choose another logger=") from error
+    if not isinstance(logger, Logger):
+        raise UserError(f"{key} is not a Lightning logger; change its _target_, or set it to null")
+    return logger
+
+
+@contextmanager
+def _closing(logger: Logger) -> Iterator[Logger]:
+    """Lightning finalizes a logger after each stage. One that has a `close` is also told when the run is over."""
+    succeeded = False
+    try:
+        yield logger
+        succeeded = True
+    finally:
+        logger.finalize("success" if succeeded else "failed")
+        close = getattr(logger, "close", None)
+        if close is not None:
+            close(succeeded)
+
+
+def _instantiate(key: str, settings: Any) -> Any:
+    try:
+        return instantiate(settings, _convert_="all")
+    except InstantiationException as error:
+        raise UserError(f"{key}: {error.__cause__ or error}") from error

@@ -1,0 +1,60 @@
+"""What a run changes in its process, and puts back afterwards."""
+
+import gc
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from lm.kernels import buffers
+from lm.launch.trainer_options import TrainerOptions
+from lm.system import hardware
+from lm.system.environment import environment_with
+
+# They list the hardware, give tips and report each stage. The profilers' logger, with its reports, is left alone.
+_TALKATIVE_LOGGERS = (
+    "pytorch_lightning.utilities.rank_zero",
+    "pytorch_lightning.accelerators.cuda",
+    "lightning_fabric.utilities.rank_zero",
+    "lightning_fabric.utilities.distributed",
+)
+_MUTED_WARNINGS = (
+    r".*LeafSpec",  # Lightning's own use of a class that torch deprecates
+    r"GPU available but not used",  # the user has asked for the CPU
+    r"The number of training batches .* is smaller than the logging interval",  # steps count across epochs
+    r"The `srun` command is available",  # the launcher decides how processes start
+    r"Be aware that when using `ckpt_path`, callbacks",  # a resumed run may drop a callback
+)
+
+
+@contextmanager
+def borrowed_process(threads: int | None, options: TrainerOptions) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(environment_with())
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(_quiet_lightning())
+        stack.callback(buffers.release)
+        stack.callback(gc.unfreeze)
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+        stack.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
+        # torchrun has divided the cores already.
+        sharing = 1 if "LOCAL_WORLD_SIZE" in os.environ else options.processes
+        torch.set_num_threads(threads or max(1, hardware.thread_count() // sharing))
+        yield
+
+
+@contextmanager
+def _quiet_lightning() -> Iterator[None]:
+    with ExitStack() as stack:
+        for name in _TALKATIVE_LOGGERS:
+            logger = logging.getLogger(name)
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.WARNING)
+        stack.enter_context(warnings.catch_warnings())
+        for message in _MUTED_WARNINGS:
+            warnings.filterwarnings("ignore", message)
+        yield

@@ -1,0 +1,64 @@
+"""What a run tells its folder: results.json and the log."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from lm.launch.signals import Interrupted
+from lm.launch.trainer_options import TrainerOptions
+from lm.runs.folder import RunFolder, log
+from lm.runs.settings import Settings
+from lm.system import hardware
+from lm.system.errors import explain
+from lm.training import LanguageModelModule
+
+
+@contextlib.contextmanager
+def recording(folder: RunFolder, settings: Settings, module: LanguageModelModule) -> Iterator[None]:
+    """Opens the run's record, and gives it its status if the run ends early."""
+    with folder.started(settings):
+        try:
+            yield
+        except (Interrupted, KeyboardInterrupt):
+            folder.report(status="interrupted")
+            log.info(f"Interrupted at step {module.progress.step}. Continue with resume={folder.path}")
+            raise
+        except BaseException as error:
+            with contextlib.suppress(OSError):  # a full disk must not hide the first error
+                folder.report(status="failed", error=explain(error) or repr(error))
+                log.error("Failed", exc_info=error)
+            raise
+
+
+def report_start(
+    folder: RunFolder, module: LanguageModelModule, options: TrainerOptions, device: torch.device, notes: list[str]
+) -> None:
+    config = module.config
+    if config.init_from:
+        module.corpus.vocabulary.save(folder.checkpoints / "vocab.txt")
+    machine = hardware.describe(device)
+    folder.report(backend=config.backend, device=device.type, hardware=machine, precision=options.precision_name)
+    for line in module.corpus.summary() + notes:
+        log.info(line)
+    log.info(f"{config.model.name}: {module.results['parameters']:,} parameters, backend {config.backend}, {machine}")
+    log.info(f"{'Resuming' if config.resume else 'Writing to'} {folder.path}")
+
+
+def report_progress(folder: RunFolder, module: LanguageModelModule, **figures: Any) -> None:
+    progress = module.progress
+    epochs: float = progress.epoch
+    if progress.window:
+        epochs += round(progress.window / module.windows, 4)
+    current = {
+        "steps": progress.step,
+        "epochs": epochs,
+        "seconds": module.seconds,
+        "train_ppl": module.train_ppl,
+        "train_ppl_is_estimate": module.objective.sampler is not None,
+        "curve": progress.curve,
+    }
+    if progress.curve and not folder.model.exists():  # once there is a model, the figure is that model's
+        current["valid_ppl"] = progress.curve[-1]["valid_ppl"]
+    folder.report(**module.results | current | figures)

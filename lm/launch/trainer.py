@@ -1,0 +1,110 @@
+"""Turns the `trainer` section into a plain Lightning Trainer."""
+
+import math
+import os
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.callbacks import Checkpoint, ProgressBar
+from pytorch_lightning.loggers import Logger
+from pytorch_lightning.plugins import CheckpointIO
+from pytorch_lightning.plugins.environments import LightningEnvironment
+from pytorch_lightning.strategies import DDPStrategy
+
+from lm.launch import processes
+from lm.launch.pacing import LogAtLastStep, ProcessTimer, ValidateAtEpochEnd
+from lm.launch.trainer_options import TrainerOptions, parse_trainer, portion
+from lm.system.errors import UserError
+from lm.training import TextDataModule
+from lm.training.schedule import check_schedule_lasts
+
+
+def loop_arguments(options: TrainerOptions, data: TextDataModule) -> dict[str, Any]:
+    """The Trainer's limits and intervals. Refuses those that this text or this schedule cannot meet."""
+    recipe = data.config.model
+    max_epochs = options.max_epochs or recipe.epochs
+    max_steps = options.max_steps or -1
+    all_windows = len(data.epoch_edges(0)) - 1
+    windows = portion(options.limit_train_batches, all_windows)
+    check_schedule_lasts(recipe, max_epochs, max_steps, math.ceil(windows / options.accumulate_grad_batches))
+
+    interval = options.val_check_interval
+    every_n_epochs = options.check_val_every_n_epoch
+    if not isinstance(interval, int | str):
+        every_n_epochs = every_n_epochs or 1  # Lightning would count on in lengths of the present epoch
+    if isinstance(interval, int) and every_n_epochs is not None and options.limit_val_batches != 0:
+        _check_interval_fits(interval, options, data, max_epochs)
+    return {
+        "max_epochs": max_epochs,
+        "max_steps": max_steps,
+        "accumulate_grad_batches": options.accumulate_grad_batches,
+        "log_every_n_steps": options.log_every_n_steps,
+        "val_check_interval": interval,
+        "check_val_every_n_epoch": every_n_epochs,
+        "num_sanity_val_steps": options.num_sanity_val_steps,
+        # Lightning refuses a fraction that leaves less than one window.
+        "limit_train_batches": 1 if windows == 1 else options.limit_train_batches,
+        "limit_val_batches": portion(options.limit_val_batches, len(data.val_dataloader())),
+        "limit_test_batches": portion(options.limit_test_batches, len(data.test_dataloader())),
+    }
+
+
+def _check_interval_fits(interval: int, options: TrainerOptions, data: TextDataModule, max_epochs: int) -> None:
+    recipe = data.config.model
+    epochs = max(max_epochs, recipe.epochs) if recipe.vary_bptt else 1
+    shortest = min(portion(options.limit_train_batches, len(data.epoch_edges(epoch)) - 1) for epoch in range(epochs))
+    if interval > shortest:
+        raise UserError(
+            f"trainer.val_check_interval={interval} is more than the {shortest} windows of an epoch; "
+            "lower it, or count across epochs with trainer.check_val_every_n_epoch=null"
+        )
+
+
+def leading_callbacks(options: TrainerOptions, loop: dict[str, Any]) -> list[Callback]:
+    """Those that give `max_time` and `val_check_interval` the meaning that conf/config.yaml states."""
+    callbacks: list[Callback] = [LogAtLastStep()]
+    if options.seconds:
+        callbacks.append(ProcessTimer(timedelta(seconds=options.seconds), verbose=False))
+    if loop["val_check_interval"] is not None and loop["check_val_every_n_epoch"] is not None:
+        callbacks.append(ValidateAtEpochEnd())
+    return callbacks
+
+
+def build_trainer(
+    section: dict[str, Any],
+    loop: dict[str, Any],
+    folder: Path,
+    callbacks: Sequence[Callback],
+    loggers: Sequence[Logger] = (),
+    checkpoint_io: CheckpointIO | None = None,
+) -> Trainer:
+    options, passed_on = parse_trainer(section)
+    if not options.enable_progress_bar:
+        callbacks = [callback for callback in callbacks if not isinstance(callback, ProgressBar)]
+    plugins: list[Any] = [] if checkpoint_io is None else [checkpoint_io]
+    started_by_others = "LOCAL_WORLD_SIZE" in os.environ or (options.world_size > 1 and processes.started_by_slurm())
+    if not started_by_others:
+        plugins.append(LightningEnvironment())  # or Lightning would take a lone run in a Slurm job for a cluster's
+    arguments: dict[str, Any] = {
+        "accelerator": options.device_type,
+        "devices": options.devices if isinstance(options.devices, list) else options.processes,
+        "num_nodes": options.world_size // options.processes,
+        "strategy": DDPStrategy(broadcast_buffers=False) if options.distributed else "auto",
+        "precision": options.precision_name,
+        "logger": list(loggers),
+        "callbacks": list(callbacks),
+        "plugins": plugins,
+        "default_root_dir": folder,
+        # These two would add callbacks of Lightning's choosing.
+        "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in callbacks),
+        "enable_progress_bar": any(isinstance(callback, ProgressBar) for callback in callbacks),
+        "enable_model_summary": False,
+        "inference_mode": False,
+    }
+    try:
+        return Trainer(**arguments | loop | passed_on)
+    except Exception as error:  # its checks raise many kinds
+        raise UserError(f"Lightning refuses the trainer section: {error}") from error

@@ -1,0 +1,67 @@
+"""A run's settings as plain data: their defaults, a run's config.yaml, and dotted keys."""
+
+import copy
+import functools
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+import lm
+from lm.system.errors import UserError
+
+# Sections within sections, as in YAML. `lm.training.config.Config` is their checked form.
+Settings = dict[str, Any]
+
+_SECTIONS = ("model", "data", "trainer")
+
+
+def conf_folder() -> Path:
+    return next(path for root in lm.__path__ if (path := Path(root) / "conf").is_dir())
+
+
+def read_conf(name: str) -> Settings:
+    """What a file such as `trainer/bf16` sets by itself."""
+    settings: Settings = yaml.safe_load((conf_folder() / f"{name}.yaml").read_bytes()) or {}
+    settings.pop("defaults", None)
+    settings.pop("hydra", None)
+    return settings
+
+
+@functools.cache
+def _defaults() -> Settings:
+    return read_conf("config") | {"logger": read_conf("logger/tensorboard")}
+
+
+def with_defaults(settings: Settings) -> Settings:
+    """Gives each key that `settings` predates the value in conf/config.yaml, which is how it behaved."""
+    defaults = copy.deepcopy(_defaults())
+    complete = defaults | settings
+    for name in _SECTIONS:
+        if isinstance(complete[name], dict):
+            complete[name] = defaults[name] | complete[name]
+    return complete
+
+
+def saved_settings(folder: Path) -> Settings:
+    path = folder / "config.yaml"
+    try:
+        saved = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError:
+        saved = None
+    if not isinstance(saved, dict):
+        raise UserError(f"{path} is damaged; restore it, or start anew with init_from={folder}")
+    if not saved:  # a trial that was refused before its settings were known
+        return saved
+    return with_defaults(saved)
+
+
+def flatten(section: Settings, prefix: str = "") -> dict[str, Any]:
+    """Each value under its dotted key."""
+    flat: dict[str, Any] = {}
+    for key, value in section.items():
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat

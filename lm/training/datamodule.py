@@ -1,0 +1,88 @@
+"""The DataModule: a corpus as windows for training, validation and the test."""
+
+import torch
+from pytorch_lightning import LightningDataModule
+
+from lm.data.batches import Streams, Window, window_edges
+from lm.data.corpus import Corpus, load_corpus
+from lm.system.errors import UserError
+from lm.training import loop_state
+from lm.training.config import BatchSettings, Config
+from lm.training.initialisation import training_corpus
+from lm.training.loaders import TrainingWindows, UnbrokenWindows, ValidationWindows
+
+
+class TextDataModule(LightningDataModule):
+    """The text of `config.data`, in the batches of `config.model`. A batch is a `Window`."""
+
+    def __init__(self, config: Config, corpus: Corpus | None = None) -> None:
+        super().__init__()
+        self.config = config
+        self.corpus = training_corpus(config) if corpus is None else corpus
+        self._streams: Streams | None = None
+
+    def setup(self, stage: str) -> None:
+        self._streams = None
+        if self.trainer is None:
+            return
+        # A model that has learnt from another text must see this one in its own ids.
+        learnt = getattr(self.trainer.lightning_module, "corpus", self.corpus)
+        if learnt.vocabulary.words != self.corpus.vocabulary.words:
+            self.corpus = load_corpus(self.config.data, learnt.vocabulary)
+        if stage == "fit":
+            check_batches(self.config.model, self.corpus, self.trainer.world_size)
+            if self.config.model.vary_bptt:  # each epoch has its own number of windows
+                self.trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
+
+    def train_dataloader(self) -> TrainingWindows:
+        if self._streams is None:
+            self._streams = Streams(self.corpus.ids["train"], self.config.model.batch_size, *self._place())
+            self._streams.keep_on(self._device())
+        epoch = 0 if self.trainer is None else self.trainer.current_epoch
+        return TrainingWindows(self._streams, self.epoch_edges(epoch))
+
+    def val_dataloader(self) -> ValidationWindows:
+        windows = ValidationWindows(self.corpus.ids["valid"], *self._place())
+        windows.streams.keep_on(self._device())
+        return windows
+
+    def test_dataloader(self) -> UnbrokenWindows:
+        return UnbrokenWindows(self.corpus.ids["test"])
+
+    def transfer_batch_to_device(self, batch: Window, device: torch.device, dataloader_idx: int) -> Window:
+        if self.trainer is not None and self.trainer.training:
+            loop_state.align_logging_step(self.trainer)  # the last hook before callbacks see the batch
+        return Window(batch.inputs.to(device), batch.targets.to(device), batch.padded)
+
+    def epoch_edges(self, epoch: int) -> list[int]:
+        """Where an epoch's windows begin, then where the last ends."""
+        batches = self.config.model
+        steps = len(self.corpus.ids["train"]) // batches.batch_size
+        return window_edges(steps, batches.bptt, batches.vary_bptt, self.config.generator_seed, epoch)
+
+    def _place(self) -> tuple[int, int]:
+        """This process's rank, and how many there are."""
+        if self.trainer is None:
+            return 0, 1
+        return self.trainer.global_rank, self.trainer.world_size
+
+    def _device(self) -> torch.device:
+        if self.trainer is None:
+            return torch.device("cpu")
+        return self.trainer.strategy.root_device
+
+
+def check_batches(batches: BatchSettings, corpus: Corpus, processes: int) -> None:
+    if batches.batch_size % processes:
+        raise UserError(
+            f"model.batch_size={batches.batch_size} does not divide among {processes} processes; "
+            f"use a multiple of {processes}"
+        )
+    sizes = {split: len(ids) for split, ids in corpus.ids.items()}
+    needed = batches.batch_size * batches.bptt
+    if sizes["train"] < needed or not all(sizes.values()):
+        found = ", ".join(f"{size:,} {split}" for split, size in sizes.items())
+        raise UserError(
+            f"too little text ({found} tokens): training needs at least {needed:,} tokens "
+            "(model.batch_size x model.bptt) and the other splits 1; add text, or lower those"
+        )

@@ -1,0 +1,72 @@
+"""The windows of each split, as the sized iterables that Lightning takes for data loaders."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from lm.data.batches import EVALUATION_TOKENS, Streams, Window, unbroken_windows
+
+VALIDATION_STREAMS = 20
+_TOKENS_FOR_A_STREAM = 500
+_VALIDATION_STEPS = EVALUATION_TOKENS // VALIDATION_STREAMS
+
+
+class TrainingWindows:
+    """One epoch. Lightning saves and restores the position, so that it can resume in mid-epoch."""
+
+    def __init__(self, streams: Streams, edges: list[int]) -> None:
+        self._streams = streams
+        self._edges = edges
+        self._next = 0
+        self._resume_at = 0
+
+    def __len__(self) -> int:
+        return len(self._edges) - 1
+
+    def __iter__(self) -> Iterator[Window]:
+        # Not a generator itself: a pass that is begun and never read must use up the resumed position too.
+        self._next = self._resume_at
+        self._resume_at = 0
+        return self._windows(self._next)
+
+    def _windows(self, start: int) -> Iterator[Window]:
+        for first, last in itertools.pairwise(self._edges[start:]):
+            self._next += 1
+            yield self._streams.window(first, last)
+
+    def state_dict(self) -> dict[str, int]:
+        return {"window": self._next}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._resume_at = state["window"]
+
+
+class ValidationWindows:
+    """Every token, cut into a few streams for speed. Each process gets its own streams, and as many windows."""
+
+    def __init__(self, ids: np.ndarray, rank: int, ranks: int) -> None:
+        count = max(1, min(VALIDATION_STREAMS, len(ids) // _TOKENS_FOR_A_STREAM))
+        self.streams = Streams(ids, count, rank, ranks, every_token=True)
+        self._steps = math.ceil(len(ids) / count)
+
+    def __len__(self) -> int:
+        return math.ceil(self._steps / _VALIDATION_STEPS)
+
+    def __iter__(self) -> Iterator[Window]:
+        for first in range(0, self._steps, _VALIDATION_STEPS):
+            yield self.streams.window(first, min(first + _VALIDATION_STEPS, self._steps))
+
+
+class UnbrokenWindows:
+    """Every token as one stream, which each process reads whole."""
+
+    def __init__(self, ids: np.ndarray) -> None:
+        self._ids = ids
+
+    def __len__(self) -> int:
+        return math.ceil(len(self._ids) / EVALUATION_TOKENS)
+
+    def __iter__(self) -> Iterator[Window]:
+        return unbroken_windows([self._ids])
