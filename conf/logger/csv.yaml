@@ -1,0 +1,3 @@
+# Every scalar in the run's csv/metrics.csv.
+csv:
+  _target_: lm.launch.loggers.csv.RunCSVLogger

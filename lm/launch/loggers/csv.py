@@ -1,0 +1,59 @@
+"""`logger=csv`."""
+
+import csv
+import io
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning.loggers import CSVLogger
+from pytorch_lightning.loggers.csv_logs import ExperimentWriter
+
+from lm.system import atomic
+
+_DEFAULTS: dict[str, Any] = {"name": "", "version": "csv", "flush_logs_every_n_steps": 1}
+
+
+class RunCSVLogger(CSVLogger):
+    def __init__(self, save_dir: str, resumed_step: int = 0, **arguments: Any) -> None:
+        super().__init__(save_dir, **_DEFAULTS | arguments)
+        self._resumed_step = resumed_step
+
+    @property
+    def experiment(self) -> ExperimentWriter:
+        if not isinstance(self._experiment, _KeepingWriter):
+            self._experiment = _KeepingWriter(self.log_dir, self._resumed_step)
+        return self._experiment
+
+
+class _KeepingWriter(ExperimentWriter):
+    """Lightning's deletes the file that it finds. This keeps its rows as far as the step that the run resumes from."""
+
+    def __init__(self, log_dir: str, resumed_step: int) -> None:
+        super().__init__(log_dir)
+        self._path = Path(self.metrics_file_path)
+        if self._path.exists():
+            rows = [row for row in self._read() if _is_whole(row) and int(row["step"]) <= resumed_step]
+            self.metrics_keys = sorted({"step"}.union(*rows))
+            self._write(rows)
+
+    def _check_log_dir_exists(self) -> None:
+        pass
+
+    def _rewrite_with_new_header(self, fieldnames: list[str]) -> None:
+        self._write(self._read())
+
+    def _read(self) -> list[dict[str, str]]:
+        text = self._path.read_text(encoding="utf-8-sig")
+        whole_lines = text[: text.rfind("\n") + 1]  # a killed process may have left half a row
+        return list(csv.DictReader(io.StringIO(whole_lines)))
+
+    def _write(self, rows: list[dict[str, str]]) -> None:
+        text = io.StringIO()
+        writer = csv.DictWriter(text, self.metrics_keys)
+        writer.writeheader()
+        writer.writerows(rows)
+        atomic.write_text(self._path, text.getvalue())
+
+
+def _is_whole(row: dict[str, str]) -> bool:
+    return None not in row and None not in row.values()

@@ -1,0 +1,52 @@
+"""`logger=mlflow`."""
+
+import os
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from pytorch_lightning.loggers import MLFlowLogger
+
+from lm.system import atomic
+from lm.system.errors import UserError
+
+_LONGEST_VALUE = 250  # Lightning cuts a parameter to this
+
+
+class RunMLFlowLogger(MLFlowLogger):
+    """A resumed run goes on under its first id, which is kept in mlflow/run_id.txt."""
+
+    def __init__(self, save_dir: str, tracking_uri: str | None = None, **arguments: Any) -> None:
+        try:
+            import mlflow
+        except ImportError as error:
+            raise UserError("logger=mlflow needs the `mlflow` extra; run `pip install mlflow`") from error
+        folder = Path(save_dir).absolute() / "mlflow"
+        folder.mkdir(exist_ok=True)
+        id_file = folder / "run_id.txt"
+        defaults: dict[str, Any] = {"run_name": Path(save_dir).name}
+        if id_file.exists():
+            defaults["run_id"] = id_file.read_text(encoding="utf-8").strip()
+        tracking_uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
+        if not tracking_uri:
+            tracking_uri = f"sqlite:///{quote(str(folder / 'mlflow.db'))}"
+            defaults["artifact_location"] = (folder / "artifacts").as_uri()
+        self._callers_uri: Any = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
+        super().__init__(tracking_uri=tracking_uri, **defaults | arguments)
+        self.experiment.update_run(self.run_id, status="RUNNING")
+        atomic.write_text(id_file, str(self.run_id))
+
+    def log_hyperparams(self, params: dict[str, Any] | Namespace) -> None:
+        """MLflow refuses to change a parameter, so one that a resumed run has changed becomes a tag."""
+        given = vars(params) if isinstance(params, Namespace) else params
+        logged = self.experiment.get_run(self.run_id).data.params
+        super().log_hyperparams({key: value for key, value in given.items() if key not in logged})
+        for key in given.keys() & logged.keys():
+            if str(given[key])[:_LONGEST_VALUE] != logged[key]:
+                self.experiment.set_tag(self.run_id, f"resumed.{key}", given[key])
+
+    def close(self, succeeded: bool) -> None:
+        import mlflow
+
+        mlflow.set_tracking_uri(self._callers_uri)  # Lightning has set it for the whole process

@@ -1,0 +1,40 @@
+"""`logger=wandb`."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning.loggers import WandbLogger
+
+from lm.system import atomic
+from lm.system.errors import UserError
+
+
+class RunWandbLogger(WandbLogger):
+    """A resumed run goes on under its first id, which is kept in wandb/run_id.txt."""
+
+    def __init__(self, save_dir: str, project: str | None = None, **arguments: Any) -> None:
+        try:
+            import wandb
+        except ImportError as error:
+            raise UserError("logger=wandb needs the `wandb` extra; run `pip install wandb`") from error
+        if wandb.run is not None:
+            raise UserError("a wandb run is in progress, and this one would be mixed into it; call wandb.finish()")
+        self._id_file = Path(save_dir) / "wandb" / "run_id.txt"
+        defaults: dict[str, Any] = {"name": Path(save_dir).name, "id": self._saved_id()}
+        project = project or os.environ.get("WANDB_PROJECT", "wordlm")
+        super().__init__(save_dir=save_dir, project=project, **defaults | arguments)
+        atomic.write_text(self._id_file, self.experiment.id)
+
+    def _saved_id(self) -> str | None:
+        if not self._id_file.exists():
+            return None
+        saved = self._id_file.read_text(encoding="utf-8").strip()
+        if not re.fullmatch(r"[\w.-]+", saved):
+            raise UserError(f"{self._id_file} is damaged; delete it to log to a new wandb run")
+        return saved
+
+    def close(self, succeeded: bool) -> None:
+        """Lightning leaves the run open, and the next one in this process would join it."""
+        self.experiment.finish(exit_code=0 if succeeded else 1)
