@@ -20,6 +20,8 @@ _LONGEST_WORD = 1 << 26
 _LONGEST_MARK = 4
 # The library also knows UTF-7's and GB18030's marks, but those can start other text: "+/v8" is one.
 _MARKED_ENCODINGS = ("utf_8", "utf_16", "utf_32")
+# xopen takes these three letters for bzip2, whose header goes on with a level and then a block or an end mark.
+_TEXT_LIKE_BZIP2 = re.compile(rb"BZh(?![1-9](1AY&SY|\x17rE8P))")
 _SPACE = re.compile(r"\s")
 
 # Bytes that do not decode become a lone surrogate, which no text holds, so that their line can be counted.
@@ -116,6 +118,8 @@ def _open_nameless(source: Path | bytes | None, name: str) -> Iterator[io.Buffer
 
 def _decompressed(file: io.BufferedReader, name: str) -> BinaryIO:
     """`file` itself if it is not compressed."""
+    if _TEXT_LIKE_BZIP2.match(file.peek()):
+        return file
     try:
         from xopen import xopen  # it imports every format's module, and any of them may be missing
 

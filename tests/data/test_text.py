@@ -129,6 +129,11 @@ def test_text_may_start_like_the_mark_of_utf_7_or_gb18030(line):
     assert text_of(line.encode("cp1252"), "cp1252") == line
 
 
+@pytest.mark.parametrize("line", ["BZh\n", "BZh9 is how bzip2 starts\n"])
+def test_text_that_starts_like_bzip2_is_text(line):
+    assert text_of(line.encode()) == text_of(bz2.compress(line.encode())) == line
+
+
 @pytest.mark.parametrize("extension", COMPRESSORS)
 def test_a_damaged_compressed_file_gets_one_line(extension):
     whole = COMPRESSORS[extension](CLEAN.encode())
