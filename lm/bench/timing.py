@@ -4,7 +4,8 @@ import json
 import statistics
 import time
 from argparse import Namespace
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -52,8 +53,15 @@ def spread(values: Sequence[float]) -> float:
     return (high - low) / median
 
 
-def autocast(device: torch.device, precision: str) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16-mixed", cache_enabled=False)
+@contextmanager
+def autocast(device: torch.device, precision: str) -> Iterator[None]:
+    mixed = precision == "bf16-mixed"
+    with ExitStack() as stack:
+        if mixed and device.type == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            # PyTorch's LSTM would still choose oneDNN, and fail.
+            stack.enter_context(torch.backends.mkldnn.flags(enabled=False, allow_tf32=None))
+        stack.enter_context(torch.autocast(device.type, torch.bfloat16, enabled=mixed, cache_enabled=False))
+        yield
 
 
 def conditions(device: torch.device, precision: str) -> dict[str, Any]:

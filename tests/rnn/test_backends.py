@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from lm import rnn
 from lm.bench import selfcheck
 from lm.kernels.abi import ACTIVATIONS
+from tests.support import finish, start
 
 BACKENDS = list(rnn.BACKENDS)
 CPU = torch.device("cpu")
@@ -168,3 +169,16 @@ def test_bfloat16_products_keep_float32_state_and_are_as_accurate_as_autocast():
         fused, unrolled = (selfcheck.layer_results(case, b, torch.float32, CPU) for b in ("fused", "unrolled"))
     assert {value.dtype for value in fused} == {torch.float32}
     assert selfcheck.error(fused, expected) < selfcheck.error(unrolled, expected)
+
+
+def test_bfloat16_runs_on_a_cpu_whose_onednn_lacks_it():
+    code = """
+import torch, lm.rnn, lm.bench.timing
+ours, stock, x = lm.rnn.LSTM(4, 5, backend="cudnn"), torch.nn.LSTM(4, 5), torch.randn(3, 2, 4)
+stock.load_state_dict(ours.state_dict())
+with torch.autocast("cpu"):
+    torch.testing.assert_close(ours(x)[0].float(), stock(x.bfloat16())[0].float(), atol=0.02, rtol=0)
+with lm.bench.timing.autocast(x.device, "bf16-mixed"):
+    stock(x)
+"""
+    finish(start("-c", code, env={"ONEDNN_MAX_CPU_ISA": "AVX2"}))

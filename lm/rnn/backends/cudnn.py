@@ -39,6 +39,9 @@ def run(cell: Cell, x: Tensor, layers: Stack, lengths: Tensor | None) -> Result:
         state.append(torch.stack([direction.c for direction in directions if direction.c is not None]))
 
     if lengths is None:
+        if x.is_cpu and x.dtype == torch.float32 and torch.is_autocast_enabled("cpu"):
+            # PyTorch chooses oneDNN by the input's type, and fails if autocast then gives it one that the CPU lacks.
+            x = x.to(torch.get_autocast_dtype("cpu"))
         output, *final = _call(cell, layers, x, None, state, weights)
     else:
         packed = pack_padded_sequence(x, lengths.cpu(), enforce_sorted=False)
