@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lm.compat import hook
+from lm.system import package
 from lm.system.errors import UserError
 
 if TYPE_CHECKING:
@@ -18,12 +18,10 @@ if TYPE_CHECKING:
     from lm.training import Config
 
 __all__ = ["UserError", "compose", "fit", "load"]
-__version__ = "0.1.0"
+__version__ = package.VERSION
 
-# A wheel holds conf/ and callbacks/ inside this package; a checkout has them beside it.
-_package = Path(__file__).resolve().parent
-if not (_package / "conf").is_dir():
-    __path__.append(str(_package.parent))
+if package.CONF_PARENT != package.FOLDER:  # so that a checkout has lm.conf and lm.callbacks too
+    __path__.append(str(package.CONF_PARENT))
 
 hook.install()
 

@@ -10,11 +10,10 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from lm import __version__
 from lm.data.config import DataConfig
 from lm.data.vocabulary import Vocabulary
 from lm.model import Architecture, LanguageModel
-from lm.system import atomic
+from lm.system import atomic, package
 from lm.system.errors import UserError
 
 try:
@@ -143,7 +142,7 @@ def export_onnx(model: LanguageModel, vocabulary: Vocabulary, data: DataConfig, 
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
         producer_name="wordlm",
-        producer_version=__version__,
+        producer_version=package.VERSION,
     )
     text_options = {"tokenizer": data.tokenizer, "lowercase": data.lowercase}
     helper.set_model_props(exported, {"vocabulary": json.dumps(vocabulary.words), "text": json.dumps(text_options)})

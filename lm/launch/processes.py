@@ -15,9 +15,9 @@ from pathlib import Path
 
 import torch
 
-import lm
 from lm.launch.trainer_options import TrainerOptions
 from lm.runs.settings import Settings
+from lm.system import package
 from lm.system.environment import environment_with
 from lm.system.errors import UserError
 
@@ -81,7 +81,7 @@ def _meeting_place() -> dict[str, str]:
 
 def _start_worker(local_rank: int, settings: Settings, folder: Path) -> subprocess.Popen[bytes]:
     """It finds modules where this process does, so it finds the user's callbacks and optimizer too."""
-    search = [str(Path(lm.__file__).parent.parent), *map(os.path.abspath, sys.path)]
+    search = [str(package.FOLDER.parent), *map(os.path.abspath, sys.path)]
     environment = os.environ | {"LOCAL_RANK": str(local_rank), "PYTHONPATH": os.pathsep.join(search)}
     command = [sys.executable, "-P", "-m", "lm.launch.worker", str(folder), json.dumps(settings)]
     return subprocess.Popen(command, env=environment)

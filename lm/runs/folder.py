@@ -14,10 +14,9 @@ import yaml
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-import lm
 from lm.runs.results import FORMAT_VERSION, LOCK, read_results
 from lm.runs.settings import Settings
-from lm.system import atomic
+from lm.system import atomic, package
 from lm.system.errors import UserError
 
 log = logging.getLogger("wordlm")
@@ -128,11 +127,11 @@ def _logging_to(path: Path) -> Iterator[None]:
 
 def _versions() -> dict[str, str]:
     packages = {name: importlib.metadata.version(name) for name in ("torch", "pytorch-lightning", "hydra-core")}
-    return {"wordlm": lm.__version__, "python": platform.python_version(), **packages}
+    return {"wordlm": package.VERSION, "python": platform.python_version(), **packages}
 
 
 def _commit() -> str | None:
-    root = Path(lm.__file__).parent.parent
+    root = package.FOLDER.parent
     if not (root / ".git").exists():
         return None
     try:

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-import lm
+from lm.system import package
 from lm.system.errors import UserError
 
 # Sections within sections, as in YAML. `lm.training.config.Config` is their checked form.
@@ -17,7 +17,7 @@ _SECTIONS = ("model", "data", "trainer")
 
 
 def conf_folder() -> Path:
-    return next(path for root in lm.__path__ if (path := Path(root) / "conf").is_dir())
+    return package.CONF_PARENT / "conf"
 
 
 def read_conf(name: str) -> Settings:
