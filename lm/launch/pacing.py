@@ -91,4 +91,4 @@ class LogAtLastStep(Callback):
             self.on_test_epoch_end(trainer, module)
 
     def on_test_epoch_end(self, trainer: Trainer, module: LanguageModelModule) -> None:
-        module.log("step", float(module.progress.step), rank_zero_only=True)
+        module.log("step", float(module.progress.step), sync_dist=True, reduce_fx="max")

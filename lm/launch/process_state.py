@@ -22,10 +22,12 @@ _TALKATIVE_LOGGERS = (
     "lightning_fabric.utilities.distributed",
 )
 _MUTED_WARNINGS = (
-    r".*LeafSpec",  # Lightning's own use of a class that torch deprecates
+    r".*LeafSpec",  # this and the next are Lightning's own uses of what torch deprecates
+    r"torch\.distributed\.nn\.functional\.all_gather is deprecated",
     r"GPU available but not used",  # the user has asked for the CPU
     r"The number of training batches .* is smaller than the logging interval",  # steps count across epochs
     r"The `srun` command is available",  # the launcher decides how processes start
+    r"`broadcast_buffers` is deprecated",  # older versions of torch have only this name
     r"Be aware that when using `ckpt_path`, callbacks",  # a resumed run may drop a callback
 )
 

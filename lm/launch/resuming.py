@@ -39,7 +39,7 @@ def keys_set_by(overrides: Sequence[str]) -> list[str]:
         choice = override.partition("=")[2]
         if key in _PARTIAL_GROUPS and choice in options_of(key):
             keys += flatten(read_conf(f"{key}/{choice}"), f"{key}.")
-        else:
+        elif not key.startswith("hydra"):
             keys.append(key)
     return keys
 

@@ -395,7 +395,7 @@ class LanguageModelModule(LightningModule):
     def _log_validation(self, valid_ppl: float) -> None:
         tag = "perplexity/valid"
         fitting = loop_state.is_fitting(self.trainer)
-        self.log(tag, valid_ppl, logger=not fitting, prog_bar=True, sync_dist=True, reduce_fx="max")
+        self.log(tag, valid_ppl, logger=False if fitting else None, prog_bar=True, sync_dist=True, reduce_fx="max")
         if fitting:  # where `self.log` would put it at the step before
             self.log_scalars({tag: valid_ppl})
             self.trainer.logged_metrics[tag] = torch.tensor(valid_ppl)
@@ -423,7 +423,7 @@ class LanguageModelModule(LightningModule):
         loss, tokens = self._total.sums.tolist()
         self.test_ppl = perplexity(loss, tokens)
         self.results["test_tokens"] = int(tokens)
-        self.log("perplexity/test", self.test_ppl, rank_zero_only=True)
+        self.log("perplexity/test", self.test_ppl, sync_dist=True, reduce_fx="max")  # all have read it whole
 
     # Checkpoints
 

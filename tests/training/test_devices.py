@@ -37,7 +37,8 @@ def free_port():
 
 def test_two_processes_equal_one_and_resume_exactly(alone, text, tmp_path):
     whole, cut = tmp_path / "whole", tmp_path / "cut"
-    finish(start(ROOT / "train.py", *arguments(whole, text, *RECIPE, "trainer=ddp")))
+    _, screen = finish(start(ROOT / "train.py", *arguments(whole, text, *RECIPE, "trainer=ddp")))
+    assert all(line in (whole / "train.log").read_text() for line in screen.splitlines())
     assert_like(whole, alone)
     assert results(whole)["valid_tokens"] == sum(
         len(line.split()) + 1 for line in (text / "valid.txt").read_text().splitlines()
