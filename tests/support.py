@@ -24,6 +24,18 @@ TINY = [
     "trainer.enable_progress_bar=false",
     "trainer.accelerator=cpu",
 ]
+# With TINY, validation is best after a few epochs and then gets worse.
+OVERFITTING = [
+    "model=quick",
+    "model.embedding_size=16",
+    "model.sampled_words=0",
+    "model.dropout=0",
+    "model.weight_decay=0",
+    "model.schedule=constant",
+    "model.warmup_steps=0",
+    "model.lr=0.05",
+    "model.epochs=6",
+]
 
 
 def sentences(count, seed=0):
@@ -106,6 +118,10 @@ def losses(run):
 
 def checkpoint(run, name="last"):
     return torch.load(run / "checkpoints" / f"{name}.ckpt", weights_only=True)
+
+
+def snapshot(run):
+    return {path: path.read_bytes() for path in run.rglob("*") if path.is_file() and path.name != ".lock"}
 
 
 def assert_same_weights(a, b):

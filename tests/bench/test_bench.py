@@ -14,7 +14,9 @@ PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
 def report(capsys, *words):
     cli.main([*map(str, words), "--device", "cpu", "--json"])
-    return json.loads(capsys.readouterr().out)
+    out, err = capsys.readouterr()
+    assert "\r" not in err, "no progress bar is drawn off a terminal"
+    return json.loads(out)
 
 
 def test_selfcheck_passes(capsys):
@@ -55,18 +57,6 @@ def test_bench_layers(options, cases, shape, tmp_path, capsys):
         assert row["speedup"]["fused"] == pytest.approx(row["ms"]["stock"] / row["ms"]["fused"])
     assert json.loads((tmp_path / "out.json").read_text()) == found
     assert (tmp_path / "out.png").read_bytes().startswith(PNG_SIGNATURE)
-
-
-@pytest.mark.parametrize(
-    "command",
-    [
-        "layers --shape 1 1 1 1",
-        "train --models small --contenders plain --vocab-size 50 --set model.hidden_size=8",
-    ],
-)
-def test_no_progress_bar_is_drawn_off_a_terminal(command, capsys):
-    cli.main(["bench", *command.split(), "--seconds", "0.01", "--device", "cpu"])
-    assert "\r" not in capsys.readouterr().err
 
 
 def test_bench_train(tmp_path, capsys):

@@ -3,12 +3,13 @@ import dataclasses
 import pytest
 import yaml
 
+import lm
 from lm import cli
 from lm.training.config import Recipe
 from lm.training.schedule import TrainingProgress, learning_rate
 from tests.support import ROOT, arguments, recipe, refusal, results, train, write_lines
 
-# Experiments choose launchers and sweepers, and corpora are large: other tests run those.
+# Experiments choose launchers and sweepers, corpora are large, and two loggers start slowly: other tests run those.
 OPTIONS = sorted(f"{path.parent.name}={path.stem}" for path in (ROOT / "conf").glob("*/*.yaml"))
 ELSEWHERE = {
     "experiment=optuna",
@@ -17,13 +18,16 @@ ELSEWHERE = {
     "trainer=ddp",
     "data=wikitext2",
     "data=ptb",
+    "logger=mlflow",
+    "logger=wandb",
 }
 
 
 @pytest.mark.parametrize("option", [option for option in OPTIONS if option not in ELSEWHERE])
 def test_every_config_composes_and_trains(option, text, tmp_path):
     run = train(tmp_path / "run", text, option, "model.embedding_size=8", "trainer.max_steps=7")
-    assert results(run)["steps"] == 7 and results(run)["test_ppl"] > 1
+    assert results(run)["steps"] == 7
+    assert results(run)["test_ppl"] == lm.load(run).perplexity()
 
 
 def test_the_default_run_is_quick_on_penn_treebank_in_a_named_folder(tmp_path, monkeypatch):

@@ -21,6 +21,7 @@ from tests.support import (
     refusal,
     results,
     sentences,
+    snapshot,
     start,
     train,
     write_lines,
@@ -119,10 +120,6 @@ def test_a_finished_run_can_be_saved_again_or_extended_on_another_backend(text, 
 @pytest.fixture
 def stopped(text, tmp_path):
     return train(tmp_path / "run", shutil.copytree(text, tmp_path / "text"), "trainer.max_steps=3")
-
-
-def snapshot(run):
-    return {path: path.read_bytes() for path in run.rglob("*") if path.is_file() and path.name != ".lock"}
 
 
 def test_what_cannot_be_resumed_is_refused_by_name_and_loses_nothing(stopped, text, tmp_path):

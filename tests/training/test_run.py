@@ -119,7 +119,9 @@ def test_validation_in_mid_epoch_does_not_change_training(text, tmp_path):
 def test_a_run_cut_short_still_validates_tests_and_saves(limit, text, tmp_path):
     found = results(train(tmp_path / "run", text, limit, "trainer.log_every_n_steps=50"))
     assert (found["status"], found["steps"]) == ("finished", 1)
-    assert found["valid_ppl"] > 1 and found["words_per_sec"] > 0 and list(losses(tmp_path / "run")) == [1]
+    assert curve(tmp_path / "run", "perplexity/valid") == [(1, pytest.approx(found["valid_ppl"]))]
+    assert found["words_per_sec"] > 0
+    assert list(losses(tmp_path / "run")) == [1]
     assert lm.load(tmp_path / "run").perplexity() == found["test_ppl"]
 
 

@@ -40,7 +40,7 @@ def test_a_grid_finishes_around_a_diverging_trial_and_ranks_the_rest(text, tmp_p
 
 
 def test_a_refused_trial_has_a_row_and_a_sweep_with_no_survivor_fails(text, tmp_path):
-    with pytest.raises(SystemExit, match="1"):
+    with pytest.raises(SystemExit, match=r"^1$"):
         cli.main(["train", *sweep(tmp_path, text, "model.dropout=1.5,2")])
     assert ["model.dropout" in run.results["error"] for run in find_runs([tmp_path])] == [True, True]
 
