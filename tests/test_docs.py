@@ -1,0 +1,97 @@
+"""The commands, examples and tables in the docs."""
+
+import json
+import os
+import pkgutil
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import lm
+from lm.launch.trainer_options import REFUSED
+from tests.support import ROOT, arguments, checkpoint, curve, losses, refusal, results, sentences, train, write_lines
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text()
+
+
+def blocks_of(name):
+    return re.findall(r"```(sh|python|yaml)\n(.*?)```", page(name), re.S)
+
+
+def test_the_examples_of_extending(text, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "conf", tmp_path / "conf")
+    monkeypatch.setattr("lm.system.package.CONF_PARENT", tmp_path)
+    commands = []
+    for language, code in blocks_of("extending.md"):
+        if language == "sh":
+            commands.append(shlex.split(code)[2:])
+        else:
+            (tmp_path / code.splitlines()[0].removeprefix("# ")).write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    optimizer, callback, logger, named_logger = (
+        train(tmp_path / str(number), text, "trainer.max_steps=9", *words) for number, words in enumerate(commands)
+    )
+
+    assert checkpoint(optimizer)["optimizer_states"][0]["param_groups"][0]["momentum"] == 0.8
+    assert "give model.optimizer=sign_descent.SignDescent again" in refusal("train", f"resume={optimizer}")
+    train(optimizer, None, f"resume={optimizer}", commands[0][0], "trainer.max_steps=40")
+    assert losses(optimizer)[40] < losses(optimizer)[1] - 0.05
+
+    assert dict(curve(callback, "loss/worst")) == losses(callback)
+    assert results(callback)["worst_loss"] == pytest.approx(max(losses(callback).values()))
+
+    train(named_logger, None, f"resume={named_logger}", "trainer.max_steps=12")
+    for run in (logger, named_logger):
+        rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+        assert {row["step"]: row["loss/train"] for row in rows if "loss/train" in row} == pytest.approx(losses(run))
+
+
+@pytest.mark.filterwarnings("ignore:.*(LeafSpec|logging interval)")
+def test_the_examples_of_the_api(text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("fit", "compose"):
+        whole = getattr(lm, name)
+        monkeypatch.setattr(lm, name, lambda *words, whole=whole: whole(*arguments("unused", text, *words)))
+    names = {}
+    for _, code in blocks_of("api.md"):
+        exec(code, names)
+    assert names["results"] == results(tmp_path / "outputs/dropout-0.3")
+    assert lm.load("outputs/mine").perplexity() < 19, "better than a guess among the 19 words"
+
+    for name in re.findall(r"`(lm\.[\w.]+)", page("api.md")):
+        assert pkgutil.resolve_name(name)
+    for name in re.findall(r"`module\.(\w+)", page("api.md")):
+        assert name in dir(names["module"])
+
+
+def test_every_refused_trainer_argument_is_listed_with_its_reason():
+    for key, reason in REFUSED.items():
+        assert f"| {key} | {reason} |" in page("training.md").replace("`", "")
+
+
+def test_the_walk_from_a_text_file_to_surprisal(tmp_path):
+    blocks = blocks_of("surprisal.md")
+    write_lines(tmp_path / "corpus.txt", sentences(400))
+    (tmp_path / "train.py").symlink_to(ROOT / "train.py")
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
+    assert len(blocks) >= 3
+    for language, code in blocks:
+        command = ["bash", "-ec", code] if language == "sh" else [sys.executable, "-c", code]
+        subprocess.run(command, cwd=tmp_path, env=environment | {"OMP_NUM_THREADS": "1"}, check=True)
+    header, *rows = (row.split("\t") for row in (tmp_path / "surprisal.tsv").read_text().splitlines())
+    assert header == ["line", "word", "surprisal", "entropy", "oov"] and all(float(row[2]) > 0 for row in rows)
+    assert len(rows) == sum(len(line.split()) + 1 for line in (tmp_path / "items.txt").read_text().splitlines())
+    assert json.loads((tmp_path / "outputs/mine/model/config.json").read_text())["data"]["min_count"] == 2
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
