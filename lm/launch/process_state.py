@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -38,6 +39,7 @@ def borrowed_process(threads: int | None, options: TrainerOptions) -> Iterator[N
         stack.enter_context(environment_with())
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(_quiet_lightning())
+        stack.callback(setattr, sys, "excepthook", sys.excepthook)  # wandb sets its own
         stack.callback(buffers.release)
         stack.callback(gc.unfreeze)
         stack.callback(torch.set_num_threads, torch.get_num_threads())

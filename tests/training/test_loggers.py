@@ -129,3 +129,8 @@ def test_a_missing_extra_is_named_and_leaves_no_folder(package, text, tmp_path, 
 def test_a_wrong_logger_gets_one_line_and_leaves_no_folder(override, words, text, tmp_path):
     assert words in refusal("train", *arguments(tmp_path / "run", text, override))
     assert not (tmp_path / "run").exists()
+
+
+def test_mlflow_keeps_its_database_in_a_run_whose_path_has_a_space(text, tmp_path):
+    run = train(tmp_path / "My é%20 #1" / "run", text, "logger=mlflow", "trainer.max_steps=1")
+    assert list(tmp_path.rglob("mlflow.db")) == [run / "mlflow/mlflow.db"]

@@ -4,7 +4,6 @@ import os
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 from pytorch_lightning.loggers import MLFlowLogger
 
@@ -30,7 +29,7 @@ class RunMLFlowLogger(MLFlowLogger):
             defaults["run_id"] = id_file.read_text(encoding="utf-8").strip()
         tracking_uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
         if not tracking_uri:
-            tracking_uri = f"sqlite:///{quote(str(folder / 'mlflow.db'))}"
+            tracking_uri = _sqlite_uri(folder / "mlflow.db")
             defaults["artifact_location"] = (folder / "artifacts").as_uri()
         self._callers_uri: Any = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
         super().__init__(tracking_uri=tracking_uri, **defaults | arguments)
@@ -50,3 +49,13 @@ class RunMLFlowLogger(MLFlowLogger):
         import mlflow
 
         mlflow.set_tracking_uri(self._callers_uri)  # Lightning has set it for the whole process
+
+
+def _sqlite_uri(path: Path) -> str:
+    """Versions of SQLAlchemy differ in what they escape, and the older ones cannot hold every path."""
+    from sqlalchemy.engine import URL, make_url
+
+    uri = str(URL.create("sqlite", database=str(path)))
+    if make_url(uri).database != str(path):
+        raise UserError(f"MLflow cannot keep a database at {path}; rename the folder, or set MLFLOW_TRACKING_URI")
+    return uri

@@ -21,6 +21,7 @@ class RunTensorBoardLogger(TensorBoardLogger):
         # asked for it too.
         super().__init__(save_dir, purge_step=resumed_step + 1, **_DEFAULTS | arguments)
         _outwait_event_files(Path(self.log_dir))
+        self.experiment.flush()  # opens the file, so that a wrong argument shows before the run starts
 
 
 def _outwait_event_files(folder: Path) -> None:
