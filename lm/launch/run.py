@@ -26,7 +26,7 @@ from lm.launch.trainer import build_trainer, leading_callbacks, loop_arguments
 from lm.launch.trainer_options import TrainerOptions, parse_trainer
 from lm.runs import model_folder
 from lm.runs.folder import RunFolder, log
-from lm.runs.settings import Settings, with_defaults
+from lm.runs.settings import Settings, saved_settings, with_defaults
 from lm.system import schema
 from lm.system.errors import UserError
 from lm.training import Config, LanguageModelModule, TextDataModule
@@ -79,7 +79,8 @@ class _Run:
         self.module = LanguageModelModule(config, prepared.corpus, prepared.model)
         self.module.started = started
         self.data = TextDataModule(config, prepared.corpus)
-        self.loop = loop_arguments(options, self.data)
+        saved_trainer = saved_settings(folder.path).get("trainer") if config.resume else None
+        self.loop = loop_arguments(options, self.data, saved_trainer)
 
         self.checkpoint_io = AtomicCheckpointIO(prepared.checkpoint)
         self.resumed_from: Path | None = None

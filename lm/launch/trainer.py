@@ -17,13 +17,17 @@ from pytorch_lightning.strategies import DDPStrategy
 from lm.launch import processes
 from lm.launch.pacing import LogAtLastStep, ProcessTimer, ValidateAtEpochEnd
 from lm.launch.trainer_options import TrainerOptions, parse_trainer, portion
+from lm.runs.settings import Settings
 from lm.system.errors import UserError
 from lm.training import TextDataModule
 from lm.training.schedule import check_schedule_lasts
 
 
-def loop_arguments(options: TrainerOptions, data: TextDataModule) -> dict[str, Any]:
-    """The Trainer's limits and intervals. Refuses those that this text or this schedule cannot meet."""
+def loop_arguments(options: TrainerOptions, data: TextDataModule, saved: Settings | None = None) -> dict[str, Any]:
+    """The Trainer's limits and intervals. Refuses those that this text or this schedule cannot meet.
+
+    `saved` is the `trainer` section of the run that is being resumed.
+    """
     recipe = data.config.model
     max_epochs = options.max_epochs or recipe.epochs
     max_steps = options.max_steps or -1
@@ -36,7 +40,15 @@ def loop_arguments(options: TrainerOptions, data: TextDataModule) -> dict[str, A
     if not isinstance(interval, int | str):
         every_n_epochs = every_n_epochs or 1  # Lightning would count on in lengths of the present epoch
     if isinstance(interval, int) and every_n_epochs is not None and options.limit_val_batches != 0:
-        _check_interval_fits(interval, options, data, max_epochs)
+        shortest = _shortest_epoch(options, data, max_epochs)
+        # The first release cut a long interval to the epoch, and its runs go on so.
+        was_saved = saved is not None and saved["val_check_interval"] == interval and saved["check_val_every_n_epoch"]
+        if interval > shortest and not was_saved:
+            raise UserError(
+                f"trainer.val_check_interval={interval} is more than the {shortest} windows of an epoch; "
+                "lower it, or count across epochs with trainer.check_val_every_n_epoch=null"
+            )
+        interval = min(interval, shortest)
     return {
         "max_epochs": max_epochs,
         "max_steps": max_steps,
@@ -52,15 +64,10 @@ def loop_arguments(options: TrainerOptions, data: TextDataModule) -> dict[str, A
     }
 
 
-def _check_interval_fits(interval: int, options: TrainerOptions, data: TextDataModule, max_epochs: int) -> None:
+def _shortest_epoch(options: TrainerOptions, data: TextDataModule, max_epochs: int) -> int:
     recipe = data.config.model
     epochs = max(max_epochs, recipe.epochs) if recipe.vary_bptt else 1
-    shortest = min(portion(options.limit_train_batches, len(data.epoch_edges(epoch)) - 1) for epoch in range(epochs))
-    if interval > shortest:
-        raise UserError(
-            f"trainer.val_check_interval={interval} is more than the {shortest} windows of an epoch; "
-            "lower it, or count across epochs with trainer.check_val_every_n_epoch=null"
-        )
+    return min(portion(options.limit_train_batches, len(data.epoch_edges(epoch)) - 1) for epoch in range(epochs))
 
 
 def leading_callbacks(options: TrainerOptions, loop: dict[str, Any]) -> list[Callback]:

@@ -119,3 +119,13 @@ def test_a_key_that_a_run_predates_has_its_default(text, tmp_path):
 def test_what_cannot_be_honoured_is_refused_before_the_folder_is_made(overrides, words, text, tmp_path):
     assert words in refusal("train", *arguments(tmp_path / "run", text, *overrides.split()))
     assert not (tmp_path / "run").exists()
+
+
+def test_a_released_run_whose_interval_outlasts_its_epoch_resumes(text, tmp_path):
+    run = shutil.copytree(ROOT / "tests/formats/1", tmp_path / "run")
+    resume = [f"resume={run}", f"data.path={text}", "trainer.max_steps=null", "trainer.max_epochs=2"]
+    assert "more than the 24 windows" in refusal("train", *resume, "trainer.val_check_interval=99")
+    settings = saved(run)
+    settings["trainer"]["val_check_interval"] = 99
+    (run / "config.yaml").write_text(yaml.safe_dump(settings))
+    assert validated_steps(train(run, None, *resume))[-2:] == [24, 48]
