@@ -1,10 +1,12 @@
 """Everything that can refuse a run, done before its folder is made."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import Checkpoint as CheckpointCallback
+from pytorch_lightning.callbacks import DeviceStatsMonitor, LearningRateMonitor
 
 from lm.data.corpus import Corpus, load_corpus
 from lm.data.vocabulary import Vocabulary
@@ -37,10 +39,11 @@ class Prepared:
 def prepare(config: Config, options: TrainerOptions, folder: RunFolder, device: torch.device) -> Prepared:
     """Leaves torch's generators as drawing the first weights has left them."""
     callbacks = build_callbacks(config.callbacks)
-    if not options.enable_checkpointing and any(isinstance(callback, CheckpointCallback) for callback in callbacks):
-        raise UserError("trainer.enable_checkpointing=false, but a callback writes checkpoints; drop one of the two")
+    check_callbacks(callbacks, config, options)
     optimizer_copies = try_optimizer(config.model)
     checkpoint = _checkpoint_to_resume(config, folder)
+    if checkpoint is not None:
+        _check_reaches_model(config, options, folder, checkpoint)
 
     if config.init_from and checkpoint is not None:  # that model may have gone since
         corpus = load_corpus(config.data, Vocabulary.load(folder.checkpoints / "vocab.txt"))
@@ -60,9 +63,25 @@ def prepare(config: Config, options: TrainerOptions, folder: RunFolder, device: 
     return Prepared(corpus, model, callbacks, checkpoint, notes)
 
 
+def check_callbacks(callbacks: Sequence[Callback], config: Config, options: TrainerOptions) -> None:
+    """Lightning would refuse these only once the run has started."""
+    has_logger = options.logger and any(config.logger.values())
+    for callback in callbacks:
+        if not isinstance(callback, Callback):
+            raise UserError(f"{callback!r} is not a callback; give an instance of a Lightning Callback")
+        if isinstance(callback, CheckpointCallback) and not options.enable_checkpointing:
+            raise UserError(
+                "trainer.enable_checkpointing=false, but a callback writes checkpoints; drop one of the two"
+            )
+        if isinstance(callback, LearningRateMonitor | DeviceStatsMonitor) and not has_logger:
+            raise UserError(f"{type(callback).__name__} needs a logger, and this run has none; drop it, or add one")
+
+
 def _checkpoint_to_resume(config: Config, folder: RunFolder) -> Checkpoint | None:
     if config.resume is None:
         return None
+    if config.trainer.get("fast_dev_run"):
+        raise UserError("trainer.fast_dev_run would replace the run's model and results; try it in a new run")
     last = folder.checkpoints / "last.ckpt"
     if not last.exists():
         if folder.results["steps"] or folder.model.exists():
@@ -76,6 +95,20 @@ def _checkpoint_to_resume(config: Config, folder: RunFolder) -> Checkpoint | Non
     if config.model.keep == "best":
         _check_best(folder, checkpoint)
     return checkpoint
+
+
+def _check_reaches_model(config: Config, options: TrainerOptions, folder: RunFolder, checkpoint: Checkpoint) -> None:
+    """After training without checkpoints, the model is ahead of last.ckpt, and a shorter run would replace it."""
+    steps = folder.results["steps"]
+    if not folder.model.exists() or steps <= checkpoint["wordlm"]["progress"]["step"]:
+        return
+    fewer_steps = 0 < (options.max_steps or -1) < steps
+    fewer_epochs = 0 < (options.max_epochs or config.model.epochs) < folder.results["epochs"]
+    if fewer_steps or fewer_epochs or (options.seconds and folder.results["status"] == "finished"):
+        raise UserError(
+            f"{folder.path} reached step {steps} without checkpoints, and this run could replace its model with an "
+            f"earlier one; lift the trainer's limits, or use init_from={folder.path}"
+        )
 
 
 def _check_best(folder: RunFolder, checkpoint: Checkpoint) -> None:

@@ -18,7 +18,7 @@ from lm.launch import processes, record
 from lm.launch.checkpoint_io import AtomicCheckpointIO
 from lm.launch.components import open_loggers
 from lm.launch.pacing import Pacer
-from lm.launch.prepare import prepare
+from lm.launch.prepare import check_callbacks, prepare
 from lm.launch.process_state import borrowed_process
 from lm.launch.saving import RunCheckpoints
 from lm.launch.signals import Interrupted, SignalTrap
@@ -74,6 +74,7 @@ class _Run:
         self.options = options
         self.folder = folder
         self.device = _device(options)
+        check_callbacks(extra, config, options)
         prepared = prepare(config, options, folder, self.device)
         self.notes = prepared.notes
         self.module = LanguageModelModule(config, prepared.corpus, prepared.model)

@@ -79,3 +79,12 @@ def test_a_run_that_stopped_early_trains_on_only_with_more_patience(text, tmp_pa
     assert (results(run)["steps"], saved_weights(run)) == (steps, weights)
     train(run, None, f"resume={run}", "callbacks.early_stopping.patience=2")
     assert results(run)["steps"] == steps + 4
+
+
+def test_a_shorter_run_cannot_replace_a_model_that_was_trained_without_checkpoints(text, tmp_path):
+    run = train(tmp_path / "run", text, *RECIPE, "trainer.max_steps=6")
+    train(run, None, f"resume={run}", "trainer.max_steps=null", "trainer.enable_checkpointing=false")
+    before = snapshot(run)
+    assert "reached step 32 without checkpoints" in refusal("train", f"resume={run}", "trainer.max_steps=7")
+    assert "try it in a new run" in refusal("train", f"resume={run}", "trainer.fast_dev_run=true")
+    assert snapshot(run) == before

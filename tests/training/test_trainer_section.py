@@ -112,6 +112,11 @@ def test_a_key_that_a_run_predates_has_its_default(text, tmp_path):
         ("trainer.strategy=ddp_spawn", "use one of auto, ddp"),
         ("trainer.devices=[]", "trainer.devices=[] is not valid"),
         ("trainer.profiler=bogus", "simple"),
+        ("logger.tensorboard.flush_secs=abc", "logger.tensorboard cannot start"),
+        (
+            "trainer.logger=false +callbacks.x._target_=pytorch_lightning.callbacks.LearningRateMonitor",
+            "needs a logger",
+        ),
         ("trainer.min_steps=soon", "trainer.min_steps=soon is not valid"),
         *((f"trainer.{key}=1", reason) for key, reason in REFUSED.items()),
     ],
