@@ -23,6 +23,10 @@ REFUSED = {
     "barebones": "the run folder needs callbacks; use callbacks=minimal and trainer.logger=false",
     "model_registry": "it would replace the run's own checkpoints; give it to a Trainer of your own",
 }
+_OTHER_STRATEGIES = (
+    "wordlm starts the processes itself, so that a sweep's trials each run once; use one of auto, ddp, "
+    "or a Trainer of your own"
+)
 
 
 def _are_gpu_numbers(values: list[Any]) -> bool:
@@ -30,6 +34,7 @@ def _are_gpu_numbers(values: list[Any]) -> bool:
 
 
 Portion = Count | Annotated[float, Limit("a fraction above 0 and up to 1.0", lambda x: 0 < x <= 1)]
+Zero = Annotated[float, Limit("0", lambda x: x == 0)]
 GpuNumbers = Annotated[list, Limit("a list of GPUs such as [0,1]", _are_gpu_numbers)]
 ClockInterval = Annotated[str, Limit("DD:HH:MM:SS", lambda text: re.fullmatch(r"\d+(:\d+){3}", text) is not None)]
 
@@ -38,7 +43,7 @@ _PASSED_ON: dict[str, Any] = {
     "min_epochs": Natural | None,
     "min_steps": Natural | None,
     "fast_dev_run": bool | Natural,
-    "overfit_batches": Portion | Literal[0],
+    "overfit_batches": Portion | Zero,
     "profiler": str | None,
     "deterministic": bool | Literal["warn"] | None,
     "benchmark": bool | None,
@@ -64,12 +69,12 @@ class TrainerOptions:
     strategy: Literal["auto", "ddp"]
     precision: Literal["32-true", "bf16-mixed", "16-mixed", 32, "32", "bf16", 16]
     accumulate_grad_batches: Count = 1
-    log_every_n_steps: Count
+    log_every_n_steps: Natural
     val_check_interval: Portion | ClockInterval | None
     check_val_every_n_epoch: Count | None
     limit_train_batches: Portion | None
-    limit_val_batches: Portion | Literal[0] | None
-    limit_test_batches: Portion | Literal[0] | None
+    limit_val_batches: Portion | Zero | None
+    limit_test_batches: Portion | Zero | None
     num_sanity_val_steps: Natural | Literal[-1]
     enable_progress_bar: bool
     enable_checkpointing: bool
@@ -129,8 +134,8 @@ def portion(value: int | float | None, total: int) -> int:
     """Lightning's convention: an int is a count and a float is a fraction. Here a fraction gives at least 1."""
     if value is None:
         return total
-    if isinstance(value, int):
-        return min(value, total)
+    if isinstance(value, int) or value == 0:
+        return min(int(value), total)
     return min(total, max(1, int(value * total)))
 
 
@@ -141,6 +146,8 @@ def parse_trainer(section: dict[str, Any]) -> tuple[TrainerOptions, dict[str, An
     for key, value in section.items():
         if key in REFUSED:
             raise UserError(f"trainer.{key} is not supported: {REFUSED[key]}")
+        if key == "strategy" and value not in ("auto", "ddp"):
+            raise UserError(f"trainer.strategy={value} is not supported: {_OTHER_STRATEGIES}")
         if key not in known:
             raise schema.unknown_key(f"trainer.{key}", [f"trainer.{name}" for name in sorted(known)])
         if key in _PASSED_ON:

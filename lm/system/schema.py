@@ -82,7 +82,7 @@ def _describe(hint: Any) -> str:
             return str(get_args(option)[1].description)
         if get_origin(option) is Literal:
             choices = get_args(option)
-            return str(choices[0]) if len(choices) == 1 else "one of " + ", ".join(map(str, choices))
+            return str(choices[0]) if len(choices) == 1 else "one of " + ", ".join(dict.fromkeys(map(str, choices)))
         return _NAMES.get(option, "a mapping")
 
     return ", or ".join(map(one, _options(hint)))

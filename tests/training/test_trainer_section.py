@@ -30,6 +30,7 @@ def saved(run):
         ("trainer.check_val_every_n_epoch=2", [14, 21]),
         ("trainer.num_sanity_val_steps=1", [7, 14, 21]),
         ("trainer.limit_val_batches=0", []),
+        ("trainer.limit_val_batches=0.0 trainer.log_every_n_steps=0", []),
     ],
 )
 def test_validation_comes_when_it_is_asked_for(overrides, steps, text, tmp_path):
