@@ -58,6 +58,8 @@ class LanguageModelModule(LightningModule):
         self._find_trained_weights()
         self.started = time.monotonic()
         self._may_import_optimizer = True
+        self._step_rate = 0.0  # of the step that is being taken
+        self._total = LossTotal(self.device)  # of the validation or the test that is running
         self._start_afresh()
         self.save_hyperparameters(_without_interpolations(config.hyperparameters()))
 
@@ -235,6 +237,11 @@ class LanguageModelModule(LightningModule):
 
     def on_train_start(self) -> None:
         trainer = self.trainer
+        if trainer.optimizers != [self.optimizer] or trainer.lr_scheduler_configs:
+            raise UserError(
+                "the recipe clips, decays and schedules its own optimizer, so configure_optimizers cannot give "
+                "another or a scheduler; use model.optimizer= with a class path, and model.schedule="
+            )
         epoch_steps = math.ceil(self.windows / trainer.accumulate_grad_batches)
         check_schedule_lasts(self.recipe, trainer.max_epochs, trainer.max_steps, epoch_steps)
         self._hold_average(False)
@@ -444,6 +451,8 @@ class LanguageModelModule(LightningModule):
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
         """The module with the weights that validate. It needs no text. `config=` replaces the saved settings."""
+        if not isinstance(checkpoint_path, str | os.PathLike):
+            raise UserError("load_from_checkpoint reads the file twice, so it needs a path; write the file to disk")
         path = Path(checkpoint_path).expanduser()
         checkpoint = checkpoints.read_checkpoint(path)
         saved_config = checkpointing.saved_config(checkpoint, path)

@@ -161,3 +161,14 @@ def test_a_checkpoint_cannot_name_code_to_import(run, text, tmp_path):
     module = LanguageModelModule.load_from_checkpoint(tmp_path / "a.ckpt")
     with pytest.raises(lm.UserError, match="cannot make wordlm import"):
         plain_trainer(max_steps=1).fit(module, parts(text)[1])
+
+
+def test_a_subclass_cannot_slip_in_an_optimizer_that_would_go_unclipped(text, tmp_path):
+    class Own(LanguageModelModule):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=1)
+
+    config = lm.compose(*arguments(tmp_path, text))
+    trainer = Trainer(max_steps=1, logger=False, enable_checkpointing=False, enable_progress_bar=False)
+    with pytest.raises(lm.UserError, match=r"use model\.optimizer="):
+        trainer.fit(Own(config), TextDataModule(config))
