@@ -57,6 +57,8 @@ class Pacer(Callback):
         would_hold_up_gpus = trainer.world_size > 1 and module.on_gpu and not module.log_due
         if not module.is_within_step and not would_hold_up_gpus:
             self._poll(trainer, module)
+        if self.signal and module.recent:  # or the steps since the last point would be in none
+            module.make_log_point()
 
     def on_train_epoch_end(self, trainer: Trainer, module: LanguageModelModule) -> None:
         self._poll(trainer, module)
