@@ -39,7 +39,8 @@ def borrowed_process(threads: int | None, options: TrainerOptions) -> Iterator[N
         stack.enter_context(environment_with())
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(_quiet_lightning())
-        stack.callback(setattr, sys, "excepthook", sys.excepthook)  # wandb sets its own
+        for hook in ("excepthook", "exit"):  # wandb sets its own
+            stack.callback(setattr, sys, hook, getattr(sys, hook))
         stack.callback(buffers.release)
         stack.callback(gc.unfreeze)
         stack.callback(torch.set_num_threads, torch.get_num_threads())

@@ -71,7 +71,7 @@ def wandb_points(run):
 
 @pytest.fixture(scope="module")
 def resumed(text, tmp_path_factory):
-    run = tmp_path_factory.mktemp("loggers") / "a run, é?#%41"
+    run = tmp_path_factory.mktemp("loggers") / "a run, é#%41"
     overrides = ["logger=[tensorboard,csv,wandb,mlflow]", "trainer.limit_train_batches=3"]
     train(run, text, *overrides, "trainer.max_steps=2")
     return train(run, None, f"resume={run}", "trainer.max_steps=null", "model.lr=0.5")
@@ -134,3 +134,4 @@ def test_a_wrong_logger_gets_one_line_and_leaves_no_folder(override, words, text
 def test_mlflow_keeps_its_database_in_a_run_whose_path_has_a_space(text, tmp_path):
     run = train(tmp_path / "My é%20 #1" / "run", text, "logger=mlflow", "trainer.max_steps=1")
     assert list(tmp_path.rglob("mlflow.db")) == [run / "mlflow/mlflow.db"]
+    assert "rename the folder" in refusal("train", *arguments(tmp_path / "why?", text, "logger=mlflow"))

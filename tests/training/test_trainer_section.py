@@ -113,7 +113,8 @@ def test_a_key_that_a_run_predates_has_its_default(text, tmp_path):
         ("trainer.strategy=ddp_spawn", "use one of auto, ddp"),
         ("trainer.devices=[]", "trainer.devices=[] is not valid"),
         ("trainer.profiler=bogus", "simple"),
-        ("logger.tensorboard.flush_secs=abc", "logger.tensorboard cannot start"),
+        ("logger.tensorboard.flush_secs=abc", "flush_secs=abc is not valid"),
+        ("logger.tensorboard.bogus=1", "logger.tensorboard cannot start"),
         (
             "trainer.logger=false +callbacks.x._target_=pytorch_lightning.callbacks.LearningRateMonitor",
             "needs a logger",

@@ -6,6 +6,8 @@ from typing import Any
 
 from pytorch_lightning.loggers import TensorBoardLogger
 
+from lm.system.schema import Positive, convert
+
 _DEFAULTS: dict[str, Any] = {
     "name": "",
     "version": "tensorboard",
@@ -17,9 +19,11 @@ _DEFAULTS: dict[str, Any] = {
 
 class RunTensorBoardLogger(TensorBoardLogger):
     def __init__(self, save_dir: str, resumed_step: int = 0, **arguments: Any) -> None:
+        arguments = _DEFAULTS | arguments
+        convert(Positive, arguments["flush_secs"], "logger.tensorboard.flush_secs")  # only a thread would read it
         # Purging drops what a killed process logged after its last checkpoint. It counts only if the first writer
         # asked for it too.
-        super().__init__(save_dir, purge_step=resumed_step + 1, **_DEFAULTS | arguments)
+        super().__init__(save_dir, purge_step=resumed_step + 1, **arguments)
         _outwait_event_files(Path(self.log_dir))
         self.experiment.flush()  # opens the file, so that a wrong argument shows before the run starts
 
