@@ -4,7 +4,6 @@ import csv
 import json
 import sys
 from collections import defaultdict
-from urllib.parse import quote
 
 import pytest
 
@@ -29,7 +28,7 @@ def csv_points(run):
 def mlflow_run(run):
     from mlflow import MlflowClient
 
-    client = MlflowClient(f"sqlite:///{quote(str(run / 'mlflow/mlflow.db'))}")
+    client = MlflowClient(f"sqlite:///{run / 'mlflow/mlflow.db'}")
     (only,) = client.search_runs([client.get_experiment_by_name("wordlm").experiment_id])
     return client, only
 
