@@ -14,7 +14,7 @@ MODULES: dict[str, str] = {
     "lm.rnn.native.cxx": "lm.kernels.cxx",
     "lm.rnn.native.library": "lm.kernels.library",
     "lm.rnn.native.nvcc": "lm.kernels.nvcc",
-    "lm.rnn.native.recurrence": "lm.kernels.recurrence",
+    "lm.rnn.native.recurrence": "lm.kernels.scan",
     "lm.perplexity": "lm.model.perplexity",
     "lm.model_folder": "lm.runs.model_folder",
     "lm.results": "lm.runs.results",

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lm import rnn
-from lm.kernels.recurrence import Call
+from lm.kernels.scan import Call
 
 
 def operands(gates, extras):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lm.kernels import recurrence
+from lm.kernels import scan as recurrence
 from lm.kernels.abi import ACTIVATIONS, CELLS, precision_of
 from lm.rnn.backends.stack import run_stack
 from lm.rnn.spec import Cell, Direction, Result, Stack
