@@ -12,8 +12,26 @@ class UserError(Exception):
     """Bad input. The message is one line that names the cause and the cure."""
 
 
+class CellError(UserError, ValueError):
+    """A cell that cannot be traced, found or loaded."""
+
+
+class InputError(ValueError, RuntimeError):
+    """A layer's input is wrong. PyTorch's layers raise now one of these types and now the other."""
+
+
+class InputTypeError(InputError, TypeError):
+    """A layer's input is not even of the right type."""
+
+
 class BackendError(RuntimeError):
     """A backend cannot run here. The message names the cause and a cure."""
+
+
+def first_line(error: BaseException) -> str:
+    """Of an error from the user's own code, with its type."""
+    message = str(error).partition("\n")[0]
+    return f"{type(error).__name__}: {message}"
 
 
 def newer_format(path: os.PathLike[str], version: int, known: int) -> UserError:
