@@ -1,5 +1,6 @@
 """Helpers for running the product in tests."""
 
+import functools
 import json
 import os
 import random
@@ -12,6 +13,7 @@ import torch
 
 import lm
 from lm import cli
+from lm.kernels import build, library
 
 ROOT = Path(__file__).parents[1]
 TINY = [
@@ -127,3 +129,9 @@ def snapshot(run):
 def assert_same_weights(a, b):
     torch.testing.assert_close(checkpoint(a)["state_dict"], checkpoint(b)["state_dict"], rtol=0, atol=0)
     assert (a / "model/weights.safetensors").read_bytes() == (b / "model/weights.safetensors").read_bytes()
+
+
+def use_cell_builds(monkeypatch, plan, source, cuda):
+    """Builds every cell's library with the toolchain of `plan`, whatever the device."""
+    open_for = functools.cache(lambda cell: library.open_library(build.for_cell(plan, source, cell), cuda))
+    monkeypatch.setattr(library, "cell_library_for", lambda cell, device: open_for(cell))

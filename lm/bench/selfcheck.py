@@ -15,12 +15,14 @@ from typing import TypedDict
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from lm import rnn
 from lm.ops.head import cross_entropy
 from lm.ops.update import OPTIMIZERS, Rule, Slot, update
+from lm.rnn.layers import Layers, layers_of
+from lm.rnn.naming import find_cell
 from lm.runs.tables import format_table
 from lm.system import hardware
 
@@ -41,9 +43,14 @@ class Case:
     lengths: bool = False
     zoneout: bool = False
     scale: float = 1.0  # of the input: a large one saturates the gates
+    proj_size: int = 0
+
+    @property
+    def in_pytorch(self) -> bool:
+        return find_cell(self.cell).torch_mode is not None and not self.zoneout
 
     def __str__(self) -> str:
-        flags = [name for name in ("bidirectional", "lengths", "zoneout") if getattr(self, name)]
+        flags = [name for name in ("bidirectional", "lengths", "zoneout", "proj_size") if getattr(self, name)]
         if self.scale > 1:
             flags.append("saturated")
         sizes = f"{self.cell} {self.layers} x [{self.batch}, {self.steps}, {self.inputs}, {self.hidden}]"
@@ -62,6 +69,10 @@ CASES = [
         Case(cell, 9, 7, 33, 65, lengths=True, zoneout=True),
     )
 ]
+CASES += [
+    Case("lstm", 9, 7, 33, 65, layers=2, bidirectional=True, lengths=True, proj_size=21),
+    Case("sru", 9, 7, 33, 65, lengths=True, zoneout=True),  # it has vectors, and no recurrent matrix
+]
 
 
 def _random_leaf(shape: tuple[int, ...], scale: float, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -70,33 +81,38 @@ def _random_leaf(shape: tuple[int, ...], scale: float, dtype: torch.dtype, devic
     return values.to(device, dtype).requires_grad_()
 
 
-def _build_layer(case: Case, backend: str) -> nn.Module:
-    options = {"num_layers": case.layers, "bidirectional": case.bidirectional}
-    if backend == "stock":
-        return getattr(nn, case.cell.upper())(case.inputs, case.hidden, **options)
-    return getattr(rnn, case.cell.upper())(case.inputs, case.hidden, **options, backend=backend)
+def _build_layer(case: Case, backend: str) -> Layers:
+    cell = find_cell(case.cell)
+    return layers_of(
+        cell,
+        case.inputs,
+        case.hidden,
+        case.layers,
+        bidirectional=case.bidirectional,
+        proj_size=case.proj_size,
+        backend=backend,
+    )
 
 
 def layer_results(case: Case, backend: str, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
     """Output, final state and every gradient. The backend "stock" is PyTorch's layer."""
     torch.manual_seed(0)
-    layer = _build_layer(case, backend).to(device, dtype)
+    ours = _build_layer(case, "unrolled" if backend == "stock" else backend).to(device, dtype)
+    layer = ours.to_torch() if backend == "stock" else ours
     directions = 2 if case.bidirectional else 1
     count = case.layers * directions
-    lstm = case.cell == "lstm"
-    state_names = ("h", "c") if lstm else ("h",)
 
     wide = _random_leaf((case.steps, case.batch, 2 * case.inputs), case.scale, dtype, device)
     x = wide[..., ::2]  # strided
-    state = [_random_leaf((count, case.batch, case.hidden), 1.0, dtype, device) for _ in state_names]
+    state = [_random_leaf((count, case.batch, width), 1.0, dtype, device) for width in ours.state_widths]
     lengths = torch.randint(1, case.steps + 1, (case.batch,)) if case.lengths else None
     masks = {}
     if case.zoneout:
-        for name in state_names:
-            mask = torch.rand(count, case.steps, case.batch, case.hidden) < 0.3
+        for name, width in zip("hc", ours.state_widths, strict=False):
+            mask = torch.rand(count, case.steps, case.batch, width) < 0.3
             masks[f"mask_{name}"] = mask.to(device)
 
-    initial = tuple(state) if lstm else state[0]
+    initial = ours.join_state(state)
     if backend != "stock":
         output, final = layer(x, initial, lengths, **masks)
     elif lengths is None:
@@ -104,7 +120,7 @@ def layer_results(case: Case, backend: str, dtype: torch.dtype, device: torch.de
     else:
         packed, final = layer(pack_padded_sequence(x, lengths, enforce_sorted=False), initial)
         output, _ = pad_packed_sequence(packed, total_length=case.steps)
-    outputs = [output, *final] if lstm else [output, final]
+    outputs = [output, *ours.split_state(final)]
     upstream = [torch.randn(value.shape).to(value) for value in outputs]
     gradients = torch.autograd.grad(outputs, [wide, *state, *layer.parameters()], upstream)
     return [*outputs, *gradients]
@@ -184,7 +200,7 @@ def check(device: torch.device) -> list[_Row]:
     rows = []
     for case in CASES:
         results = functools.partial(layer_results, case)
-        rows += _check_backends(str(case), results, in_pytorch=not case.zoneout, device=device)
+        rows += _check_backends(str(case), results, in_pytorch=case.in_pytorch, device=device)
     rows += _check_backends("head and update", head_results, in_pytorch=True, device=device)
     return rows
 

@@ -52,11 +52,14 @@ class _LoaderWithLostNames(SourceFileLoader):
         super().exec_module(module)
         _serve_lost_names(module)
         _serve_lost_attributes(module)
+        if module.__name__ in moved.OPERATORS:
+            importlib.import_module(moved.OPERATORS[module.__name__])
 
 
 def _has_lost_names(module: str) -> bool:
     lost_a_submodule = any(old.rpartition(".")[0] == module for old in moved.MODULES)
-    return module in moved.NAMES or lost_a_submodule
+    lost_an_attribute = any(place.partition(":")[0] == module for place in moved.ATTRIBUTES)
+    return module in moved.NAMES or module in moved.OPERATORS or lost_a_submodule or lost_an_attribute
 
 
 def _serve_lost_names(module: ModuleType) -> None:

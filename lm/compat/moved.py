@@ -14,7 +14,7 @@ MODULES: dict[str, str] = {
     "lm.rnn.native.cxx": "lm.kernels.cxx",
     "lm.rnn.native.library": "lm.kernels.library",
     "lm.rnn.native.nvcc": "lm.kernels.nvcc",
-    "lm.rnn.native.recurrence": "lm.kernels.scan",
+    "lm.rnn.native.recurrence": "lm.compat.recurrence",
     "lm.perplexity": "lm.model.perplexity",
     "lm.model_folder": "lm.runs.model_folder",
     "lm.results": "lm.runs.results",
@@ -51,18 +51,31 @@ NAMES: dict[str, dict[str, str]] = {
     },
     "lm.training.objective": {"initial_model": "lm.training.initialisation:initial_model"},
     "lm.training.schedule": {"Progress": "lm.training.schedule:TrainingProgress"},
+    "lm.kernels": {"recurrence": "lm.compat.recurrence"},
     "lm.rnn.checks": {"check_tensor": "lm.kernels.checks:check_tensor"},
+    "lm.rnn.backends.unrolled": {
+        "FUNCTIONS": "lm.rnn.activations:ACTIVATIONS",
+        "hard_sigmoid": "lm.rnn.activations:hard_sigmoid",
+        "step": "lm.compat.cells:step",
+    },
+    "lm.rnn.base": {"Recurrent": "lm.rnn.base:RecurrentBase"},
     "lm.rnn.spec": {
+        "Cell": "lm.compat.cells:Cell",
         "BackendError": "lm.system.errors:BackendError",
-        "CELLS": "lm.kernels.abi:CELLS",
-        "ACTIVATIONS": "lm.kernels.abi:ACTIVATIONS",
-        "GATES": "lm.kernels.abi:GATES",
+        "CELLS": "lm.compat.cells:CELLS",
+        "ACTIVATIONS": "lm.compat.cells:ACTIVATIONS",
+        "GATES": "lm.compat.cells:GATES",
     },
     "lm.runs.checkpoints": {"AtomicCheckpointIO": "lm.launch.checkpoint_io:AtomicCheckpointIO"},
 }
 
 # A class of today as MODULE:CLASS, the attributes that it has lost, and for each the MODULE:FUNCTION that reads it.
 ATTRIBUTES: dict[str, dict[str, str]] = {
+    "lm.rnn.definition:DefinedCell": {
+        "kind": "lm.compat.cells:kind_of",
+        "gate_activation": "lm.compat.cells:gate_activation_of",
+        "cell_activation": "lm.compat.cells:cell_activation_of",
+    },
     "lm.training.module:LanguageModelModule": {
         "options": "lm.compat.training:options_of",
         "record": "lm.compat.training:record_of",
@@ -70,3 +83,6 @@ ATTRIBUTES: dict[str, dict[str, str]] = {
         "total": "lm.compat.training:total_of",
     },
 }
+
+# A module of today, and the module that registers the operators which it once did.
+OPERATORS: dict[str, str] = {"lm.rnn": "lm.compat.recurrence"}

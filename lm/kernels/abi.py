@@ -3,18 +3,16 @@
 import ctypes
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 SOURCES = Path(__file__).resolve().parent / "csrc"
 
-# In the order of the header's enums.
-PRECISIONS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-CELLS = ("lstm", "gru")
-ACTIVATIONS = ("tanh", "sigmoid", "relu", "hard_sigmoid")
+PRECISIONS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)  # in the order of the header's enum
 
-GATES = {"lstm": 4, "gru": 3}
+Fields = dict[str, Any]  # of a struct: its sizes, options and tensors
 
 _SCALARS = {"int64_t": ctypes.c_int64, "double": ctypes.c_double}
 _POINTEES = {"float": torch.float32, "int64_t": torch.int64, "void": None}
@@ -59,7 +57,10 @@ def pack(name: str, device: torch.device, **fields: Tensor | float | None) -> ct
 
 def precision_of(weight: Tensor) -> int:
     """The `Precision` of products with this weight: its own type, or autocast's."""
-    kind = weight.device.type
-    if weight.dtype != torch.float64 and torch.is_autocast_enabled(kind):
-        return PRECISIONS.index(torch.get_autocast_dtype(kind))
+    if weight.dtype != torch.float64 and is_autocast(weight):
+        return PRECISIONS.index(torch.get_autocast_dtype(weight.device.type))
     return PRECISIONS.index(weight.dtype)
+
+
+def is_autocast(weight: Tensor) -> bool:
+    return not weight.is_meta and torch.is_autocast_enabled(weight.device.type)

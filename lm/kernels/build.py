@@ -1,5 +1,6 @@
 """Compiles a shared library once, and finds it again by its sources and its toolchain."""
 
+import dataclasses
 import hashlib
 import os
 import subprocess
@@ -22,14 +23,20 @@ from lm.system.errors import BackendError
 class BuildPlan:
     name: str
     sources: Sequence[Path]
-    compile: Sequence[str]  # followed by: -c SOURCE -o OBJECT
+    compile: Sequence[str]  # followed by: -IFOLDER -c SOURCE -o OBJECT
     link: Sequence[str]  # followed by: OBJECTS -o LIBRARY, then `libraries`
     libraries: Sequence[str]
     toolchain: str  # changes with the compiler's version and the machine's instructions
+    cell: str = ""  # generated source, which the sources include as generated_cell.h
+
+
+def for_cell(main: BuildPlan, cell_source: Path, cell: str) -> BuildPlan:
+    """The plan for a cell's own library, with the toolchain of the main one."""
+    return dataclasses.replace(main, name=f"{main.name}-cell", sources=[cell_source], cell=cell)
 
 
 def library_path(recipe: BuildPlan) -> Path:
-    settings = (recipe.compile, recipe.link, recipe.libraries, recipe.toolchain)
+    settings = (recipe.compile, recipe.link, recipe.libraries, recipe.toolchain, recipe.cell)
     digest = hashlib.sha256(repr(settings).encode())
     headers = sorted(SOURCES.rglob("*.h"))
     for path in [*recipe.sources, *headers]:
@@ -46,7 +53,8 @@ def build(recipe: BuildPlan) -> Path:
         # The system drops this lock when its holder dies, so a killed build blocks nobody.
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():
-                print(f"Compiling the fused {recipe.name} kernels (first use only)...", file=sys.stderr, flush=True)
+                name = recipe.name.replace("-", " ")
+                print(f"Compiling the fused {name} kernels (first use only)...", file=sys.stderr, flush=True)
                 start = time.perf_counter()
                 _compile(recipe, path)
                 print(f"Compiled in {time.perf_counter() - start:.0f} s.", file=sys.stderr, flush=True)
@@ -69,12 +77,13 @@ def _compile(plan: BuildPlan, path: Path) -> None:
             )
 
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        Path(folder, "generated_cell.h").write_text(plan.cell, encoding="utf-8")
         objects = []
         commands = []
         for source in plan.sources:
             object_file = f"{folder}/{source.name}.o"
             objects.append(object_file)
-            commands.append([*plan.compile, "-c", str(source), "-o", object_file])
+            commands.append([*plan.compile, f"-I{folder}", "-c", str(source), "-o", object_file])
         with ThreadPoolExecutor() as pool:
             list(pool.map(run, commands))
         linked = f"{folder}/library.so"

@@ -12,6 +12,7 @@ from lm.kernels.build import BuildPlan
 from lm.system.errors import BackendError
 
 FLAGS = ["-std=c++17", "-O3", "-fPIC", "-ffp-contract=fast", "-fno-math-errno", "-pthread"]
+CELL_SOURCE = SOURCES / "cpu" / "cell.cpp"
 
 
 def find_compiler() -> list[str]:
@@ -51,7 +52,7 @@ def recipe() -> BuildPlan:
     command = [*compiler, *FLAGS, *openmp, *target]
     return BuildPlan(
         name="CPU",
-        sources=sorted((SOURCES / "cpu").glob("*.cpp")),
+        sources=sorted(set((SOURCES / "cpu").glob("*.cpp")) - {CELL_SOURCE}),
         compile=command,
         link=[*command, "-shared"],
         libraries=[],

@@ -6,11 +6,13 @@ from pathlib import Path
 
 import torch
 
-from lm.kernels import cxx
+from lm.kernels import cxx, nvcc
 from lm.kernels.abi import STRUCTS
-from lm.kernels.build import BuildPlan, build
+from lm.kernels.build import BuildPlan, build, for_cell
 from lm.system.errors import BackendError
 from lm.system.hardware import thread_count
+
+Capability = tuple[int, int]  # of a GPU
 
 
 class Library:
@@ -19,6 +21,9 @@ class Library:
     def __init__(self, path: Path, cuda: bool) -> None:
         self.functions = ctypes.CDLL(str(path))
         self.cuda = cuda
+
+    def address_of(self, name: str) -> int | None:
+        return ctypes.cast(getattr(self.functions, f"wordlm_{name}"), ctypes.c_void_p).value
 
     def call(self, name: str, struct: ctypes.Structure, device: torch.device) -> None:
         function = getattr(self.functions, f"wordlm_{name}")
@@ -50,26 +55,40 @@ def open_library(recipe: BuildPlan, cuda: bool) -> Library:
 
 
 def library_for(device: torch.device) -> Library:
-    """Compiles on first use."""
+    """The main library: all that is the same for every cell. Compiles on first use."""
+    return _main_library(_capability(device))
+
+
+def cell_library_for(cell: str, device: torch.device) -> Library:
+    """The library of a cell, given its generated source. Compiles on first use."""
+    return _cell_library(cell, _capability(device))
+
+
+def _capability(device: torch.device) -> Capability | None:
     if device.type == "cpu":
-        return _cpu_library()
+        return None
     if device.type == "cuda":
-        return _cuda_library(torch.cuda.get_device_capability(device))
+        return torch.cuda.get_device_capability(device)
     raise BackendError(f"the fused backend runs on cpu and cuda, not {device.type}; use backend=unrolled")
 
 
 @functools.cache
-def _cpu_library() -> Library:
-    return open_library(cxx.recipe(), cuda=False)
+def _main_plan(capability: Capability | None) -> BuildPlan:
+    return cxx.recipe() if capability is None else nvcc.recipe_for_torch(capability)
 
 
 @functools.cache
-def _cuda_library(capability: tuple[int, int]) -> Library:
-    from lm.kernels import nvcc
+def _main_library(capability: Capability | None) -> Library:
+    return open_library(_main_plan(capability), cuda=capability is not None)
 
-    return open_library(nvcc.recipe_for_torch(capability), cuda=True)
+
+@functools.cache
+def _cell_library(cell: str, capability: Capability | None) -> Library:
+    cuda = capability is not None
+    source = nvcc.CELL_SOURCE if cuda else cxx.CELL_SOURCE
+    return open_library(for_cell(_main_plan(capability), source, cell), cuda)
 
 
 def has_fast_bfloat16() -> bool:
     """Whether the CPU kernels multiply in bfloat16. Otherwise they stay in float32."""
-    return bool(_cpu_library().functions.wordlm_has_bfloat16())
+    return bool(_main_library(None).functions.wordlm_has_bfloat16())

@@ -16,6 +16,7 @@ from lm.kernels.cxx import find_compiler
 from lm.system.errors import BackendError
 
 OLDEST = (7, 5)
+CELL_SOURCE = SOURCES / "cuda" / "layer.cu"
 
 
 def _pip_folders() -> list[Path]:
@@ -54,7 +55,7 @@ def recipe(capabilities: Sequence[tuple[int, int]], cublas: Path, flags: Sequenc
     include = ["-Xcompiler", f"-idirafter{headers}"] if (headers / "cublas_v2.h").exists() else []
     return BuildPlan(
         name="CUDA",
-        sources=sorted((SOURCES / "cuda").glob("*.cu")),
+        sources=sorted(set((SOURCES / "cuda").glob("*.cu")) - {CELL_SOURCE}),
         compile=[*common, "-std=c++17", "-O3", *include, *flags],
         link=[*common, "-shared"],
         libraries=[f"-L{nvcc.parent.parent / 'lib'}", f"-L{cublas.parent}", f"-l:{cublas.name}"],

@@ -1,97 +1,123 @@
 """Checks a layer's tensors, allocates its results and calls its kernels, on a CPU or a GPU."""
 
-import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lm.kernels import abi, buffers, library
-from lm.kernels.abi import ACTIVATIONS, CELLS, GATES
+from lm.kernels import abi, buffers, cuda_scan, library
+from lm.kernels.abi import Fields
+from lm.kernels.cell import CellKernel
 from lm.kernels.checks import check_length_values, check_tensor
 
 Shape = tuple[int, ...]
-Fields = dict[str, Any]  # of `Layer` in csrc/abi.h: sizes, options and tensors
 
-
-class Options(NamedTuple):
-    """Values of the enums in `csrc/abi.h`."""
-
-    precision: int
-    cell: int
-    gate_activation: int
-    cell_activation: int
-    reverse: int
-
-
-_OPTION_LIMITS = (len(abi.PRECISIONS), len(CELLS), len(ACTIVATIONS), len(ACTIVATIONS), 2)
-_GRADIENT_NAMES = ("d_x", "d_h", "d_c", "d_weight_ih", "d_weight_hh", "d_bias_ih", "d_bias_hh")
-_NO_GRADIENT = (0,)  # an operator cannot return None, so an empty tensor stands in
+NO_GRADIENT = (0,)  # an operator cannot return None, so an empty tensor stands in
 
 
 class Call(NamedTuple):
-    """The arguments of `wordlm::rnn_forward`."""
+    """One direction of one layer. `Layer` in csrc/abi.h gives the shapes."""
 
     x: Tensor
     h: Tensor
     c: Tensor | None
     weight_ih: Tensor
-    weight_hh: Tensor
+    weight_hh: Tensor | None
+    weight_hr: Tensor | None
     bias_ih: Tensor | None
     bias_hh: Tensor | None
+    vectors: Tensor | None
     lengths: Tensor | None
     keep_h: Tensor | None
     keep_c: Tensor | None
     rate_h: float
     rate_c: float
-    options: Sequence[int]
-
-    def result_shapes(self) -> list[Shape]:
-        """Of output, h, c, and what the backward pass needs: gates, hs, cs."""
-        steps, batch, _ = self.x.shape
-        width, hidden = self.weight_hh.shape
-        output = (steps, batch, hidden)
-        state = (batch, hidden)
-        gates = (steps, batch, width)
-        states = (steps + 1, batch, hidden)
-        return [output, state, state, gates, states, states]
-
-    def gradient_shapes(self, wanted: Sequence[bool]) -> list[Shape]:
-        inputs = (self.x, self.h, self.c, self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
-        return [
-            tuple(tensor.shape) if is_wanted and tensor is not None else _NO_GRADIENT
-            for tensor, is_wanted in zip(inputs, wanted, strict=True)
-        ]
+    precision: int
+    reverse: bool
 
 
-def _shared_fields(call: Call) -> Fields:
-    """The fields that both passes need. The operators are public, so all is checked."""
-    options = Options(*call.options)
-    if not all(0 <= value < limit for value, limit in zip(options, _OPTION_LIMITS, strict=True)):
-        raise ValueError(f"options: expected values below {_OPTION_LIMITS}, got {tuple(options)}")
-    dtype = torch.float64 if abi.PRECISIONS[options.precision] == torch.float64 else torch.float32
+DIFFERENTIABLE = Call._fields.index("lengths")  # how many of its fields are
+TENSORS = Call._fields.index("rate_h")
+_GRADIENT_NAMES = [f"d_{name}" for name in Call._fields[:DIFFERENTIABLE]]
+# The last four are for the backward pass.
+_RESULT_NAMES = ("output", "h", "c", "gates", "hs", "cs", "unprojected")
+
+
+def result_shapes(cell: CellKernel, call: Call) -> list[Shape]:
+    """In the order of `_RESULT_NAMES`."""
+    steps, batch, _ = call.x.shape
+    hidden = call.weight_ih.shape[0] // cell.gates
+    outputs = call.h.shape[1]
+    others = (cell.states - 1) * hidden
+    return [
+        (steps, batch, outputs),
+        (batch, outputs),
+        (batch, others),
+        (steps, batch, cell.slots * hidden),
+        (steps + 1, batch, outputs),
+        (steps + 1, batch, others),
+        (steps, batch, 0 if call.weight_hr is None else hidden),
+    ]
+
+
+def gradient_shapes(call: Call, wanted: Sequence[bool]) -> list[Shape]:
+    return [
+        tuple(tensor.shape) if is_wanted and isinstance(tensor, Tensor) else NO_GRADIENT
+        for tensor, is_wanted in zip(call[:DIFFERENTIABLE], wanted, strict=True)
+    ]
+
+
+def _check_parts(cell: CellKernel, call: Call) -> None:
+    if not 0 <= call.precision < len(abi.PRECISIONS):
+        raise ValueError(f"precision: expected a value below {len(abi.PRECISIONS)}, got {call.precision}")
     x = call.x
     if x.dim() != 3 or call.h.dim() != 2 or 0 in (x.shape[0], x.shape[2], call.h.shape[1]):
-        raise ValueError(f"expected x [steps, batch, inputs] and h [batch, hidden], got {x.shape} and {call.h.shape}")
+        raise ValueError(f"expected x [steps, batch, inputs] and h [batch, outputs], got {x.shape} and {call.h.shape}")
+    if call.weight_ih.dim() != 2 or len(call.weight_ih) < cell.gates:
+        raise ValueError(f"weight_ih: expected shape ({cell.gates} * hidden, inputs), got {call.weight_ih.shape}")
+    for name, is_needed in (("c", cell.states > 1), ("weight_hh", cell.recurrent), ("vectors", cell.vectors > 0)):
+        if (getattr(call, name) is not None) != is_needed:
+            raise ValueError(f"{name}: expected {'a tensor' if is_needed else 'None'} for this cell")
+    if call.weight_hr is not None and (cell.reads_h or not cell.recurrent):
+        raise ValueError("weight_hr: expected None, unless the cell sees h through weight_hh alone")
+
+
+def _shared_fields(cell: CellKernel, call: Call) -> Fields:
+    """The fields that both passes need. The operators are public, so all is checked."""
+    _check_parts(cell, call)
+    x = call.x
+    dtype = torch.float64 if abi.PRECISIONS[call.precision] == torch.float64 else torch.float32
     steps, batch, inputs = x.shape
-    hidden = call.h.shape[1]
-    cell = CELLS[options.cell]
-    if (call.c is None) != (cell == "gru"):
-        raise ValueError("expected c for an LSTM and none for a GRU")
-    width = GATES[cell] * hidden
+    hidden = len(call.weight_ih) // cell.gates
+    outputs = hidden if call.weight_hr is None else call.h.shape[1]
+    width = cell.gates * hidden
     shapes = {
         "x": x.shape,
-        "h": (batch, hidden),
-        "c": (batch, hidden),
+        "h": (batch, outputs),
+        "c": (batch, (cell.states - 1) * hidden),
         "weight_ih": (width, inputs),
-        "weight_hh": (width, hidden),
+        "weight_hh": (width, outputs),
+        "weight_hr": (outputs, hidden),
         "bias_ih": (width,),
         "bias_hh": (width,),
-        "keep_h": (steps, batch, hidden),
+        "vectors": (cell.vectors, hidden),
+        "keep_h": (steps, batch, outputs),
         "keep_c": (steps, batch, hidden),
     }
-    fields: Fields = {"steps": steps, "batch": batch, "inputs": inputs, "hidden": hidden}
+    fields: Fields = {
+        "precision": call.precision,
+        "reverse": call.reverse,
+        "steps": steps,
+        "batch": batch,
+        "inputs": inputs,
+        "hidden": hidden,
+        "outputs": outputs,
+        "gate_count": cell.gates,
+        "slots": cell.slots,
+        "rate_h": call.rate_h,
+        "rate_c": call.rate_c,
+    }
     for name, shape in shapes.items():
         tensor = getattr(call, name)
         if tensor is None:
@@ -104,122 +130,77 @@ def _shared_fields(call: Call) -> Fields:
         if call.lengths.is_cpu:
             check_length_values(call.lengths.tolist(), steps)
         fields["lengths"] = call.lengths.to(x.device).contiguous()
-    return {**fields, **options._asdict(), "rate_h": call.rate_h, "rate_c": call.rate_c}
+    return fields
 
 
-def forward(call: Call, inference: bool = False) -> tuple[Tensor, ...]:
-    fields = _shared_fields(call)
-    fields["inference"] = inference
-    device = call.x.device
-    kernels = library.library_for(device)
-    output, h, c, gates, hs, cs = (buffers.empty(shape, call.x) for shape in call.result_shapes())
-    first, last = (-1, 0) if fields["reverse"] else (0, -1)
+def forward(cell: CellKernel, call: Call, inference: bool = False) -> tuple[Tensor, ...]:
+    """Returns the tensors of `_RESULT_NAMES`."""
+    fields = _shared_fields(cell, call)
+    output, h, c, gates, hs, cs, unprojected = (buffers.empty(shape, call.x) for shape in result_shapes(cell, call))
+    first, last = (-1, 0) if call.reverse else (0, -1)
     hs[first] = call.h
-    if call.c is None:
-        cs[last] = 0
-    else:
+    if call.c is not None:
         cs[first] = call.c
-    if kernels.cuda:
-        fields |= _prepare_cuda_forward(fields, gates, hs)
-    struct = abi.pack("Layer", device, **fields, gates=gates, hs=hs, cs=cs, output=output)
-    kernels.call("forward", struct, device)
+    fields.update(inference=inference, gates=gates, hs=hs, cs=cs, unprojected=unprojected, output=output)
+    own = library.cell_library_for(cell.source, call.x.device)
+    if own.cuda:
+        cuda_scan.forward(own, fields)
+    else:
+        _call_on_cpu("forward", own, fields)
     h.copy_(hs[last])
     c.copy_(cs[last])
-    return output, h, c, gates, hs, cs
+    return output, h, c, gates, hs, cs, unprojected
 
 
-def backward(
-    call: Call,
-    d_output: Tensor,
-    d_h: Tensor,
-    d_c: Tensor,
-    gates: Tensor,
-    hs: Tensor,
-    cs: Tensor,
-    wanted: Sequence[bool],
-) -> tuple[Tensor, ...]:
-    fields = _shared_fields(call)
-    device = call.x.device
-    given = {"d_output": d_output, "d_h": d_h, "d_c": d_c, "gates": gates, "hs": hs, "cs": cs}
-    for (name, tensor), shape in zip(given.items(), call.result_shapes(), strict=True):
-        check_tensor(name, tensor, shape, call.x.dtype, device)
+def backward(cell: CellKernel, call: Call, given: Sequence[Tensor], wanted: Sequence[bool]) -> tuple[Tensor, ...]:
+    """`given` holds the gradients of `forward`'s first three results, and then its other results."""
+    fields = _shared_fields(cell, call)
+    x = call.x
+    names = ("d_output", "d_h", "d_c", *_RESULT_NAMES[3:])
+    for name, tensor, shape in zip(names, given, result_shapes(cell, call), strict=True):
+        check_tensor(name, tensor, shape, x.dtype, x.device)
         if name in ("d_h", "d_c"):  # the kernel turns them into the initial state's gradients, in place
             fields[name] = tensor.clone(memory_format=torch.contiguous_format)
         else:
             fields[name] = tensor.contiguous()
-    shapes = dict(zip(_GRADIENT_NAMES, call.gradient_shapes(wanted), strict=True))
-    results = {}
+    own = library.cell_library_for(cell.source, x.device)
+    operand = x.new_empty(0, dtype=abi.PRECISIONS[call.precision]) if own.cuda else x
+    fields |= _backward_workspaces(cell, call, operand)
+    shapes = dict(zip(_GRADIENT_NAMES, gradient_shapes(call, wanted), strict=True))
     for name, shape in shapes.items():
-        if shape != _NO_GRADIENT and name not in given:
-            results[name] = buffers.empty(shape, call.x)
+        if shape != NO_GRADIENT and name not in fields:
+            fields[name] = buffers.empty(shape, x)
 
-    kernels = library.library_for(device)
-    operand = call.x.new_empty(0, dtype=abi.PRECISIONS[fields["precision"]]) if kernels.cuda else call.x
-    fields["d_gates_ih"] = buffers.empty(gates.shape, like=operand)
-    if call.c is None:  # a GRU's reset gate scales the recurrent term alone
-        fields["d_gates_hh"] = buffers.empty(gates.shape, like=operand)
+    if own.cuda:
+        cuda_scan.backward(own, fields)
     else:
-        fields["d_gates_hh"] = fields["d_gates_ih"]
-    if kernels.cuda:
-        fields["weight_hh"] = fields["weight_hh"].to(operand.dtype)
-        fields["persistent"] = _persistent()
-        kernels.call("backward", abi.pack("Layer", device, **fields), device)
-        _finish_cuda_backward(fields, results)
-    else:
-        if call.lengths is not None and "d_x" in results:
-            results["d_x"].zero_()
-        kernels.call("backward", abi.pack("Layer", device, **fields, **results), device)
-    gradients = fields | results
-    return tuple(call.x.new_empty(0) if shape == _NO_GRADIENT else gradients[name] for name, shape in shapes.items())
+        if call.lengths is not None and "d_x" in fields:
+            fields["d_x"].zero_()
+        _call_on_cpu("backward", own, fields)
+    if cell.vectors:
+        fields["d_vectors"] = fields["d_vectors"].sum(0)
+    return tuple(x.new_empty(0) if shape == NO_GRADIENT else fields[name] for name, shape in shapes.items())
 
 
-# On a GPU the products outside the time loop are torch's, and so cuBLAS's.
+def _backward_workspaces(cell: CellKernel, call: Call, operand: Tensor) -> Fields:
+    """`operand` has the dtype of those that products read."""
+    steps, batch, _ = call.x.shape
+    gates_shape = (steps, batch, len(call.weight_ih))
+    d_gates = buffers.empty(gates_shape, operand)
+    fields = {"d_gates_ih": d_gates, "d_gates_hh": d_gates}
+    if not cell.terms_share_gradient:
+        fields["d_gates_hh"] = buffers.empty(gates_shape, operand)
+    if call.vectors is not None:
+        fields["d_vectors"] = call.x.new_zeros(batch, *call.vectors.shape)
+    if call.weight_hr is not None:
+        outputs, hidden = call.weight_hr.shape
+        fields["d_projected"] = buffers.empty((steps, batch, outputs), operand)
+        fields["d_unprojected"] = call.x.new_empty(batch, hidden)
+    return fields
 
 
-def _persistent() -> bool:
-    return os.environ.get("WORDLM_PERSISTENT", "0") not in ("", "0")
-
-
-def _product(a: Tensor, b: Tensor, dtype: torch.dtype, out: Tensor) -> None:
-    out = out.view(a.shape[0], b.shape[1])
-    if dtype == out.dtype:
-        torch.mm(a, b, out=out)
-    else:
-        with torch.autocast(a.device.type, enabled=False):
-            out.copy_(torch.mm(a.to(dtype), b.to(dtype)))
-
-
-def _prepare_cuda_forward(fields: Fields, gates: Tensor, hs: Tensor) -> Fields:
-    dtype = abi.PRECISIONS[fields["precision"]]
-    _product(fields["x"].flatten(0, 1), fields["weight_ih"].T, dtype, gates)
-    hs_operand = hs
-    if dtype != hs.dtype:
-        first = -1 if fields["reverse"] else 0
-        hs_operand = torch.empty_like(hs, dtype=dtype)
-        hs_operand[first] = hs[first]
-    return {
-        "weight_hh": fields["weight_hh"].to(dtype),
-        "hs_operand": hs_operand,
-        "recurrent": torch.empty_like(gates[0]),
-        "persistent": _persistent(),
-    }
-
-
-def _finish_cuda_backward(fields: Fields, results: dict[str, Tensor]) -> None:
-    x = fields["x"]
-    if "lengths" in fields:  # padding has zero gate gradients, but may hold NaN
-        live = torch.arange(len(x), device=x.device)[:, None] < fields["lengths"]
-        x = torch.where(live[..., None], x, 0)
-    previous_hs = fields["hs"][1:] if fields["reverse"] else fields["hs"][:-1]
-    d_ih = fields["d_gates_ih"].flatten(0, 1)  # [steps * batch, gates * hidden]
-    d_hh = fields["d_gates_hh"].flatten(0, 1)
-    dtype = d_ih.dtype
-    if "d_x" in results:
-        _product(d_ih, fields["weight_ih"], dtype, results["d_x"])
-    if "d_weight_ih" in results:
-        _product(d_ih.T, x.flatten(0, 1), dtype, results["d_weight_ih"])
-    if "d_weight_hh" in results:
-        _product(d_hh.T, previous_hs.flatten(0, 1), dtype, results["d_weight_hh"])
-    for name, d_gates in (("d_bias_ih", d_ih), ("d_bias_hh", d_hh)):
-        if name in results:
-            torch.sum(d_gates, 0, dtype=results[name].dtype, out=results[name])
+def _call_on_cpu(name: str, own: library.Library, fields: Fields) -> None:
+    """The main library runs the time loop, and calls the cell's own library at each step."""
+    device = fields["x"].device
+    struct = abi.pack("Layer", device, **fields, cell_step=own.address_of(f"cell_{name}"))
+    library.library_for(device).call(name, struct, device)

@@ -11,12 +11,12 @@ from pytorch_lightning.callbacks import DeviceStatsMonitor, LearningRateMonitor
 from lm.data.corpus import Corpus, load_corpus
 from lm.data.vocabulary import Vocabulary
 from lm.kernels import library
-from lm.kernels.abi import GATES
 from lm.launch.components import build_callbacks
 from lm.launch.gpu_check import check_backend
 from lm.launch.saving import BestWeights
 from lm.launch.trainer_options import TrainerOptions
 from lm.model import LanguageModel
+from lm.rnn.definition import DefinedCell
 from lm.runs.checkpoints import Checkpoint, read_checkpoint
 from lm.runs.folder import RunFolder
 from lm.system import hardware, memory
@@ -25,6 +25,8 @@ from lm.training.config import Config
 from lm.training.datamodule import check_batches
 from lm.training.initialisation import first_model, seeded_model, training_corpus
 from lm.training.updaters import try_optimizer
+
+_GATES_OF_A_MODULE = 4  # a guess, for the estimate of memory
 
 
 @dataclass
@@ -60,6 +62,8 @@ def prepare(config: Config, options: TrainerOptions, folder: RunFolder, device: 
             "The training text has no <unk>, so unknown words will score very badly; data.min_count=2 cures that."
         )
     model = first_model(config, corpus) if checkpoint is None else seeded_model(config, corpus)
+    if config.model.needs_users_code:
+        _try_one_step(model)
     return Prepared(corpus, model, callbacks, checkpoint, notes)
 
 
@@ -75,6 +79,13 @@ def check_callbacks(callbacks: Sequence[Callback], config: Config, options: Trai
             )
         if isinstance(callback, LearningRateMonitor | DeviceStatsMonitor) and not has_logger:
             raise UserError(f"{type(callback).__name__} needs a logger, and this run has none; drop it, or add one")
+
+
+def _try_one_step(model: LanguageModel) -> None:
+    """A one-step module's faults show only when it runs."""
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        model.eval()(torch.zeros(1, 2, dtype=torch.int64))
+    model.train()
 
 
 def _checkpoint_to_resume(config: Config, folder: RunFolder) -> Checkpoint | None:
@@ -146,7 +157,9 @@ def _check_memory(
     if recipe.average != "none":
         copies += 1
     tokens = recipe.batch_size // options.world_size * recipe.bptt
-    activations = tokens * recipe.num_layers * recipe.hidden_size * (GATES[recipe.cell] + 5)
+    cell = recipe.resolved_cell
+    gates = cell.gates if isinstance(cell, DefinedCell) else _GATES_OF_A_MODULE
+    activations = tokens * recipe.num_layers * recipe.hidden_size * (gates + cell.states + 3)
     needed = 4 * (weights * copies + activations)
     what = f"training {weights:,} weights (a vocabulary of {vocab_size:,})"
     cure = "lower model.hidden_size, model.batch_size or data.max_vocab"
@@ -159,8 +172,12 @@ def _check_memory(
 def _check_backend(config: Config, options: TrainerOptions, device: torch.device) -> list[str]:
     notes: list[str] = []
     bfloat16 = options.precision_name == "bf16-mixed"
-    if config.backend == "fused":
+    cell = config.model.resolved_cell
+    if config.backend == "fused" and isinstance(cell, DefinedCell):
         library.library_for(device)
+        library.cell_library_for(cell.source(), device)
+    if config.model.weight_drop and isinstance(cell, DefinedCell) and not cell.recurrent:
+        notes.append(f"{config.model.cell} has no recurrent matrix, so model.weight_drop drops nothing.")
     if device.type == "cuda":
         if bfloat16 and torch.cuda.get_device_capability(device) < (8, 0):
             raise UserError("this GPU has no bfloat16 products; use trainer.precision=16-mixed")

@@ -1,18 +1,30 @@
 """The settings of a model: its shape, and what is dropped in training."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Annotated, Any
 
-from lm.kernels.abi import GATES
+from lm.rnn.backends import check_support
+from lm.rnn.cells import BUILT_IN
+from lm.rnn.definition import AnyCell
+from lm.rnn.naming import is_import_path, known_cell
 from lm.system.errors import UserError
-from lm.system.schema import Count, Rate, Share
+from lm.system.schema import Count, Limit, Rate, Share
+
+
+def _names_a_cell(name: str) -> bool:
+    return name in BUILT_IN or is_import_path(name)
+
+
+CellName = Annotated[str, Limit(f"one of {', '.join(BUILT_IN)}, or an import path such as mycells.NAME", _names_a_cell)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     """All that decides what a set of weights computes. conf/config.yaml explains the fields."""
 
-    cell: Literal["lstm", "gru"] = "lstm"
+    cell: CellName = "lstm"
+    cell_equations: dict[str, Any] | None = field(default=None, hash=False)  # those of a user's `define_cell`
     hidden_size: Count
     embedding_size: Count | None = None
     num_layers: Count
@@ -21,6 +33,15 @@ class Architecture:
     shortcut: bool = False
     zoneout_h: Share = 0.0
     zoneout_c: Share = 0.0
+
+    @cached_property
+    def resolved_cell(self) -> AnyCell:
+        return known_cell(self.cell, self.cell_equations)
+
+    @property
+    def needs_users_code(self) -> bool:
+        """A one-step module cannot be saved as data."""
+        return self.cell not in BUILT_IN and self.cell_equations is None
 
     @property
     def input_width(self) -> int:
@@ -39,18 +60,15 @@ class Architecture:
         total = 0
         inputs = self.input_width
         if self.num_layers > 1:
-            total += self._layer_weights(inputs, self.hidden_size)
-            total += (self.num_layers - 2) * self._layer_weights(self.hidden_size, self.hidden_size)
+            total += self.resolved_cell.matrix_weights(inputs, self.hidden_size)
+            total += (self.num_layers - 2) * self.resolved_cell.matrix_weights(self.hidden_size, self.hidden_size)
             inputs = self.hidden_size
-        total += self._layer_weights(inputs, self.last_width)
+        total += self.resolved_cell.matrix_weights(inputs, self.last_width)
         if self.projection:
             total += self.hidden_size * self.head_width
         if self.shortcut:
             total += self.input_width * self.head_width
         return total
-
-    def _layer_weights(self, inputs: int, width: int) -> int:
-        return GATES[self.cell] * width * (inputs + width)
 
     def weights(self, vocab_size: int) -> int:
         embedding = vocab_size * self.input_width
@@ -62,10 +80,13 @@ class Architecture:
         return 6 * (self.body_weights() + output_words * self.head_width)
 
     def check(self, backend: str) -> None:
-        if self.cell == "gru" and self.zoneout_c:
-            raise UserError("a GRU has no c, so model.zoneout_c must be 0; use model.zoneout_h")
-        if backend == "cudnn" and (self.zoneout_h or self.zoneout_c):
-            raise UserError("the cudnn backend has no zoneout; use the fused or the unrolled backend")
+        cell = self.resolved_cell
+        if cell.states == 1 and self.zoneout_c:
+            raise UserError(f"{self.cell} has no c, so model.zoneout_c must be 0; use model.zoneout_h")
+        try:
+            check_support(backend, cell, zoneout=bool(self.zoneout_h or self.zoneout_c))
+        except ValueError as error:
+            raise UserError(str(error)) from None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,11 +10,10 @@ from lm.ops.head import cross_entropy, token_losses
 from lm.ops.linear import linear
 from lm.ops.rows import embed
 from lm.ops.sampling import Candidates
-from lm.rnn import GRU, LSTM
-from lm.rnn.layers import Layers
+from lm.rnn.layers import Layers, layers_of
 from lm.rnn.masks import Masks, drop_weights
 
-# h, and c for an LSTM, of each stack of layers: [layers, batch, width] each.
+# The cell's states, h first, of each stack of layers: [layers, batch, width] each.
 State = list[Tensor]
 
 
@@ -74,8 +73,8 @@ class LanguageModel(nn.Module):
         self.head = Matrix(head_weight, bias=True)
 
     def _new_stack(self, input_size: int, hidden_size: int, num_layers: int) -> Layers:
-        layers = LSTM if self.architecture.cell == "lstm" else GRU
-        return layers(
+        return layers_of(
+            self.architecture.resolved_cell,
             input_size,
             hidden_size,
             num_layers,
@@ -101,15 +100,15 @@ class LanguageModel(nn.Module):
             stack.masks = masks
 
     def initial_state(self, batch: int) -> State:
-        parts = 2 if self.architecture.cell == "lstm" else 1
         zeros = self.embedding.weight.new_zeros
-        return [zeros(stack.num_layers, batch, stack.hidden_size) for stack in self.stacks for _ in range(parts)]
+        return [zeros(stack.num_layers, batch, width) for stack in self.stacks for width in stack.state_widths]
 
     def layer_of(self, parameter: str) -> str:
         """The layer that a parameter's name belongs to: embedding, rnn_0, ..., projection, shortcut or head."""
         owner, _, name = parameter.partition(".")
         if owner == "rnn":
-            return f"rnn_{name.rpartition('_l')[2]}"
+            own_name = name.partition(".")[0]  # weight_ih_l0, or cell_l0 for all of a one-step module
+            return f"rnn_{own_name.rpartition('_l')[2]}"
         if owner == "last_rnn":
             return f"rnn_{self.architecture.num_layers - 1}"
         return owner
@@ -131,12 +130,9 @@ class LanguageModel(nn.Module):
         for index, stack in enumerate(self.stacks):
             if index > 0:
                 x = self._drop(x, "hidden")
-            if self.architecture.cell == "lstm":
-                x, pair = stack(x, state[2 * index : 2 * index + 2], lengths)
-                final += pair
-            else:
-                x, h = stack(x, state[index], lengths)
-                final.append(h)
+            parts = state[len(final) : len(final) + stack.cell.states]
+            x, new_state = stack(x, stack.join_state(parts), lengths)
+            final += stack.split_state(new_state)
         dropped = self._drop(x, "output")
         head_input = dropped
         if self.projection is not None:

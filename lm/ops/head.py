@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lm.kernels import abi, buffers, library
+from lm.kernels import abi, buffers, library, watching
 from lm.kernels.checks import check_tensor
 from lm.ops.rows import row_gradient
 from lm.ops.sampling import Candidates
@@ -74,7 +74,7 @@ def _new_job(x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, candidate
 def _compute(job: _Job, fused: bool) -> None:
     device = job.x.device
     kernels = None
-    if fused and job.weight.dtype == torch.float32:
+    if fused and job.weight.dtype == torch.float32 and not watching.is_watched(job.x):
         kernels = library.library_for(device)
     if kernels is not None and not kernels.cuda:
         tokens, width = job.x.shape

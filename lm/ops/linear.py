@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lm.kernels import abi, buffers, library
+from lm.kernels import abi, buffers, library, watching
 
 
 def product(a: Tensor, b: Tensor, precision: int | None = None) -> Tensor:
@@ -45,6 +45,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
         x, weight = ctx.saved_tensors
+        if torch.is_grad_enabled() or watching.is_watched(upstream):
+            return upstream @ weight, upstream.T @ x
         d_x = product(upstream, weight, ctx.precision)
         d_weight = product(upstream.T, x, ctx.precision)
         return d_x, d_weight
@@ -52,6 +54,6 @@ class _Linear(torch.autograd.Function):
 
 def linear(x: Tensor, weight: Tensor, fused: bool) -> Tensor:
     """x [..., inputs] times weight [outputs, inputs]."""
-    if not fused or library.library_for(x.device).cuda:
+    if not fused or watching.is_watched(x) or library.library_for(x.device).cuda:
         return F.linear(x, weight)
     return _Linear.apply(x.flatten(0, -2), weight).view(*x.shape[:-1], -1)

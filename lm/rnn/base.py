@@ -2,24 +2,30 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from lm.kernels.abi import ACTIVATIONS, GATES
+from lm.kernels.abi import is_autocast
 from lm.kernels.checks import check_tensor
-from lm.rnn.backends import BACKENDS, cudnn
+from lm.rnn.activations import ACTIVATIONS, USUAL
+from lm.rnn.backends import BACKENDS, check_support
+from lm.rnn.cells.gru import gru_with
+from lm.rnn.cells.lstm import lstm_with
 from lm.rnn.checks import check_choice, check_rate, check_size
+from lm.rnn.definition import AnyCell, DefinedCell
 from lm.rnn.masks import Masks
-from lm.rnn.spec import Cell
+from lm.system.errors import InputTypeError
 
-WEIGHT_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+WEIGHT_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr", "vectors")  # in PyTorch's order
+CELLS_WITH_ACTIVATIONS = {"lstm": lstm_with, "gru": gru_with}
 
 
-class Recurrent(nn.Module):
-    kind: str
+class RecurrentBase(nn.Module):
+    kind: ClassVar[str]  # a key of `CELLS_WITH_ACTIVATIONS`, in a class that is not given its cell
+    proj_size = 0
 
     def __init__(
         self,
@@ -27,6 +33,7 @@ class Recurrent(nn.Module):
         hidden_size: int,
         bias: bool,
         *,
+        cell: AnyCell | None = None,
         backend: str = "fused",
         recurrent_bias: bool = True,
         zoneout_h: float = 0.0,
@@ -45,8 +52,14 @@ class Recurrent(nn.Module):
         check_rate("zoneout_c", zoneout_c)
         check_choice("gate_activation", gate_activation, ACTIVATIONS)
         check_choice("cell_activation", cell_activation, ACTIVATIONS)
-        if zoneout_c and self.kind == "gru":
-            raise ValueError("a GRU has no c, so it does not support zoneout_c; use zoneout_h")
+        if cell is None:
+            cell = CELLS_WITH_ACTIVATIONS[self.kind](gate_activation, cell_activation)
+        elif (gate_activation, cell_activation) != USUAL:
+            raise ValueError("gate_activation and cell_activation are for LSTM and GRU; write them into your cell")
+        if zoneout_c and cell.states == 1:
+            raise ValueError(f"{cell.name} has no c, so it does not support zoneout_c; use zoneout_h")
+        check_support(backend, cell, bool(zoneout_h or zoneout_c))
+        self.cell = cell
         self.input_size = input_size
         self.hidden_size = hidden_size
         self.bias = bool(bias)
@@ -54,58 +67,82 @@ class Recurrent(nn.Module):
         self.backend = backend
         self.zoneout_h = float(zoneout_h)
         self.zoneout_c = float(zoneout_c)
-        self.cell = Cell(self.kind, gate_activation, cell_activation)
         self.masks = Masks()
-        if backend == "cudnn":
-            cudnn.check(self.cell, bool(zoneout_h or zoneout_c))
+
+    @property
+    def state_widths(self) -> list[int]:
+        """h's, then the other states'."""
+        return [self.proj_size or self.hidden_size] + [self.hidden_size] * (self.cell.states - 1)
 
     def _add_weights(self, suffix: str, inputs: int, device: Device, dtype: torch.dtype | None) -> None:
-        width = GATES[self.kind] * self.hidden_size
-        shapes: dict[str, tuple[int, ...]] = {"weight_ih": (width, inputs), "weight_hh": (width, self.hidden_size)}
+        cell = self.cell
+        assert isinstance(cell, DefinedCell)
+        width = cell.gates * self.hidden_size
+        shapes: dict[str, tuple[int, ...]] = {"weight_ih": (width, inputs)}
+        if cell.recurrent:
+            shapes["weight_hh"] = (width, self.state_widths[0])
         if self.bias:
             shapes["bias_ih"] = (width,)
-        if self.recurrent_bias:
+        if self.recurrent_bias and cell.recurrent:
             shapes["bias_hh"] = (width,)
+        if self.proj_size:
+            shapes["weight_hr"] = (self.proj_size, self.hidden_size)
+        if cell.vectors:
+            shapes["vectors"] = (cell.vectors, self.hidden_size)
         for name, shape in shapes.items():
             parameter = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
             self.register_parameter(name + suffix, parameter)
 
-    def _weights(self, suffix: str) -> list[Any]:
-        """In the order of `WEIGHT_NAMES`, with None for an absent bias."""
-        return [getattr(self, name + suffix, None) for name in WEIGHT_NAMES]
+    def weights_of(self, suffix: str) -> dict[str, Any]:
+        """Of one layer and direction, with None for those that this cell or these options lack."""
+        return {name: getattr(self, name + suffix, None) for name in WEIGHT_NAMES}
 
     def reset_parameters(self) -> None:
-        """PyTorch's initialisation, draw for draw."""
+        """PyTorch's initialisation, draw for draw. A cell's vectors start at zero."""
         bound = 1 / math.sqrt(self.hidden_size)
-        for parameter in self.parameters():
-            nn.init.uniform_(parameter, -bound, bound)
+        for name, parameter in self.named_parameters():
+            if name.startswith("vectors"):
+                nn.init.zeros_(parameter)
+            else:
+                nn.init.uniform_(parameter, -bound, bound)
 
     @staticmethod
     def _check_like(name: str, value: object, shape: Sequence[int], weight: Tensor) -> None:
         floating = isinstance(value, Tensor) and value.is_floating_point()
-        any_dtype = floating and torch.is_autocast_enabled(weight.device.type)
+        any_dtype = floating and is_autocast(weight)
         check_tensor(name, value, shape, None if any_dtype else weight.dtype, weight.device)
 
-    def _initial_state(self, state: Any, shape: Sequence[int], weight: Tensor) -> list[Tensor]:
-        """[h, c], or [h] for a GRU."""
-        names = ("h", "c") if self.kind == "lstm" else ("h",)
+    def split_state(self, state: Any) -> list[Tensor]:
+        """The parts of a state as this class takes and returns it. PyTorch's classes have a lone h bare."""
+        return [state] if self.cell.states == 1 else self._split_tuple(state)
+
+    def join_state(self, parts: Sequence[Tensor]) -> Any:
+        return parts[0] if self.cell.states == 1 else tuple(parts)
+
+    def _split_tuple(self, state: object) -> list[Tensor]:
+        count = self.cell.states
+        if isinstance(state, tuple | list) and len(state) == count:
+            return list(state)
+        expected = "a pair (h, c)" if count == 2 else f"a tuple of {count}, h first"
+        got = f"{len(state)} parts" if isinstance(state, tuple | list) else type(state).__name__
+        raise InputTypeError(f"state: expected {expected}, got {got}")
+
+    def _initial_state(self, state: Any, leading: Sequence[int], weight: Tensor) -> list[Tensor]:
+        """Each part has the `leading` sizes, and then its width."""
+        shapes = [(*leading, width) for width in self.state_widths]
         if state is None:
-            return [weight.new_zeros(tuple(shape)) for _ in names]
-        if self.kind == "gru":
-            parts = [state]
-        elif isinstance(state, tuple | list) and len(state) == 2:
-            parts = list(state)
-        else:
-            raise TypeError(f"state: expected a pair (h, c), got {type(state).__name__}")
-        for name, part in zip(names, parts, strict=True):
+            return [weight.new_zeros(shape) for shape in shapes]
+        parts = self.split_state(state)
+        for number, (part, shape) in enumerate(zip(parts, shapes, strict=True)):
+            name = "hc"[number] if number < 2 else f"state[{number}]"
             self._check_like(name, part, shape, weight)
         return parts
 
     def _given_mask(self, name: str, mask: Tensor | None, shape: Sequence[int], weight: Tensor) -> Tensor | None:
         if mask is None:
             return None
-        if name == "mask_c" and self.kind == "gru":
-            raise ValueError("a GRU has no c, so it does not support mask_c; use mask_h")
+        if name == "mask_c" and self.cell.states == 1:
+            raise ValueError(f"{self.cell.name} has no c, so it does not support mask_c; use mask_h")
         check_tensor(name, mask, shape, None, weight.device)
         return mask.detach().to(weight.dtype)
 

@@ -7,14 +7,18 @@ from torch import Tensor
 from torch.types import Device
 
 from lm.rnn.backends import BACKENDS
-from lm.rnn.base import Recurrent
+from lm.rnn.base import RecurrentBase
+from lm.rnn.definition import DefinedCell
 from lm.rnn.spec import Direction
+from lm.rnn.stock import stock_cell
+from lm.system.errors import InputError
 
 
-class LSTMCell(Recurrent):
-    """`torch.nn.LSTMCell`, with the keyword options of `Recurrent`."""
+class LSTMCell(RecurrentBase):
+    """`torch.nn.LSTMCell`, with the keyword options of `RecurrentBase`."""
 
     kind = "lstm"
+    cell: DefinedCell
 
     def __init__(
         self,
@@ -33,17 +37,17 @@ class LSTMCell(Recurrent):
         self,
         input: Tensor,
         hx: tuple[Tensor, Tensor] | None = None,
-        *,
         mask_h: Tensor | None = None,
         mask_c: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Takes [batch, input_size] or [input_size]. Zoneout masks have the shape of h."""
         if input.dim() not in (1, 2):
-            raise ValueError(f"input: expected 1 or 2 dimensions, got shape {tuple(input.shape)}")
-        weight_ih, weight_hh, bias_ih, bias_hh = self._weights("")
+            raise InputError(f"input: expected 1 or 2 dimensions, got shape {tuple(input.shape)}")
+        weights = self.weights_of("")
+        weight_ih = weights["weight_ih"]
         self._check_like("input", input, (*input.shape[:-1], self.input_size), weight_ih)
         shape = (*input.shape[:-1], self.hidden_size)
-        h, c = (part.reshape(-1, self.hidden_size) for part in self._initial_state(hx, shape, weight_ih))
+        h, c = (part.reshape(-1, self.hidden_size) for part in self._initial_state(hx, shape[:-1], weight_ih))
         step_shape = (1, *h.shape)  # a sequence of one step
         keeps = []
         for name, given, rate in (("mask_h", mask_h, self.zoneout_h), ("mask_c", mask_c, self.zoneout_c)):
@@ -53,7 +57,11 @@ class LSTMCell(Recurrent):
             else:
                 keeps.append(mask.reshape(step_shape))
         keep_h, keep_c = keeps
-        direction = Direction(weight_ih, weight_hh, bias_ih, bias_hh, h, c, keep_h, keep_c)
+        direction = Direction(**weights, h=h, c=c, keep_h=keep_h, keep_c=keep_c)
         x = input.reshape(1, -1, self.input_size)
         result = BACKENDS[self.backend](self.cell, x, [[direction]], None)
         return result.h[0].view(shape), result.c[0].view(shape)
+
+    def to_torch(self) -> torch.nn.Module:
+        """A `torch.nn.LSTMCell` with a copy of the weights."""
+        return stock_cell(self)

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from lm.kernels.checks import check_length_values
+from lm.kernels.watching import is_watched
+from lm.system.errors import InputError
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
@@ -27,11 +29,11 @@ def as_lengths(lengths: Tensor | Sequence[int], steps: int, batch: int) -> tuple
     """Returns the lengths as int64, and the longest."""
     tensor = torch.as_tensor(lengths)
     if tuple(tensor.shape) != (batch,):
-        raise ValueError(f"lengths: expected shape ({batch},), got {tuple(tensor.shape)}")
+        raise InputError(f"lengths: expected shape ({batch},), got {tuple(tensor.shape)}")
     if tensor.dtype not in (torch.int32, torch.int64):
-        raise ValueError(f"lengths: expected dtype torch.int32 or torch.int64, got {tensor.dtype}")
-    if torch.compiler.is_compiling() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return tensor.long(), steps  # the values cannot be read here
+        raise InputError(f"lengths: expected dtype torch.int32 or torch.int64, got {tensor.dtype}")
+    if is_watched(tensor) or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return tensor.long(), steps  # the values cannot be read here, or would be taken for constants
     values = tensor.tolist()
     check_length_values(values, steps)
     return tensor.long(), max(values, default=steps)

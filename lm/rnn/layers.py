@@ -1,27 +1,43 @@
-"""LSTM and GRU layers with PyTorch's arguments and state dicts."""
+"""Stacks of layers for any cell, with PyTorch's arguments and state dicts."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 from torch.types import Device
 
-from lm.rnn.backends import BACKENDS, cudnn
-from lm.rnn.base import Recurrent
+from lm.rnn import step_modules
+from lm.rnn.backends import BACKENDS, cudnn, unrolled
+from lm.rnn.base import RecurrentBase
 from lm.rnn.checks import as_lengths, check_rate, check_size
+from lm.rnn.definition import AnyCell, DefinedCell, ModuleCell
 from lm.rnn.masks import drop_weights
-from lm.rnn.spec import Direction
+from lm.rnn.naming import CellLike, find_cell
+from lm.rnn.spec import Direction, ModuleDirection, Result, apart, side_by_side
+from lm.rnn.stock import stock_layers
+from lm.system.errors import InputError, InputTypeError
 
 
-class Layers(Recurrent):
-    """A stack of recurrent layers. Beyond PyTorch's arguments and those of `Recurrent`:
+class _Start(NamedTuple):
+    """What a call was given, each with an entry for every layer and direction."""
+
+    h: Tensor
+    c: Tensor | None
+    mask_h: Tensor | None
+    mask_c: Tensor | None
+
+
+class Layers(RecurrentBase):
+    """A stack of recurrent layers. Beyond PyTorch's arguments and those of `RecurrentBase`:
 
     locked_dropout: one dropout mask between layers for all the steps of a call.
     weight_drop: dropout on the recurrent matrices, one mask a call.
     """
+
+    weight_ih_l0: Tensor
 
     def __init__(
         self,
@@ -42,37 +58,89 @@ class Layers(Recurrent):
     ) -> None:
         super().__init__(input_size, hidden_size, bias, **options)
         if proj_size:
-            raise ValueError("proj_size is not supported; put a torch.nn.Linear after the layer")
+            self._check_projection(proj_size)
         check_size("num_layers", num_layers)
         check_rate("dropout", dropout)
         check_rate("weight_drop", weight_drop)
         self.num_layers = num_layers
         self.batch_first = batch_first
         self.bidirectional = bidirectional
-        self.proj_size = 0
+        self.proj_size = proj_size
         self.dropout = float(dropout)
         self.locked_dropout = locked_dropout
         self.weight_drop = float(weight_drop)
         sides = ("", "_reverse") if bidirectional else ("",)
         self._suffixes = [[f"_l{layer}{side}" for side in sides] for layer in range(num_layers)]
         for layer, suffixes in enumerate(self._suffixes):
-            inputs = input_size if layer == 0 else len(sides) * hidden_size
+            inputs = input_size if layer == 0 else len(sides) * self.state_widths[0]
             for suffix in suffixes:
-                self._add_weights(suffix, inputs, device, dtype)
-        self.reset_parameters()
+                if isinstance(self.cell, ModuleCell):
+                    self._add_module(self.cell, suffix, inputs, device, dtype)
+                else:
+                    self._add_weights(suffix, inputs, device, dtype)
+        if isinstance(self.cell, DefinedCell):  # a module has drawn its own
+            self.reset_parameters()
         self.flatten_parameters()
+
+    def _check_projection(self, proj_size: int) -> None:
+        check_size("proj_size", proj_size)
+        if proj_size >= self.hidden_size:
+            raise ValueError(f"proj_size has to be smaller than hidden_size, {self.hidden_size}; got {proj_size}")
+        if self.cell.reads_h:
+            raise ValueError(
+                f"proj_size is for cells that see h only through the recurrent matrix, unlike {self.cell.name}; "
+                "put a torch.nn.Linear after the layer"
+            )
+        if self.backend == "cudnn":
+            cudnn.check_projection(self.cell)
+
+    def _add_module(
+        self, cell: ModuleCell, suffix: str, inputs: int, device: Device, dtype: torch.dtype | None
+    ) -> None:
+        if not self.recurrent_bias:
+            raise ValueError(f"{cell.name} is a one-step module, with its own biases; drop bias= and recurrent_bias=")
+        module = cell.build(inputs, self.hidden_size).to(device=device, dtype=dtype)
+        if self.weight_drop:
+            step_modules.check_weight_drop(cell, module)
+        self.add_module(f"cell{suffix}", module)
+
+    def reset_parameters(self) -> None:
+        if isinstance(self.cell, DefinedCell):
+            return super().reset_parameters()
+        for layer, suffixes in enumerate(self._suffixes):
+            inputs = self.input_size if layer == 0 else len(suffixes) * self.hidden_size
+            for suffix in suffixes:
+                fresh = self.cell.build(inputs, self.hidden_size)
+                self.get_submodule(f"cell{suffix}").load_state_dict(fresh.state_dict())
+
+    @torch.no_grad()
+    def add_forget_bias(self, amount: float) -> None:
+        """Adds to the input bias of the cell's `forget_gate`, in every layer."""
+        gate = self.cell.forget_gate
+        if gate is None or not self.bias:
+            raise ValueError(f"a forget bias needs bias=True and a cell with a forget_gate, unlike {self.cell.name}")
+        for name, bias in self.named_parameters():
+            if name.startswith("bias_ih"):
+                bias.view(-1, self.hidden_size)[gate] += amount
+
+    def to_torch(self) -> nn.Module:
+        """PyTorch's own layer with a copy of the weights. It has no weight drop or locked dropout."""
+        return stock_layers(self)
 
     @property
     def all_weights(self) -> list[list[Tensor]]:
         return [self._present_weights(suffix) for layer in self._suffixes for suffix in layer]
 
     def _present_weights(self, suffix: str) -> list[Tensor]:
-        return [weight for weight in self._weights(suffix) if weight is not None]
+        if isinstance(self.cell, ModuleCell):
+            return list(self.get_submodule(f"cell{suffix}").parameters())
+        return [weight for weight in self.weights_of(suffix).values() if weight is not None]
 
     def flatten_parameters(self) -> None:
         """Lays the weights out as cuDNN wants them. Other backends and devices need nothing."""
         if self.backend != "cudnn" or self.bias != self.recurrent_bias:
             return
+        assert isinstance(self.cell, DefinedCell)
         size = self._layers_per_call(training=True)
         for first in range(0, self.num_layers, size):
             suffixes = [suffix for layer in self._suffixes[first : first + size] for suffix in layer]
@@ -92,7 +160,6 @@ class Layers(Recurrent):
         input: Tensor | PackedSequence,
         hx: Any = None,
         lengths: Tensor | Sequence[int] | None = None,
-        *,
         mask_h: Tensor | None = None,
         mask_c: Tensor | None = None,
     ) -> tuple[Any, Any]:
@@ -100,34 +167,32 @@ class Layers(Recurrent):
 
         lengths: one for each sequence, in any order. Later steps keep the state and output zero.
         mask_h, mask_c: zoneout masks to use instead of drawing them, 1 where the old value stays.
-            Their shape is [num_layers * directions, steps, batch, hidden], whatever the input's layout.
+            Their shape is [num_layers * directions, steps, batch, width], whatever the input's layout.
         """
         if isinstance(input, PackedSequence):
             if lengths is not None:
-                raise ValueError("lengths: expected None, since a PackedSequence carries its own")
+                raise InputError("lengths: expected None, since a PackedSequence carries its own")
             x, lengths = pad_packed_sequence(input)
         elif not isinstance(input, Tensor):
-            raise TypeError(f"input: expected a tensor or a PackedSequence, got {type(input).__name__}")
+            raise InputTypeError(f"input: expected a tensor or a PackedSequence, got {type(input).__name__}")
         else:
             x = input
         if x.dim() not in (2, 3):
-            raise ValueError(f"input: expected 2 or 3 dimensions, got shape {tuple(x.shape)}")
-        weight = self._weights("_l0")[0]
+            raise InputError(f"input: expected 2 or 3 dimensions, got shape {tuple(x.shape)}")
+        weight = self._present_weights("_l0")[0] if isinstance(self.cell, ModuleCell) else self.weight_ih_l0
         self._check_like("input", x, (*x.shape[:-1], self.input_size), weight)
         batched = x.dim() == 3
         transposed = batched and self.batch_first and not isinstance(input, PackedSequence)
         if transposed:
             x = x.transpose(0, 1)
         if x.shape[0] == 0:
-            raise ValueError("input: expected at least 1 step, got 0")
+            raise InputError("input: expected at least 1 step, got 0")
 
         count = self.num_layers * len(self._suffixes[0])
-        state_shape = (count, *x.shape[1:-1], self.hidden_size)
-        state = self._initial_state(hx, state_shape, weight)
-        mask_shape = (count, *x.shape[:-1], self.hidden_size)
+        state = self._initial_state(hx, (count, *x.shape[1:-1]), weight)
         masks = [
-            self._given_mask("mask_h", mask_h, mask_shape, weight),
-            self._given_mask("mask_c", mask_c, mask_shape, weight),
+            self._given_mask("mask_h", mask_h, (count, *x.shape[:-1], self.state_widths[0]), weight),
+            self._given_mask("mask_c", mask_c, (count, *x.shape[:-1], self.hidden_size), weight),
         ]
         if not batched:
             x = x.unsqueeze(1)
@@ -144,9 +209,7 @@ class Layers(Recurrent):
             state = [part.squeeze(1) for part in state]
         elif transposed:
             output = output.transpose(0, 1)
-        if self.kind == "lstm":
-            return output, tuple(state)
-        return output, state[0]
+        return output, self.join_state(state)
 
     def _run(
         self, x: Tensor, state: list[Tensor], lengths: Tensor | Sequence[int] | None, masks: list[Tensor | None]
@@ -159,6 +222,7 @@ class Layers(Recurrent):
         if longest < steps:
             x = x[:longest]
             masks = [None if mask is None else mask[:, :longest] for mask in masks]
+        start = _Start(state[0], side_by_side(state[1:]), *masks)
         hs = []
         cs = []
         # cuDNN's weights are laid out for the calls of training, so a GPU keeps to those.
@@ -166,29 +230,47 @@ class Layers(Recurrent):
         for first in range(0, self.num_layers, size):
             if first > 0 and self.training:
                 x = self.masks.dropout(x, self.dropout, locked=self.locked_dropout, fused=self.backend == "fused")
-            layers = [self._directions(layer, x, state, masks) for layer in range(first, first + size)]
-            x, h, c = BACKENDS[self.backend](self.cell, x, layers, checked_lengths)
+            x, h, c = self._run_layers(range(first, first + size), x, start, checked_lengths)
             hs += h
             cs += c
         if longest < steps:
             x = F.pad(x, (0, 0, 0, 0, 0, steps - longest))
-        return x, [torch.stack(states) for states in (hs, cs) if states]
+        others = apart(torch.stack(cs) if cs else None, self.cell.states - 1)
+        return x, [torch.stack(hs), *others]
 
-    def _directions(self, layer: int, x: Tensor, state: list[Tensor], masks: list[Tensor | None]) -> list[Direction]:
-        mask_h, mask_c = masks
-        mask_shape = (*x.shape[:2], self.hidden_size)
-        directions = []
-        for side, suffix in enumerate(self._suffixes[layer]):
-            index = layer * len(self._suffixes[layer]) + side
-            weight_ih, weight_hh, bias_ih, bias_hh = self._weights(suffix)
-            if self.training and self.weight_drop:
-                weight_hh = drop_weights(weight_hh, self.weight_drop, fused=self.backend == "fused")
-            keep_h = self._zoneout_keep(self.zoneout_h, mask_shape, weight_ih) if mask_h is None else mask_h[index]
-            keep_c = self._zoneout_keep(self.zoneout_c, mask_shape, weight_ih) if mask_c is None else mask_c[index]
-            h = state[0][index]
-            c = state[1][index] if self.kind == "lstm" else None
-            directions.append(Direction(weight_ih, weight_hh, bias_ih, bias_hh, h, c, keep_h, keep_c))
-        return directions
+    def _run_layers(self, layers: range, x: Tensor, start: _Start, lengths: Tensor | None) -> Result:
+        cell = self.cell
+        sides = range(len(self._suffixes[0]))
+        if isinstance(cell, ModuleCell):
+            modules = [[self._module_direction(cell, layer, side, x, start) for side in sides] for layer in layers]
+            return unrolled.run_modules(cell, x, modules, lengths)
+        directions = [[self._direction(layer, side, x, start) for side in sides] for layer in layers]
+        return BACKENDS[self.backend](cell, x, directions, lengths)
+
+    def _direction(self, layer: int, side: int, x: Tensor, start: _Start) -> Direction:
+        weights = self.weights_of(self._suffixes[layer][side])
+        if self.training and self.weight_drop and weights["weight_hh"] is not None:
+            weights["weight_hh"] = drop_weights(weights["weight_hh"], self.weight_drop, fused=self.backend == "fused")
+        return Direction(**weights, **self._state_and_keeps(layer, side, x, start, weights["weight_ih"]))
+
+    def _module_direction(self, cell: ModuleCell, layer: int, side: int, x: Tensor, start: _Start) -> ModuleDirection:
+        module = self.get_submodule(f"cell{self._suffixes[layer][side]}")
+        step = step_modules.step_function(cell, module, self.weight_drop if self.training else 0.0)
+        return ModuleDirection(step, **self._state_and_keeps(layer, side, x, start, next(module.parameters())))
+
+    def _state_and_keeps(self, layer: int, side: int, x: Tensor, start: _Start, weight: Tensor) -> dict[str, Any]:
+        """The fields that both kinds of direction have."""
+        index = layer * len(self._suffixes[layer]) + side
+
+        def keep(given: Tensor | None, rate: float, width: int) -> Tensor | float:
+            return self._zoneout_keep(rate, (*x.shape[:2], width), weight) if given is None else given[index]
+
+        return {
+            "h": start.h[index],
+            "c": None if start.c is None else start.c[index],
+            "keep_h": keep(start.mask_h, self.zoneout_h, self.proj_size or self.hidden_size),
+            "keep_c": keep(start.mask_c, self.zoneout_c, self.hidden_size),
+        }
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, num_layers={self.num_layers}, bidirectional={self.bidirectional}"
@@ -201,6 +283,22 @@ def _pack_like(packed: PackedSequence, padded: Tensor, lengths: Tensor) -> Packe
     return packed._replace(data=pack_padded_sequence(padded, lengths).data)
 
 
+class Recurrent(Layers):
+    """Layers of any cell, with `LSTM`'s other arguments. The state is always a tuple, h first."""
+
+    def __init__(self, cell: CellLike, input_size: int, hidden_size: int, *args: Any, **options: Any) -> None:
+        super().__init__(input_size, hidden_size, *args, cell=find_cell(cell), **options)
+
+    def split_state(self, state: Any) -> list[Tensor]:
+        return self._split_tuple(state)
+
+    def join_state(self, parts: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        return tuple(parts)
+
+    def extra_repr(self) -> str:
+        return f"{self.cell.name}, {super().extra_repr()}"
+
+
 class LSTM(Layers):
     """A drop-in `torch.nn.LSTM`. The state is (h, c)."""
 
@@ -211,3 +309,11 @@ class GRU(Layers):
     """A drop-in `torch.nn.GRU`. The state is h."""
 
     kind = "gru"
+
+
+def layers_of(cell: AnyCell, input_size: int, hidden_size: int, num_layers: int, **options: Any) -> Layers:
+    """`LSTM` or `GRU` for their own cells, and `Recurrent` for any other."""
+    for layers in (LSTM, GRU):
+        if cell is find_cell(layers.kind):
+            return layers(input_size, hidden_size, num_layers, **options)
+    return Recurrent(cell, input_size, hidden_size, num_layers, **options)

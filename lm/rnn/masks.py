@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lm.kernels import abi, buffers, library
+from lm.kernels import abi, buffers, library, watching
 
 _RANGE = 1 << 32
 
@@ -20,7 +20,7 @@ _RANGE = 1 << 32
 class _Draw(NamedTuple):
     """Element [row, column] is chosen if the hash of first + row * row_stride + column is below threshold."""
 
-    first: int
+    first: Tensor  # a tracer would take a number for a constant
     row_stride: int
     threshold: int
 
@@ -39,8 +39,21 @@ def _hash(counters: Tensor) -> Tensor:
     return h
 
 
+def _chosen_by(draw: _Draw, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    steps, batch, width = shape
+    starts = (draw.first + torch.arange(steps) * draw.row_stride).to(torch.int32)
+    counters = starts[:, None] + torch.arange(batch * width, dtype=torch.int32)
+    return (_hash(counters) < draw.threshold).to(dtype).view(steps, batch, width)
+
+
 def _uses_hash(like: Tensor) -> bool:
     return like.is_cpu and not torch.compiler.is_compiling()
+
+
+def _suits_kernel(x: Tensor) -> bool:
+    if x.dtype != torch.float32 or not x.is_cpu or watching.is_watched(x):
+        return False
+    return not library.library_for(x.device).cuda
 
 
 @dataclass(frozen=True)
@@ -55,7 +68,7 @@ class Masks:
     parts: int = 1
 
     def _draw(self, columns: int, chance: float, locked: bool = False) -> _Draw:
-        first = int(torch.randint(_RANGE, ())) + self.part * columns
+        first = torch.randint(_RANGE, ()) + self.part * columns
         row_stride = 0 if locked else self.parts * columns
         unsigned_threshold = min(round(chance * _RANGE), _RANGE - 1)
         return _Draw(first, row_stride, threshold=unsigned_threshold - _RANGE // 2)
@@ -67,17 +80,14 @@ class Masks:
             whole = torch.rand(steps, batch * self.parts, width, device=like.device)
             own = whole[:, self.part * batch : (self.part + 1) * batch]
             return (own < chance).to(like.dtype)
-        draw = self._draw(batch * width, chance)
-        starts = (draw.first + torch.arange(steps) * draw.row_stride).to(torch.int32)
-        counters = starts[:, None] + torch.arange(batch * width, dtype=torch.int32)
-        return _hash(counters).lt_(draw.threshold).to(like.dtype).view(steps, batch, width)
+        return _chosen_by(self._draw(batch * width, chance), shape, like.dtype)
 
     def dropout(self, x: Tensor, rate: float, locked: bool = False, fused: bool = False) -> Tensor:
         """Dropout on [steps, batch, width]. `locked` uses one mask for all steps."""
         if rate == 0 or x.numel() == 0:
             return x
         scale = 1 / (1 - rate) if rate < 1 else 0.0
-        if fused and x.dtype == torch.float32 and _uses_hash(x) and not library.library_for(x.device).cuda:
+        if fused and _suits_kernel(x):
             draw = self._draw(x.shape[1] * x.shape[2], 1 - rate, locked)
             return _FusedDropout.apply(x, draw, scale)
         steps = 1 if locked else x.shape[0]
@@ -104,11 +114,15 @@ class _FusedDropout(torch.autograd.Function):
             scale=scale,
             rows=x.shape[0],
             columns=x.shape[1] * x.shape[2],
-            **draw._asdict(),
+            first=int(draw.first),
+            row_stride=draw.row_stride,
+            threshold=draw.threshold,
         )
         library.library_for(x.device).call("dropout", struct, x.device)
         return y
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        if watching.is_watched(upstream):
+            return upstream * _chosen_by(ctx.draw, upstream.shape, upstream.dtype).mul_(ctx.scale), None, None
         return _FusedDropout.apply(upstream, ctx.draw, ctx.scale), None, None

@@ -3,36 +3,59 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-
-class Cell(NamedTuple):
-    kind: str
-    gate_activation: str = "sigmoid"
-    cell_activation: str = "tanh"
+from lm.rnn.definition import DefinedCell, Tensors
 
 
 class Direction(NamedTuple):
-    """One direction of one layer."""
+    """One direction of one layer. h has `outputs` units: `hidden`, unless it is projected."""
 
     weight_ih: Tensor  # [gates * hidden, inputs]
-    weight_hh: Tensor  # [gates * hidden, hidden]
+    weight_hh: Tensor | None  # [gates * hidden, outputs]
     bias_ih: Tensor | None
     bias_hh: Tensor | None
-    h: Tensor  # [batch, hidden], the initial state
-    c: Tensor | None  # None for a GRU
-    # Zoneout keeps this share of the previous state: a [steps, batch, hidden] mask, or a rate.
+    h: Tensor  # [batch, outputs], the initial state
+    c: Tensor | None  # [batch, (states - 1) * hidden], the other states side by side, if there are any
+    # Zoneout keeps this share of the previous state: a mask for each step, row and unit, or a rate.
     keep_h: Tensor | float = 0.0
     keep_c: Tensor | float = 0.0
+    weight_hr: Tensor | None = None  # [outputs, hidden], the projection
+    vectors: Tensor | None = None  # [vectors, hidden]
+
+
+class ModuleDirection(NamedTuple):
+    """The same for a one-step module."""
+
+    step: Callable[[Tensor, Tensors], Tensors]
+    h: Tensor
+    c: Tensor | None
+    keep_h: Tensor | float
+    keep_c: Tensor | float
 
 
 class Result(NamedTuple):
-    output: Tensor  # [steps, batch, directions * hidden]
-    h: list[Tensor]  # final states, [batch, hidden] for each layer and direction
-    c: list[Tensor]  # empty for a GRU
+    output: Tensor  # [steps, batch, directions * outputs]
+    h: list[Tensor]  # final states, one for each layer and direction
+    c: list[Tensor]  # empty if the cell has only h
 
 
 # Each layer is its forward direction, then its reverse direction if it has one.
 Stack = Sequence[Sequence[Direction]]
 # (cell, x [steps, batch, inputs], layers, lengths [batch] or None)
-Backend = Callable[[Cell, Tensor, Stack, Tensor | None], Result]
+Backend = Callable[[DefinedCell, Tensor, Stack, Tensor | None], Result]
+
+
+def side_by_side(states: Sequence[Tensor]) -> Tensor | None:
+    """The states after h, as a `Direction` has them."""
+    if len(states) > 1:
+        return torch.cat(list(states), dim=-1)
+    return states[0] if states else None
+
+
+def apart(c: Tensor | None, count: int) -> Tensors:
+    """Undoes `side_by_side`."""
+    if c is None:
+        return ()
+    return (c,) if count == 1 else c.chunk(count, dim=-1)

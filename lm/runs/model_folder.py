@@ -16,10 +16,11 @@ from torch import Tensor
 from lm.data.config import DataConfig
 from lm.data.vocabulary import Vocabulary
 from lm.model import Architecture, LanguageModel
+from lm.rnn import naming
 from lm.system import atomic, memory, schema
 from lm.system.errors import UserError, newer_format
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 had only the LSTM and the GRU, and so no `cell_equations`
 BackendName = Literal["fused", "cudnn", "unrolled"]
 
 
@@ -94,10 +95,30 @@ def describe(folder: Path) -> Description:
         values = json.loads(path.read_bytes())
         version = values["format_version"]
         if version <= FORMAT_VERSION:
-            return schema.parse(Description, values)
+            description = schema.parse(Description, values)
+            if description.architecture.cell_equations is not None:
+                naming.known_cell(description.architecture.cell, description.architecture.cell_equations)
+            return description
     except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError, UserError) as error:
         raise _damaged(path, error) from error
     raise newer_format(path, version, FORMAT_VERSION)
+
+
+def supply_cell(folder: Path, architecture: Architecture, given: naming.CellLike | None) -> None:
+    """Takes the cell that the user names for a model. Only a one-step module of their own needs naming."""
+    if given is None:
+        if architecture.needs_users_code:
+            name = architecture.cell
+            raise UserError(
+                f"{folder} uses the one-step module {name}, and a model cannot make wordlm import code; "
+                f'name it again with --cell {name}, or lm.load(RUN, cell="{name}")'
+            )
+        return
+    cell = naming.find_cell(given)
+    if architecture.needs_users_code:
+        naming.name_cell(architecture.cell, cell)
+    elif not naming.are_same(cell, architecture.resolved_cell):
+        raise UserError(f"{folder} holds its own cell, {architecture.cell}, and {cell.name} differs; give no cell")
 
 
 def load_vocabulary(folder: Path, description: Description) -> Vocabulary:

@@ -9,17 +9,19 @@ from pathlib import Path
 import pytest
 
 from lm.kernels import cxx, nvcc
-from lm.kernels.abi import SOURCES
-from lm.kernels.build import BuildPlan, build
+from lm.kernels.build import build, for_cell
 from lm.rnn import BackendError
+from lm.rnn.cells import BUILT_IN
+from lm.rnn.definition import DefinedCell
 from lm.system.cache import cache_folder
+from tests.random_cells import random_cell
 
 pytestmark = pytest.mark.cuda_check
 
 ROOT = Path(__file__).parents[2]
-SHIM = Path(__file__).parent / "shim"
 CUBLAS = "nvidia-cublas==13.1.1.3"
 STRICT = ["--Werror=all-warnings", "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage", "-Xcompiler=-Wall,-Werror"]
+OTHER_CELLS = [name for name, cell in BUILT_IN.items() if isinstance(cell, DefinedCell) and name != "lstm"]
 
 
 def skip_or_fail(reason):
@@ -35,16 +37,31 @@ def fetch_cublas():
     return next(folder.rglob("libcublas.so.13"))
 
 
-def test_nvcc_builds_for_every_architecture_without_warnings_or_spills():
+def nvcc_plan(architectures):
     try:
         nvcc.find_nvcc()
     except BackendError as error:
         skip_or_fail(f"the CUDA kernels were not compiled: {error}")
     cublas = fetch_cublas()
-    path = build(nvcc.recipe([(7, 5), (8, 0), (9, 0), (12, 0)], cublas, STRICT))
     ctypes.CDLL(str(cublas))  # as torch would have
-    library = ctypes.CDLL(str(path), os.RTLD_NOW)
-    assert all(hasattr(library, f"wordlm_{name}") for name in ("forward", "backward", "head", "update"))
+    return nvcc.recipe(architectures, cublas, STRICT)
+
+
+def assert_builds(plan, *names):
+    library = ctypes.CDLL(str(build(plan)), os.RTLD_NOW)
+    assert all(hasattr(library, f"wordlm_{name}") for name in names)
+
+
+def test_nvcc_builds_for_every_architecture_without_warnings_or_spills():
+    plan = nvcc_plan([(7, 5), (8, 0), (9, 0), (12, 0)])
+    assert_builds(plan, "head", "update")
+    assert_builds(for_cell(plan, nvcc.CELL_SOURCE, BUILT_IN["lstm"].source()), "forward", "backward")
+
+
+@pytest.mark.parametrize("name", [*OTHER_CELLS, "random"])
+def test_nvcc_builds_generated_cells_without_warnings_or_spills(name):
+    cell = random_cell(0) if name == "random" else BUILT_IN[name]
+    assert_builds(for_cell(nvcc_plan([(9, 0)]), nvcc.CELL_SOURCE, cell.source()), "forward", "backward")
 
 
 def test_the_same_source_is_right_on_the_host_under_sanitizers():
@@ -55,23 +72,11 @@ def test_the_same_source_is_right_on_the_host_under_sanitizers():
 
     if not Path(runtime("libasan.so")).is_absolute():
         skip_or_fail("the CUDA kernels were not run on the host: that needs GCC's AddressSanitizer")
-    command = [
-        *compiler,
-        "-std=c++17",
-        "-O1",
-        "-g",
-        "-fPIC",
-        "-fsanitize=address,undefined",
-        "-fno-sanitize-recover=all",
-    ]
-    sources = [*sorted((SOURCES / "cuda").glob("*.cu")), SHIM / "shim.cpp"]
-    headers = "".join(path.read_text() for path in sorted(SHIM.glob("*.h")))
-    path = build(BuildPlan("shim", sources, [*command, f"-I{SHIM}", "-x", "c++"], [*command, "-shared"], [], headers))
     environment = os.environ | {
         "LD_PRELOAD": f"{runtime('libasan.so')} {runtime('libstdc++.so')}",
         "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0",
         "WORDLM_TEST_DEVICE": "cpu",
-        "WORDLM_TEST_SHIM": str(path),
+        "WORDLM_TEST_SHIM": "1",
     }
     tests = [sys.executable, "-m", "pytest", "-x", "-q", "--capture=sys", "-m", "gpu", "tests/gpu/test_kernels.py"]
     assert subprocess.run(tests, cwd=ROOT, env=environment).returncode == 0

@@ -2,18 +2,21 @@ import os
 
 import pytest
 
-from lm.kernels import library
+from lm.kernels import library, nvcc
 from lm.system import hardware
+from tests import support
+from tests.cuda import host
 
 
 @pytest.fixture
 def shim(monkeypatch):
-    """The CUDA kernels built for the host, if WORDLM_TEST_SHIM names them. They then serve CPU tensors."""
+    """The CUDA kernels built for the host, if WORDLM_TEST_SHIM is set. They then serve CPU tensors."""
     if "WORDLM_TEST_SHIM" not in os.environ:
         return None
-    kernels = library.Library(os.environ["WORDLM_TEST_SHIM"], cuda=True)
+    kernels = library.open_library(host.plan(), cuda=True)
     monkeypatch.setattr(library, "library_for", lambda device: kernels)
-    return kernels
+    support.use_cell_builds(monkeypatch, host.plan(), nvcc.CELL_SOURCE, cuda=True)
+    return host.runtime()
 
 
 @pytest.fixture

@@ -7,9 +7,8 @@ import torch
 
 from lm import rnn
 from lm.bench.selfcheck import MULTIPLE, Case, error, layer_results
-from lm.kernels.abi import ACTIVATIONS
 from lm.launch.gpu_check import check_backend
-from tests import references
+from tests import random_cells, references
 from tests.support import recipe
 
 pytestmark = pytest.mark.gpu
@@ -22,6 +21,10 @@ CASES = [
         Case(cell, 3, 5, 7, 33, scale=30),
         Case(cell, 3, 3, 4, 7, layers=2, bidirectional=True, lengths=True, zoneout=True),
     )
+]
+CASES += [
+    Case("lstm", 3, 3, 4, 7, layers=2, bidirectional=True, lengths=True, zoneout=True, proj_size=5),
+    Case("sru", 3, 3, 4, 7, bidirectional=True, lengths=True, zoneout=True),
 ]
 
 
@@ -39,18 +42,23 @@ def test_layers_match_unrolled_in_float64(case, path, device):
     assert error(layer_results(case, "fused", torch.float32, device), expected) < MULTIPLE * max(yardstick, 1e-7)
 
 
-@pytest.mark.parametrize("cell", ["lstm", "gru"])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_random_cell_has_autograds_outputs_and_gradients(seed, path, device):
+    random_cells.check_random_cell(seed, device=device)
+
+
+@pytest.mark.parametrize(("cell", "proj_size"), [("lstm", 0), ("lstm", 5), ("gru", 0), ("sru", 0)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_half_precision_is_as_accurate_as_unrolled_in_that_precision(cell, dtype, path, device):
+def test_half_precision_is_as_accurate_as_unrolled_in_that_precision(cell, proj_size, dtype, path, device):
     if dtype == torch.bfloat16 and device.type == "cuda" and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("this GPU has no bfloat16")
-    case = Case(cell, 4, 3, 8, 9, bidirectional=True, lengths=True, zoneout=True)
+    case = Case(cell, 4, 3, 8, 9, bidirectional=True, lengths=True, zoneout=True, proj_size=proj_size)
     expected = layer_results(case, "unrolled", torch.float64, CPU)
     yardstick = error(layer_results(case, "unrolled", dtype, device), expected)
     assert error(layer_results(case, "fused", dtype, device), expected) < 2 * yardstick
 
 
-@pytest.mark.parametrize(("gate", "squash"), list(zip(ACTIVATIONS, ACTIVATIONS[::-1], strict=True)))
+@pytest.mark.parametrize(("gate", "squash"), [("hard_sigmoid", "relu"), ("tanh", "sigmoid")])
 def test_activations_rates_and_nan_padding(gate, squash, path, device):
     options = {"gate_activation": gate, "cell_activation": squash, "zoneout_h": 0.2, "zoneout_c": 0.4, "bias": False}
     results = []

@@ -11,11 +11,12 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from lm import rnn
 from lm.bench import selfcheck
-from lm.kernels.abi import ACTIVATIONS
 from tests.support import finish, start
 
 BACKENDS = list(rnn.BACKENDS)
 CPU = torch.device("cpu")
+# Each activation in each place. Every pair is a cell of its own, with a build of its own.
+ACTIVATION_PAIRS = [("sigmoid", "relu"), ("hard_sigmoid", "tanh"), ("tanh", "hard_sigmoid"), ("relu", "sigmoid")]
 
 
 def everything(backend, cell="LSTM", steps=5, batch=3, inputs=4, hidden=7, lengths=None, training=True, **options):
@@ -58,7 +59,7 @@ def test_every_backend_that_offers_a_combination_agrees(data):
         options["lengths"] = [data.draw(st.integers(1, options["steps"])) for _ in range(options["batch"])]
     if extras := pick(False, True):
         options |= {"zoneout_h": pick(0.0, 0.3), "zoneout_c": pick(0.0, 0.6) * (options["cell"] == "LSTM")}
-        options |= {"gate_activation": pick("sigmoid", "hard_sigmoid"), "cell_activation": pick(*ACTIVATIONS)}
+        options["gate_activation"], options["cell_activation"] = pick(("sigmoid", "tanh"), *ACTIVATION_PAIRS[:2])
     assert_agree(["fused"] if extras else ["fused", "cudnn"], **options)
 
 
@@ -68,8 +69,8 @@ def test_zoneout_grid(h, c, layers):
         assert_agree(["fused"], zoneout_h=h, zoneout_c=c, num_layers=layers, training=training)
 
 
-@pytest.mark.parametrize(("gate", "squash"), list(itertools.product(ACTIVATIONS, ACTIVATIONS)))
-def test_every_pair_of_activations(gate, squash):
+@pytest.mark.parametrize(("gate", "squash"), ACTIVATION_PAIRS)
+def test_every_activation_in_both_places(gate, squash):
     for cell in ("LSTM", "GRU"):
         assert_agree(["fused"], cell=cell, steps=3, gate_activation=gate, cell_activation=squash)
 
@@ -85,7 +86,7 @@ def test_any_thread_count_is_right_and_repeats_its_bits(count, batch, hidden, th
         torch.testing.assert_close(everything("fused", **options), everything("fused", **options), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("case", [case for case in selfcheck.CASES if not case.zoneout], ids=str)
+@pytest.mark.parametrize("case", [case for case in selfcheck.CASES if case.in_pytorch], ids=str)
 def test_unrolled_equals_pytorch(case):
     results = [selfcheck.layer_results(case, backend, torch.float64, CPU) for backend in ("unrolled", "stock")]
     assert selfcheck.error(*results) < 1e-12

@@ -66,7 +66,9 @@ def test_stacked_cells_equal_a_stacked_layer(options, biases):
 @pytest.mark.parametrize(
     ("build", "words"),
     [
-        (lambda: rnn.LSTM(3, 5, proj_size=2), "proj_size is not supported"),
+        (lambda: rnn.GRU(3, 5, proj_size=2), "proj_size is for cells that see h only through the recurrent matrix"),
+        (lambda: rnn.LSTM(3, 5, proj_size=5), "proj_size has to be smaller than hidden_size, 5"),
+        (lambda: rnn.LSTM(3, 5, proj_size=-1), "proj_size: expected a positive integer, got -1"),
         (lambda: rnn.LSTM(3, 5, peepholes=True), "LSTM does not support the argument peepholes"),
         (lambda: rnn.GRU(3, 5, zoneout_c=0.5), "does not support zoneout_c; use zoneout_h"),
         (lambda: rnn.LSTM(3, 5, backend="fast"), "fused, cudnn, unrolled"),
@@ -103,8 +105,9 @@ X, H = torch.zeros(4, 2, 3), torch.zeros(1, 2, 5)
     ],
 )
 def test_wrong_inputs_name_expected_and_actual(backend, arguments, words):
-    with pytest.raises((ValueError, TypeError), match=words):
+    with pytest.raises(ValueError, match=words) as raised:
         rnn.LSTM(3, 5, backend=backend)(**{"input": X} | arguments)
+    assert isinstance(raised.value, RuntimeError), "as in PyTorch"
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -11,7 +11,7 @@ import torch
 from lm import rnn
 from lm.bench import selfcheck
 from lm.kernels import buffers, build, cxx, library, nvcc
-from tests import references
+from tests import references, support
 from tests.support import finish, start
 
 BUILD = """
@@ -78,6 +78,7 @@ def test_narrower_vectors_and_threads_without_openmp(flags, monkeypatch, threads
     monkeypatch.setenv("WORDLM_CPU_FLAGS", flags)
     kernels, cpu = library.open_library(cxx.recipe(), cuda=False), torch.device("cpu")
     monkeypatch.setattr(library, "library_for", lambda device: kernels)
+    support.use_cell_builds(monkeypatch, cxx.recipe(), cxx.CELL_SOURCE, cuda=False)
     threads(2)
     assert [row for row in selfcheck.check(cpu) if not row["ok"]] == []
     references.check_head(cpu, True, 301, 33, 700, sampled=100)

@@ -6,39 +6,65 @@ import pytest
 import torch
 
 from lm import rnn
-from lm.kernels.scan import Call
+from lm.kernels.scan import DIFFERENTIABLE, Call
+from lm.rnn.cells import BUILT_IN
 
 
-def operands(gates, extras):
-    x, h, c = torch.randn(4, 2, 3), torch.randn(2, 5), torch.randn(2, 5) if gates == 4 else None
-    weights = [
-        torch.randn(gates * 5, 3),
-        torch.randn(gates * 5, 5),
-        *(torch.randn(gates * 5) if extras else None for _ in "ab"),
-    ]
-    tensors = [t if t is None else t.requires_grad_() for t in (x, h, c, *weights)]
-    lengths, keep = (torch.tensor([2, 4]), torch.rand(4, 2, 5).round()) if extras else (None, None)
-    return [*tensors, lengths, keep, None, 0.0, 0.0, [0, 4 - gates, 1, 0, int(extras)]]
+def operands(name, extras):
+    cell = BUILT_IN[name]
+    projected = extras and cell.recurrent and not cell.reads_h
+    width, outputs = cell.gates * 5, 4 if projected else 5
+
+    def tensor(*shape, given=True):
+        return torch.rand(shape, requires_grad=True) if given else None
+
+    return Call(
+        x=tensor(4, 2, 3),
+        h=tensor(2, outputs),
+        c=tensor(2, (cell.states - 1) * 5, given=cell.states > 1),
+        weight_ih=tensor(width, 3),
+        weight_hh=tensor(width, outputs, given=cell.recurrent),
+        weight_hr=tensor(outputs, 5, given=projected),
+        bias_ih=tensor(width, given=extras),
+        bias_hh=tensor(width, given=extras and cell.recurrent),
+        vectors=tensor(cell.vectors, 5, given=cell.vectors),
+        lengths=torch.tensor([2, 4]) if extras else None,
+        keep_h=torch.rand(4, 2, outputs).round() if extras else None,
+        keep_c=None,
+        rate_h=0.0,
+        rate_c=0.0,
+        precision=0,
+        reverse=extras,
+    )
 
 
-@pytest.mark.parametrize("gates", [4, 3])
-@pytest.mark.parametrize("extras", [False, True])
-def test_opcheck(gates, extras):
-    arguments = operands(gates, extras)
-    assert set(torch.library.opcheck(torch.ops.wordlm.rnn_forward.default, arguments).values()) == {"SUCCESS"}
-    arguments = [a.detach() if isinstance(a, torch.Tensor) else a for a in arguments]
-    saved = torch.ops.wordlm.rnn_forward(*arguments)
-    backward = [*map(torch.randn_like, saved[:3]), *saved[3:], [True] * 7, *arguments]
-    assert set(torch.library.opcheck(torch.ops.wordlm.rnn_backward.default, backward).values()) == {"SUCCESS"}
+@pytest.mark.parametrize(("name", "extras"), [("lstm", False), ("gru", True), ("peephole", True), ("sru", True)])
+def test_opcheck(name, extras):
+    cell, call = BUILT_IN[name].json, operands(name, extras)
+    assert set(torch.library.opcheck(torch.ops.wordlm.scan_forward.default, (cell, *call)).values()) == {"SUCCESS"}
+    call = [a.detach() if isinstance(a, torch.Tensor) else a for a in call]
+    saved = torch.ops.wordlm.scan_forward(cell, *call)
+    backward = (cell, [*map(torch.randn_like, saved[:3]), *saved[3:]], [True] * DIFFERENTIABLE, *call)
+    assert set(torch.library.opcheck(torch.ops.wordlm.scan_backward.default, backward).values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize(("backend", "mixed"), [("fused", False), ("fused", True), ("unrolled", False)])
-def test_it_compiles_as_one_graph(backend, mixed):
-    layer = rnn.LSTM(3, 5, 2, bidirectional=True, zoneout_h=0.2, backend=backend).eval()
-    x, lengths, results = torch.randn(4, 2, 3, requires_grad=True), torch.tensor([2, 3]), []
+@pytest.mark.parametrize(
+    ("cell", "backend", "mixed", "proj_size"),
+    [
+        ("lstm", "fused", False, 0),
+        ("slstm", "fused", True, 2),
+        ("sru", "fused", False, 2),
+        ("peephole", "unrolled", False, 2),
+        ("mogrifier", "unrolled", False, 0),
+    ],
+)
+def test_it_compiles_as_one_graph(cell, backend, mixed, proj_size):
+    torch.compiler.reset()
+    layer = rnn.Recurrent(cell, 3, 5, bidirectional=True, zoneout_h=0.2, proj_size=proj_size, backend=backend).eval()
+    x, lengths, results = torch.randn(3, 2, 3, requires_grad=True), torch.tensor([2, 3]), []
     for function in (layer, torch.compile(layer, fullgraph=True, backend="aot_eager")):
         with torch.autocast("cpu", enabled=mixed):
-            output, (_, c) = function(x, lengths=lengths)
+            output, (_, c, *_) = function(x, lengths=lengths)
         results.append([output, *torch.autograd.grad(output.sum() + c.sum(), [x, *layer.parameters()])])
     torch.testing.assert_close(*results)
 
@@ -54,18 +80,13 @@ def test_it_compiles_while_drawing_masks():
     [
         ("h", torch.zeros(3, 5), "h: expected shape (2, 5), got (3, 5)"),
         ("weight_ih", torch.zeros(20, 4), "weight_ih: expected shape (20, 3), got (20, 4)"),
-        ("c", None, "expected c for an LSTM and none for a GRU"),
-        ("options", [0, 9, 0, 0, 0], "options: expected values below (4, 2, 4, 4, 2), got (0, 9, 0, 0, 0)"),
+        ("c", None, "c: expected a tensor for this cell"),
+        ("weight_hh", None, "weight_hh: expected a tensor for this cell"),
+        ("vectors", torch.zeros(1, 5), "vectors: expected None for this cell"),
+        ("precision", 9, "precision: expected a value below 4, got 9"),
     ],
 )
 def test_the_operator_checks_what_the_kernel_would_read(name, wrong, message):
-    arguments = Call(*operands(4, True))._replace(**{name: wrong})
+    call = operands("lstm", False)._replace(**{name: wrong})
     with pytest.raises(ValueError, match=f"^{re.escape(message)}$"):
-        torch.ops.wordlm.rnn_forward(*arguments)
-
-
-def test_second_derivatives_are_refused():
-    x = torch.randn(2, 1, 3, requires_grad=True)
-    (gradient,) = torch.autograd.grad(rnn.LSTM(3, 5)(x)[0].square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="backend=unrolled"):
-        gradient.sum().backward()
+        torch.ops.wordlm.scan_forward(BUILT_IN["lstm"].json, *call)

@@ -2,15 +2,14 @@
 //
 // lm/kernels/abi.py reads the structs and enums from this file, so keep to one field a line,
 // each an int64_t, a double or a pointer. Arrays are contiguous. "real" is double for kFloat64
-// and float otherwise. T = steps, B = batch, I = inputs, H = hidden, G = gates (LSTM 4, GRU 3).
+// and float otherwise. T = steps, B = batch, I = inputs, H = hidden; a cell has G gates,
+// S states and V learned vectors.
 // Every function returns null, or a message that says what failed.
 #pragma once
 #include <stdint.h>
 
 // The type in which the operands of matrix products are read. Sums are always real.
 enum Precision { kFloat32, kFloat64, kBfloat16, kFloat16 };
-enum CellKind { kLstm, kGru };
-enum Activation { kTanh, kSigmoid, kRelu, kHardSigmoid };
 enum Optimizer { kSgd, kAdamw };
 
 // Where a call runs.
@@ -24,44 +23,55 @@ struct Context {
 // state after it in slot t + 1. A reverse direction swaps the two.
 struct Layer {
   int64_t precision;
-  int64_t cell;
-  int64_t gate_activation;
-  int64_t cell_activation;
   int64_t reverse;
-  int64_t inference;  // no backward pass follows, so the activated gates are not stored
+  int64_t inference;  // no backward pass follows, so the cell saves nothing
   int64_t steps;
   int64_t batch;
   int64_t inputs;
   int64_t hidden;
+  int64_t outputs;         // P, the width of h: H, unless it is projected
+  int64_t gate_count;      // G
+  int64_t slots;           // G, or the number of values that the cell saves if that is larger
   const int64_t* lengths;  // [B] or null
   const void* x;           // [T, B, I]; CPU only
   const void* weight_ih;   // [G H, I]; CPU only
-  const void* weight_hh;   // [G H, H]; on CUDA, in the operand type
+  const void* weight_hh;   // [G H, P] or null; on CUDA, in the operand type
+  const void* weight_hr;   // [P, H] or null, the projection; only with weight_hh, and of its type
   const void* bias_ih;     // [G H] or null
   const void* bias_hh;     // [G H] or null
-  const void* keep_h;      // [T, B, H] zoneout mask, or null to use rate_h
-  const void* keep_c;
+  const void* vectors;     // [V, H] or null
+  const void* keep_h;      // [T, B, P] zoneout mask, or null to use rate_h
+  const void* keep_c;      // [T, B, H], for every state after h
   double rate_h;
   double rate_c;
-  void* gates;   // [T, B, G H] activated gates; on CUDA it arrives holding x weight_ih^T
-  void* hs;      // [T + 1, B, H]; the caller fills the slot of the initial state
-  void* cs;      // [T + 1, B, H]; a GRU keeps its candidate's recurrent term in the "before" slot
-  void* output;  // [T, B, H]
+  void* gates;        // [T, B, slots H] what the cell saves; on CUDA it arrives holding x weight_ih^T
+  void* hs;           // [T + 1, B, P]; the caller fills the slot of the initial state
+  void* cs;           // [T + 1, B, (S - 1) H] the other states, side by side
+  void* unprojected;  // [T, B, H] the cell's h, if there is a projection
+  void* output;       // [T, B, P]
   // Backward only.
-  const void* d_output;  // [T, B, H]
-  void* d_h;             // [B, H] in: gradient of the final state; out: of the initial state
-  void* d_c;
-  void* d_gates_ih;  // [T, B, G H]; on CUDA, in the operand type
-  void* d_gates_hh;  // the same array as d_gates_ih for an LSTM
-  void* d_x;         // this and the next four: CPU only, null when not wanted
+  const void* d_output;  // [T, B, P]
+  void* d_h;             // [B, P] in: gradient of the final state; out: of the initial state
+  void* d_c;             // [B, (S - 1) H], likewise
+  void* d_vectors;       // [B, V H] each row's share is added to it
+  void* d_gates_ih;      // [T, B, G H]; on CUDA, in the operand type
+  void* d_gates_hh;      // the same array as d_gates_ih, unless the cell treats a gate's two terms apart
+  void* d_projected;     // [T, B, P] with a projection; on CUDA, in the operand type
+  void* d_unprojected;   // [B, H] workspace, with a projection
+  void* d_x;             // this and the next five: CPU only, null when not wanted
   void* d_weight_ih;
   void* d_weight_hh;
+  void* d_weight_hr;
   void* d_bias_ih;
   void* d_bias_hh;
+  // CPU only.
+  const void* cell_step;  // wordlm_cell_forward or wordlm_cell_backward, from the cell's own library
   // CUDA only.
   int64_t persistent;
-  void* hs_operand;  // hs in the operand type; the same array when that type is real
-  void* recurrent;   // [B, G H] workspace
+  void* hs_operand;           // hs in the operand type; the same array when that type is real
+  void* unprojected_operand;  // [B, H] workspace in the operand type, with a projection
+  void* recurrent;            // [B, G H] workspace
+  void* projected;            // [B, P] workspace, with a projection
 };
 
 // c [rows, columns] = a b. An operand is "depth major" when it is stored as [depth, ...].

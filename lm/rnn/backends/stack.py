@@ -1,17 +1,21 @@
 """Builds a stack of layers from a function that computes one direction of one layer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from lm.rnn.spec import Cell, Direction, Result, Stack
+from lm.rnn.spec import Result
+
+C = TypeVar("C")  # a kind of cell
+D = TypeVar("D")  # its kind of direction
 
 # (cell, x, direction, lengths, reverse) -> (output, h, c)
-Scan = Callable[[Cell, Tensor, Direction, Tensor | None, bool], tuple[Tensor, Tensor, Tensor | None]]
+Scan = Callable[[C, Tensor, D, Tensor | None, bool], tuple[Tensor, Tensor, Tensor | None]]
 
 
-def run_stack(scan: Scan, cell: Cell, x: Tensor, layers: Stack, lengths: Tensor | None) -> Result:
+def run_stack(scan: Scan[C, D], cell: C, x: Tensor, layers: Sequence[Sequence[D]], lengths: Tensor | None) -> Result:
     hs = []
     cs = []
     for layer in layers:

@@ -2,24 +2,23 @@
 //
 // The input projection and the weight gradients are single large products over the live tokens.
 // In the time loop each thread owns some batch rows and some hidden units for every step. It
-// packs its part of W_hh once, and at each step multiplies by it and applies the gates while the
-// result is still in its cache. Threads that own whole rows never wait for each other; threads
-// that share rows meet at one barrier a step.
-#include <initializer_list>
+// packs its part of W_hh once, and at each step multiplies by it and calls the cell (cell.cpp)
+// while the result is still in its cache. Threads that own whole rows never wait for each other;
+// threads that share rows meet at one barrier for each product.
+#include <optional>
 
 #include "product.h"
-// After simd.h, which defines the functions it uses.
-#include "../step.h"
+#include "share.h"
 
 namespace wordlm {
 namespace {
 
 constexpr int64_t kCachedWeightBytes = 768 << 10;  // a W_hh that every thread can keep in its L2
 constexpr int64_t kRowsPerThread = 4, kUnitsPerThread = 32;
-constexpr int64_t kUnitsAhead = 512;  // how far the gates prefetch
 
 struct Territory {
   Range rows, units;
+  Range outputs;  // units of h
   bool shares_rows;
 
   Territory(const Worker& worker, const Layer& layer, int64_t weight_bytes) {
@@ -32,54 +31,51 @@ struct Territory {
     const int64_t across = worker.count / down;
     rows = split(layer.batch, down, worker.id / across);
     units = split(layer.hidden, across, worker.id % across, 4);
+    outputs = split(layer.outputs, across, worker.id % across, 4);
     shares_rows = across > 1;
   }
 };
 
-template <class P, class Cell>
+template <class P>
 class Scan {
   using T = typename P::Real;
-  using Position = Site<Cell, Lanes<T>>;
 
   const Worker& worker;
   const Layer& layer;
   Scratch scratch;
-  const int64_t hidden, width;  // H and G H
+  const int64_t hidden, outputs, width;  // H, P and G H
   const Territory mine;
   int64_t tokens;            // live ones
   int64_t* index = nullptr;  // their t * B + row, if there is padding
-  int64_t* live_rows;
+  int64_t* live_rows;        // this thread's, at the present step
+  int64_t live = 0;
 
-  // Lists this thread's rows that take part in `step`.
-  int64_t find_live_rows(Step step) {
-    int64_t count = 0;
+  void find_live_rows(Step step) {
+    live = 0;
     for (int64_t row = mine.rows.begin; row < mine.rows.end; ++row)
-      if (is_live(layer, step, row)) live_rows[count++] = row;
-    return count;
+      if (is_live(layer, step, row)) live_rows[live++] = row;
   }
 
-  // Calls visit(site, row, u) for each vector of this thread's units in each of its rows. A step's
-  // arrays are out of cache by now, so those of a later row are fetched meanwhile.
+  // This thread's live rows of out = in `weights`, where `in` is slot `slot` of [slots, B, depth].
+  // Other threads may have written parts of those rows.
+  void multiply_step(const Packed<P>& weights, const void* in, int64_t slot, int64_t depth, T* out, int64_t stride,
+                     Write write, bool backwards) const {
+    if (mine.shares_rows) worker.barrier();
+    weights.multiply(outer_major((const T*)in + slot * layer.batch * depth, depth, live_rows), live,
+                     Rows<T>{out, stride, live_rows}, write, backwards);
+  }
+
+  void call_cell(Step step, const T* product, int64_t stride) const {
+    const Share share{step, mine.rows, mine.units, product, stride};
+    reinterpret_cast<CellStep>(layer.cell_step)(&layer, &share);
+  }
+
+  // Calls visit(site) for each vector of this thread's units of h in each of its rows.
   template <class Visit>
-  WORDLM_INLINE void for_each_site(Step step, const void* per_unit, const void* per_gate, const Visit& visit) const {
-    const Layer local = layer;  // a copy that the stores below cannot alias
-    const int64_t units = mine.units.size(), ahead = ceil_div(kUnitsAhead, most(units, 1));
+  void for_each_output(Step step, const Visit& visit) const {
     for (int64_t row = mine.rows.begin; row < mine.rows.end; ++row)
-      for (int64_t u = 0; u < units; u += kLanes<T>) {
-        const Position site(local, {units - u}, step, row, mine.units.begin + u);
-        if (row + ahead < mine.rows.end) {
-          for (int g = 0; g < Cell::kGates; ++g) {
-            __builtin_prefetch((const T*)local.gates + site.gates + ahead * width + g * hidden);
-            if (per_gate) __builtin_prefetch((const T*)per_gate + site.gates + ahead * width + g * hidden);
-          }
-          __builtin_prefetch((const T*)per_unit + site.now + ahead * hidden);
-          for (const void* states : {local.hs, local.cs}) {
-            __builtin_prefetch((const T*)states + site.before + ahead * hidden);
-            if (!per_gate) __builtin_prefetch((const T*)states + site.after + ahead * hidden);
-          }
-        }
-        visit(site, row, u);
-      }
+      for (int64_t unit = mine.outputs.begin; unit < mine.outputs.end; unit += kLanes<T>)
+        visit(Site<Lanes<T>>{layer, {mine.outputs.end - unit}, step, row, unit});
   }
 
   void sum_columns(const T* matrix, T* sums) const {
@@ -102,8 +98,9 @@ class Scan {
         layer(l),
         scratch(w.arena),
         hidden(l.hidden),
-        width(Cell::kGates * l.hidden),
-        mine(w, l, width * hidden * sizeof(T) / P::kPerWord),
+        outputs(l.outputs),
+        width(l.gate_count * l.hidden),
+        mine(w, l, l.weight_hh ? width * outputs * sizeof(T) / P::kPerWord : 0),
         tokens(l.steps * l.batch),
         live_rows(scratch.take<int64_t>(l.batch)) {
     if (!layer.lengths) return;
@@ -116,56 +113,80 @@ class Scan {
 
   void forward() {
     multiply<P>(worker, outer_major((const T*)layer.x, layer.inputs, index),
-                outer_major((const T*)layer.weight_ih, layer.inputs), Rows<T>{(T*)layer.gates, width, index}, tokens,
-                width, layer.inputs);
+                outer_major((const T*)layer.weight_ih, layer.inputs),
+                Rows<T>{(T*)layer.gates, layer.slots * hidden, index}, tokens, width, layer.inputs);
 
-    const int64_t units = mine.units.size(), columns = Cell::kGates * units;
-    int64_t* const weight_rows = scratch.take<int64_t>(columns);
-    for (int64_t g = 0; g < Cell::kGates; ++g)
-      for (int64_t u = 0; u < units; ++u) weight_rows[g * units + u] = g * hidden + mine.units.begin + u;
-    const Packed<P> weights(scratch, outer_major((const T*)layer.weight_hh, hidden, weight_rows), hidden, columns,
-                            tokens);
+    const int64_t units = mine.units.size(), columns = layer.gate_count * units;
+    std::optional<Packed<P>> recurrent, projection;
+    if (layer.weight_hh) {
+      int64_t* const weight_rows = scratch.take<int64_t>(columns);
+      for (int64_t g = 0; g < layer.gate_count; ++g)
+        for (int64_t u = 0; u < units; ++u) weight_rows[g * units + u] = g * hidden + mine.units.begin + u;
+      recurrent.emplace(scratch, outer_major((const T*)layer.weight_hh, outputs, weight_rows), outputs, columns,
+                        tokens);
+    }
+    if (layer.weight_hr)
+      projection.emplace(scratch, outer_major((const T*)layer.weight_hr + mine.outputs.begin * hidden, hidden), hidden,
+                         mine.outputs.size(), tokens);
     const int64_t stride = round_up(columns, kLanes<T>);
     T* const product = scratch.take<T>(layer.batch * stride);
+    T* const projected = projection ? scratch.take<T>(layer.batch * outputs) : nullptr;
     worker.barrier();
 
     for (int64_t i = 0; i < layer.steps; ++i) {
       const Step step = nth_step(layer, i);
-      const int64_t live = find_live_rows(step);
-      const T* const h = (const T*)layer.hs + step.before * layer.batch * hidden;
-      weights.multiply(outer_major(h, hidden, live_rows), live, Rows<T>{product, stride, live_rows}, kOverwrite, i % 2);
-      for_each_site(step, layer.output, nullptr, [&](const Position& site, int64_t row, int64_t u) {
-        site.forward(product + row * stride + u, units);
-      });
-      if (mine.shares_rows) worker.barrier();
+      find_live_rows(step);
+      if (recurrent) multiply_step(*recurrent, layer.hs, step.before, outputs, product, stride, kOverwrite, i % 2);
+      call_cell(step, product, stride);
+      if (!projection) continue;
+      multiply_step(*projection, layer.unprojected, step.t, hidden, projected + mine.outputs.begin, outputs, kOverwrite,
+                    i % 2);
+      for_each_output(step, [&](const auto& site) { site.advance_h(site.get(projected, site.at(0, outputs))); });
+    }
+  }
+
+  void backward_through_time() {
+    Scratch local(worker.arena);
+    std::optional<Packed<P>> recurrent, projection;
+    if (layer.weight_hh)
+      recurrent.emplace(local, depth_major((const T*)layer.weight_hh + mine.outputs.begin, outputs), width,
+                        mine.outputs.size());
+    if (layer.weight_hr)
+      projection.emplace(local, depth_major((const T*)layer.weight_hr + mine.units.begin, hidden), outputs,
+                         mine.units.size());
+    for (int64_t i = layer.steps - 1; i >= 0; --i) {
+      const Step step = nth_step(layer, i);
+      find_live_rows(step);
+      if (projection) {
+        for_each_output(
+            step, [&](const auto& site) { site.put(layer.d_projected, site.at(step.t, outputs), site.retreat_h()); });
+        multiply_step(*projection, layer.d_projected, step.t, outputs, (T*)layer.d_unprojected + mine.units.begin,
+                      hidden, kOverwrite, i % 2);
+      }
+      call_cell(step, nullptr, 0);
+      if (recurrent)
+        multiply_step(*recurrent, layer.d_gates_hh, step.t, width, (T*)layer.d_h + mine.outputs.begin, outputs,
+                      kAccumulate, i % 2);
     }
   }
 
   void backward() {
-    const T* const d_ih = (const T*)layer.d_gates_ih;
-    const T* const d_hh = (const T*)layer.d_gates_hh;
-    {
-      Scratch local(worker.arena);
-      const Packed<P> weights(local, depth_major((const T*)layer.weight_hh + mine.units.begin, hidden), width,
-                              mine.units.size());
-      for (int64_t i = layer.steps - 1; i >= 0; --i) {
-        const Step step = nth_step(layer, i);
-        for_each_site(step, layer.d_output, d_ih, [](const Position& site, int64_t, int64_t) { site.backward(); });
-        if (mine.shares_rows) worker.barrier();
-        const int64_t live = find_live_rows(step);
-        weights.multiply(outer_major(d_hh + step.t * layer.batch * width, width, live_rows), live,
-                         Rows<T>{(T*)layer.d_h + mine.units.begin, hidden, live_rows}, kAccumulate, i % 2);
-      }
-    }
+    backward_through_time();
     worker.barrier();
 
+    const T* const d_ih = (const T*)layer.d_gates_ih;
+    const T* const d_hh = (const T*)layer.d_gates_hh;
     if (layer.d_bias_ih) sum_columns(d_ih, (T*)layer.d_bias_ih);
     if (layer.d_bias_hh) sum_columns(d_hh, (T*)layer.d_bias_hh);
     if (layer.d_weight_hh) {
-      const T* const before = (const T*)layer.hs + (layer.reverse ? layer.batch * hidden : 0);
-      multiply<P>(worker, depth_major(d_hh, width, index), depth_major(before, hidden, index),
-                  Rows<T>{(T*)layer.d_weight_hh, hidden}, width, hidden, tokens);
+      const T* const before = (const T*)layer.hs + (layer.reverse ? layer.batch * outputs : 0);
+      multiply<P>(worker, depth_major(d_hh, width, index), depth_major(before, outputs, index),
+                  Rows<T>{(T*)layer.d_weight_hh, outputs}, width, outputs, tokens);
     }
+    if (layer.d_weight_hr)
+      multiply<P>(worker, depth_major((const T*)layer.d_projected, outputs, index),
+                  depth_major((const T*)layer.unprojected, hidden, index), Rows<T>{(T*)layer.d_weight_hr, hidden},
+                  outputs, hidden, tokens);
     if (layer.d_weight_ih)
       multiply<P>(worker, depth_major(d_ih, width, index), depth_major((const T*)layer.x, layer.inputs, index),
                   Rows<T>{(T*)layer.d_weight_ih, layer.inputs}, width, layer.inputs, tokens);
@@ -178,14 +199,11 @@ class Scan {
 template <class Pass>
 const char* run(const Layer& layer, const Context& context, const Pass& pass) {
   // Reading the weights costs about as much as multiplying eight rows by them.
-  const double work = 4.0 * (layer.steps * layer.batch + 8) * layer.hidden * (layer.inputs + layer.hidden);
+  const double weights = double(layer.gate_count) * layer.hidden * (layer.inputs + layer.outputs);
+  const double work = weights * (layer.steps * layer.batch + 8);
   return with_precision(layer.precision, [&](auto precision) {
-    return parallel(context.threads, work, [&](const Worker& worker) {
-      if (layer.cell == kLstm)
-        pass(Scan<decltype(precision), Lstm>(worker, layer));
-      else
-        pass(Scan<decltype(precision), Gru>(worker, layer));
-    });
+    return parallel(context.threads, work,
+                    [&](const Worker& worker) { pass(Scan<decltype(precision)>(worker, layer)); });
   });
 }
 

@@ -54,6 +54,11 @@ WORDLM_INLINE Vector<T> splat(T x) {
   return x - Vector<T>{};
 }
 
+template <class V>
+WORDLM_INLINE V broadcast(double x) {
+  return splat(std::decay_t<decltype(V{}[0])>(x));
+}
+
 // Reads the first n values, or a whole vector if n is larger. The other lanes are zero.
 template <class T>
 WORDLM_INLINE Vector<T> load(const T* p, int64_t n = kLanes<T>) {
@@ -148,10 +153,31 @@ WORDLM_INLINE void split_exponential(Floats x, Floats& power, Floats& rest) {
   power = (Floats)((Bits)biased << 23);
 }
 
+// Stops at e^-87 and e^87.
 WORDLM_INLINE Floats exponential(Floats x) {
   Floats power, rest;
   split_exponential(x, power, rest);
   return power * rest + power;
+}
+
+// Reaches zero and infinity.
+WORDLM_INLINE Floats unbounded_exponential(Floats x) {
+  const Floats y = exponential(x > 80.0f ? x - 8.0f : x);
+  return x > 80.0f ? y * 2980.95799f : (x < -87.0f ? Floats{} : y);  // e^8
+}
+
+// x = 2^n m with m near 1, and log m = 2 atanh(s) with s = (m - 1) / (m + 1).
+WORDLM_INLINE Floats logarithm(Floats x) {
+  const int32_t root_half = 0x3f3504f3;  // the bits of sqrt(1/2), the least m
+  const Ints exponent = (Ints)((Bits)x - root_half) >> 23;
+  const Floats m = (Floats)((Bits)x - ((Bits)exponent << 23)), n = __builtin_convertvector(exponent, Floats);
+  const Floats s = (m - 1) / (m + 1), square = s * s;
+  Floats series = square * (2.0f / 9) + 2.0f / 7;
+  series = series * square + 2.0f / 5;
+  series = series * square + 2.0f / 3;
+  const Floats y = n * 0.693145752f + (n * 1.42860682e-6f + (series * square * s + 2 * s));
+  const Floats unless_positive = x == 0.0f ? splat(-HUGE_VALF) : splat(NAN);
+  return x > 0.0f ? (x == HUGE_VALF ? x : y) : unless_positive;
 }
 
 // Through exp(2x) - 1, which keeps the relative error small near zero.
@@ -176,6 +202,18 @@ WORDLM_INLINE Floats square_root(Floats x) {
 // float64 is for checking, so it takes the C library's accuracy over speed.
 __attribute__((noinline)) inline Doubles exponential(Doubles x) {
   for (int i = 0; i < kLanes<double>; ++i) x[i] = exp(x[i]);
+  return x;
+}
+
+WORDLM_INLINE Doubles unbounded_exponential(Doubles x) { return exponential(x); }
+
+__attribute__((noinline)) inline Doubles logarithm(Doubles x) {
+  for (int i = 0; i < kLanes<double>; ++i) x[i] = log(x[i]);
+  return x;
+}
+
+__attribute__((noinline)) inline Doubles square_root(Doubles x) {
+  for (int i = 0; i < kLanes<double>; ++i) x[i] = sqrt(x[i]);
   return x;
 }
 

@@ -28,9 +28,19 @@ WORDLM_INLINE float exponential(float x) { return expf(x); }
 WORDLM_INLINE double exponential(double x) { return exp(x); }
 WORDLM_INLINE float hyperbolic_tangent(float x) { return tanhf(x); }
 WORDLM_INLINE double hyperbolic_tangent(double x) { return tanh(x); }
+WORDLM_INLINE float unbounded_exponential(float x) { return expf(x); }
+WORDLM_INLINE double unbounded_exponential(double x) { return exp(x); }
+WORDLM_INLINE float logarithm(float x) { return logf(x); }
+WORDLM_INLINE double logarithm(double x) { return log(x); }
 WORDLM_INLINE float square_root(float x) { return sqrtf(x); }
+WORDLM_INLINE double square_root(double x) { return sqrt(x); }
 WORDLM_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 WORDLM_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+template <class V>
+WORDLM_INLINE V broadcast(double x) {
+  return V(x);
+}
 
 // Memory access for step.h and update_rule.h: one value for each thread.
 template <class R, class O>

@@ -8,21 +8,19 @@
 #include <cooperative_groups.h>
 
 #include "device.h"
-// After device.h, which defines the functions it uses.
+// After device.h, which defines the functions they use.
+#include "../cell.h"
 #include "../step.h"
 
 namespace wordlm {
 
 constexpr int kPersistentThreads = 256;
 
-// One unit's share of a forward step. The next product reads h in the operand type.
-template <class Cell, class Access>
-WORDLM_INLINE void forward_unit(const Layer& layer, Step step, int64_t row, int64_t unit,
-                                const typename Access::Real* product, int64_t stride) {
-  const Site<Cell, Access> site(layer, Access(), step, row, unit);
-  const auto h = site.forward(product, stride);
-  if (layer.hs_operand != layer.hs)
-    site.io.put(static_cast<typename Access::Operand*>(layer.hs_operand) + site.after, h);
+// The next product reads h in the operand type.
+template <class Access>
+WORDLM_INLINE void copy_h_for_product(const Site<Access>& site, typename Access::Real h) {
+  const Layer& layer = site.layer;
+  if (layer.hs_operand != layer.hs) site.put_operand(layer.hs_operand, site.at(site.step.after, layer.outputs), h);
 }
 
 // sums[row, column] = in[row, :] . weights[column, :]. A warp takes a square of results, and its
@@ -58,7 +56,7 @@ __device__ __forceinline__ void multiply_block(const Operand* in, const Operand*
 }
 
 // A block's units and its shared memory: `sums` [B, G units], then `weights`.
-template <class Cell, class Access>
+template <class Access>
 struct Territory {
   using Real = typename Access::Real;
   using Operand = typename Access::Operand;
@@ -77,11 +75,11 @@ struct Territory {
         weights(reinterpret_cast<Operand*>(sums + layer.batch * Cell::kGates * units)) {}
 };
 
-template <class Cell, class Access>
+template <class Access>
 __global__ void __launch_bounds__(kPersistentThreads, 1) persistent_forward(const Layer layer, int most_units) {
   using Operand = typename Access::Operand;
   WORDLM_SHARED(shared);
-  const Territory<Cell, Access> mine(layer, most_units, shared);
+  const Territory<Access> mine(layer, most_units, shared);
   const int batch = int(layer.batch), hidden = int(layer.hidden), columns = Cell::kGates * mine.units;
   for (int i = threadIdx.x; i < columns * hidden; i += blockDim.x) {
     const int column = i / hidden;
@@ -96,17 +94,18 @@ __global__ void __launch_bounds__(kPersistentThreads, 1) persistent_forward(cons
     multiply_block(h, mine.weights, mine.sums, batch, columns, hidden);
     for (int i = threadIdx.x; i < batch * mine.units; i += blockDim.x) {
       const int row = i / mine.units, unit = i % mine.units;
-      forward_unit<Cell, Access>(layer, step, row, mine.first + unit, mine.sums + row * columns + unit, mine.units);
+      const Site<Access> site{layer, {}, step, row, mine.first + unit};
+      copy_h_for_product(site, site.template forward<Cell>(mine.sums + row * columns + unit, mine.units));
     }
     cooperative_groups::this_grid().sync();
   }
 }
 
-template <class Cell, class Access>
+template <class Access>
 __global__ void __launch_bounds__(kPersistentThreads, 1) persistent_backward(const Layer layer, int most_units) {
   using Operand = typename Access::Operand;
   WORDLM_SHARED(shared);
-  const Territory<Cell, Access> mine(layer, most_units, shared);
+  const Territory<Access> mine(layer, most_units, shared);
   const int batch = int(layer.batch), hidden = int(layer.hidden), width = Cell::kGates * hidden;
   for (int i = threadIdx.x; i < mine.units * width; i += blockDim.x) {
     const int row = i / mine.units, unit = i % mine.units;
@@ -118,7 +117,7 @@ __global__ void __launch_bounds__(kPersistentThreads, 1) persistent_backward(con
   for (int64_t n = layer.steps - 1; n >= 0; --n) {
     const Step step = nth_step(layer, n);
     for (int i = threadIdx.x; i < batch * mine.units; i += blockDim.x)
-      Site<Cell, Access>(layer, Access(), step, i / mine.units, mine.first + i % mine.units).backward();
+      Site<Access>{layer, {}, step, i / mine.units, mine.first + i % mine.units}.template backward<Cell>();
     cooperative_groups::this_grid().sync();
     const Operand* const d_gates = static_cast<const Operand*>(layer.d_gates_hh) + step.t * batch * width;
     multiply_block(d_gates, mine.weights, mine.sums, batch, mine.units, width);
@@ -129,18 +128,18 @@ __global__ void __launch_bounds__(kPersistentThreads, 1) persistent_backward(con
   }
 }
 
-// Launches `kernel` if the layer asks for it and this device can hold it; `launched` says which.
-template <class Cell, class Access>
+// Launches `kernel` if the layer asks for it, has no projection and fits this device; `launched` says which.
+template <class Access>
 const char* try_persistent(void (*kernel)(Layer, int), const Layer& layer, const Context& context, bool& launched) {
   launched = false;
-  if (!layer.persistent) return nullptr;
+  if (!layer.persistent || layer.weight_hr) return nullptr;
   int device, cooperative, processors, most_bytes, resident;
   WORDLM_TRY(check(cudaGetDevice(&device)));
   WORDLM_TRY(check(cudaDeviceGetAttribute(&cooperative, cudaDevAttrCooperativeLaunch, device)));
   WORDLM_TRY(check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device)));
   WORDLM_TRY(check(cudaDeviceGetAttribute(&most_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device)));
   const int64_t units = ceil_div(layer.hidden, processors);
-  const size_t bytes = Territory<Cell, Access>::bytes(layer, units);
+  const size_t bytes = Territory<Access>::bytes(layer, units);
   if (!cooperative || bytes > size_t(most_bytes)) return nullptr;
   WORDLM_TRY(check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most_bytes)));
   WORDLM_TRY(check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, kPersistentThreads, bytes)));

@@ -1,0 +1,32 @@
+"""Whether torch is watching the present call. A kernel that is given bare pointers is invisible to it."""
+
+import torch
+from torch import Tensor
+
+
+def is_recorded(tensor: Tensor) -> bool:
+    """Whether operations on it are being traced, counted or faked, so that a kernel must run as an operator."""
+    if torch.compiler.is_compiling() or type(tensor) is not Tensor or tensor.is_meta:
+        return True
+    has_mode = torch._C._len_torch_dispatch_stack() > 0 or _has_pre_dispatch_mode()
+    return has_mode or torch._C._is_tracing()
+
+
+def _has_pre_dispatch_mode() -> bool:
+    return torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+
+
+def is_transformed(*tensors: Tensor | None) -> bool:
+    """Whether only torch's own operations will do: under `torch.func`, forward-mode derivatives or ONNX export."""
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return True
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    if (torch.compiler.is_compiling() or torch._C._is_tracing()) and torch.onnx.is_in_onnx_export():
+        return True
+    # Autograd batches the gradients for `jacobian(vectorize=True)` in an older way.
+    return any(torch._C._functorch.is_legacy_batchedtensor(tensor) for tensor in tensors if tensor is not None)
+
+
+def is_watched(tensor: Tensor) -> bool:
+    return is_recorded(tensor) or is_transformed(tensor)

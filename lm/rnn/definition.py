@@ -1,0 +1,136 @@
+"""The two kinds of cell: equations, from which `fused` generates its code, and one-step modules."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lm.kernels.cell import CellKernel
+from lm.rnn.equations import source, storage
+from lm.rnn.equations.equations import Equations, Signature, Tensors
+from lm.rnn.equations.tracing import trace
+from lm.system.errors import CellError
+
+# (x, r, state, v) -> the new states
+CellFunction = Callable[[Tensors, Tensors, Tensors, Tensors], Tensor | Sequence[Tensor]]
+
+
+class DefinedCell:
+    """What `define_cell` makes. Without a function, as after loading, the equations stand in for it."""
+
+    def __init__(
+        self, name: str, equations: Equations, function: CellFunction | None = None, torch_mode: str | None = None
+    ) -> None:
+        self.name = name
+        self.equations = equations
+        self.function = function or equations.evaluate
+        self.torch_mode = torch_mode  # the mode of `torch.nn.RNNBase` that has these equations
+        self.gates = equations.signature.gates
+        self.states = equations.signature.states
+        self.vectors = equations.signature.vectors
+        self.recurrent = equations.signature.recurrent
+        self.forget_gate = equations.signature.forget_gate
+        self.reads_h = equations.reads_h
+        self.json = json.dumps(storage.to_data(equations))  # for operators, which take only plain values
+
+    def __call__(self, x: Tensors, r: Tensors, state: Tensors, v: Tensors) -> Tensors:
+        """One step in plain tensor operations."""
+        new = self.function(x, r, state, v)
+        return (new,) if isinstance(new, Tensor) else tuple(new)
+
+    def source(self) -> str:
+        """The C++ that the `fused` backend compiles, for a CPU and for a GPU."""
+        return kernel_of(self.json).source
+
+    def matrix_weights(self, inputs: int, hidden: int) -> int:
+        return self.gates * hidden * (inputs + hidden if self.recurrent else inputs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The function's own name now stands for this object, so pickle cannot find it."""
+        return cell_from_json, (self.json, self.name, self.torch_mode)
+
+    def __deepcopy__(self, memo: object) -> DefinedCell:
+        return self
+
+    def __repr__(self) -> str:
+        return f"<cell {self.name}>"
+
+
+class ModuleCell:
+    """A class of modules that are built as `Module(inputs, hidden)` and called as `module(x, state)`."""
+
+    torch_mode = None
+    forget_gate = None
+    reads_h = True  # as far as we can know
+
+    def __init__(self, name: str, module_class: type[nn.Module]) -> None:
+        self.name = name
+        self.module_class = module_class
+        self.states: int = getattr(module_class, "states", 2)
+        if type(self.states) is not int or self.states < 1:
+            raise CellError(f"{name}.states must be a whole number of 1 or more, not {self.states!r}")
+
+    def build(self, inputs: int, hidden: int) -> nn.Module:
+        try:
+            inspect.signature(self.module_class).bind(inputs, hidden)
+        except TypeError as error:
+            raise CellError(f"{self.name} must take (input_size, hidden_size), but: {error}") from None
+        module = self.module_class(inputs, hidden)
+        if not list(module.parameters()):
+            raise CellError(f"{self.name} has no parameters; keep its weights as attributes of the module")
+        return module
+
+    def matrix_weights(self, inputs: int, hidden: int) -> int:
+        with torch.device("meta"):
+            module = self.build(inputs, hidden)
+        return sum(weight.numel() for weight in module.parameters() if weight.dim() > 1)
+
+    def __repr__(self) -> str:
+        return f"<cell {self.name}>"
+
+
+AnyCell = DefinedCell | ModuleCell
+
+
+def define_cell(
+    gates: int,
+    states: int = 1,
+    vectors: int = 0,
+    recurrent: bool = True,
+    forget_gate: int | None = None,
+    *,
+    torch_mode: str | None = None,
+) -> Callable[[CellFunction], DefinedCell]:
+    """Makes a cell of a function `(x, r, state, v)` that returns the new states, h first.
+
+    The arguments are tuples of [batch, hidden] tensors: each gate's W_ih x + b_ih, each gate's W_hh h + b_hh
+    (none unless `recurrent`), the states, and the learned vectors. `torch_mode` is for the built-in cells.
+    """
+    if callable(gates):
+        raise CellError("define_cell needs the cell's sizes; write @define_cell(gates=4, states=2)")
+    try:
+        signature = Signature(gates, states, vectors, recurrent, forget_gate)
+    except ValueError as error:
+        raise CellError(f"define_cell: {error}") from None
+
+    def define(function: CellFunction) -> DefinedCell:
+        equations = trace(function, signature)
+        return DefinedCell(function.__name__, equations, function, torch_mode)
+
+    return define
+
+
+@functools.cache
+def cell_from_json(text: str, name: str = "saved", torch_mode: str | None = None) -> DefinedCell:
+    return DefinedCell(name, storage.from_data(json.loads(text)), torch_mode=torch_mode)
+
+
+@functools.cache
+def kernel_of(text: str) -> CellKernel:
+    return source.generate(cell_from_json(text).equations)

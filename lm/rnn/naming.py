@@ -1,0 +1,102 @@
+"""From a cell's name to the cell. Only `find_cell` imports, and it is given only what the user has typed."""
+
+import difflib
+import importlib
+import json
+import os
+import re
+import sys
+from typing import Any
+
+from torch import nn
+
+from lm.rnn.cells import BUILT_IN
+from lm.rnn.definition import AnyCell, DefinedCell, ModuleCell, cell_from_json
+from lm.system.errors import CellError, first_line
+
+# A cell, a one-step module's class, a built-in name or an import path.
+CellLike = AnyCell | type[nn.Module] | str
+
+_named: dict[str, AnyCell] = {}  # the user's own, by the name that a configuration has for each
+
+
+class CellNotFound(CellError):
+    """The file that an import path names is not there."""
+
+
+def is_import_path(name: str) -> bool:
+    return re.fullmatch(r"(?!\d)\w+(\.\w+)+", name) is not None
+
+
+def find_cell(cell: CellLike) -> AnyCell:
+    if not isinstance(cell, str):
+        return _as_cell(cell, getattr(cell, "__name__", repr(cell)))
+    if cell in BUILT_IN:
+        return _as_cell(BUILT_IN[cell], cell)
+    if not is_import_path(cell):
+        close = difflib.get_close_matches(cell, BUILT_IN, 1)
+        guess = f" (did you mean {close[0]}?)" if close else ""
+        raise CellError(
+            f"there is no cell {cell}{guess}; use one of {', '.join(BUILT_IN)}, or an import path such as mycells.NAME"
+        )
+    return _as_cell(_import(cell), cell)
+
+
+def _as_cell(found: object, name: str) -> AnyCell:
+    if isinstance(found, DefinedCell | ModuleCell):
+        return found
+    if isinstance(found, type) and issubclass(found, nn.Module):
+        return ModuleCell(name, found)
+    raise CellError(
+        f"{name} is not a cell; put @define_cell(...) on a function, or give the class of a one-step module"
+    )
+
+
+def _import(path: str) -> object:
+    module_name, _, name = path.rpartition(".")
+    here = os.getcwd()
+    sys.path.append(here)
+    importlib.invalidate_caches()  # a notebook may have only just written the file
+    try:
+        module = importlib.import_module(module_name)
+    except CellError:
+        raise
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
+            cure = f"put {module_name.replace('.', '/')}.py in the current folder or on PYTHONPATH"
+            raise CellNotFound(f"cannot find the cell {path}; {cure}") from None
+        raise CellError(f"importing {module_name} raised {first_line(error)}; mend that file") from error
+    finally:
+        del sys.path[len(sys.path) - 1 - sys.path[::-1].index(here)]
+    if not hasattr(module, name):
+        cells = [key for key, value in vars(module).items() if isinstance(value, DefinedCell)]
+        cure = f"its cells are {', '.join(cells)}" if cells else "define it there"
+        raise CellError(f"{module_name} has no cell {name}; {cure}")
+    return getattr(module, name)
+
+
+def name_cell(name: str, cell: AnyCell) -> None:
+    """Lets `known_cell` give the user's own cell for this name."""
+    _named[name] = cell
+
+
+def known_cell(name: str, equations: dict[str, Any] | None) -> AnyCell:
+    """The cell of a configuration, which may have come from a file. It imports nothing."""
+    if equations is None:
+        if not is_import_path(name):
+            return find_cell(name)
+        if name not in _named:
+            raise CellError(f"the cell {name} has not been imported; give model.cell={name} to lm.compose")
+        return _named[name]
+    try:
+        saved = cell_from_json(json.dumps(equations), name)
+    except (ValueError, TypeError) as error:
+        raise CellError(f"the cell's saved equations are damaged: {error}") from error
+    own = _named.get(name)
+    return own if own is not None and are_same(own, saved) else saved
+
+
+def are_same(a: AnyCell, b: AnyCell) -> bool:
+    if isinstance(a, DefinedCell):
+        return isinstance(b, DefinedCell) and a.equations == b.equations
+    return isinstance(b, ModuleCell) and a.module_class is b.module_class

@@ -1,0 +1,60 @@
+"""PyTorch's own module for one of ours, for tools that know no others, such as `jit.script`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from lm.rnn.base import RecurrentBase
+
+if TYPE_CHECKING:
+    from lm.rnn.layers import Layers
+
+
+def layer_class(mode: str) -> Callable[..., nn.Module]:
+    """For a cell's `torch_mode`."""
+    if mode.startswith("RNN_"):
+        return functools.partial(nn.RNN, nonlinearity=mode.removeprefix("RNN_").lower())
+    return nn.LSTM if mode == "LSTM" else nn.GRU
+
+
+def stock_layers(ours: Layers) -> nn.Module:
+    _check_in_torch(ours)
+    mode = str(ours.cell.torch_mode)
+    options: dict[str, Any] = {
+        "num_layers": ours.num_layers,
+        "bias": ours.bias,
+        "batch_first": ours.batch_first,
+        "dropout": ours.dropout if ours.num_layers > 1 else 0.0,
+        "bidirectional": ours.bidirectional,
+    }
+    if ours.proj_size:
+        if mode != "LSTM":
+            raise ValueError("PyTorch has proj_size only for the LSTM; keep this layer as it is")
+        options["proj_size"] = ours.proj_size
+    return _with_weights_of(ours, layer_class(mode)(ours.input_size, ours.hidden_size, **options, device="meta"))
+
+
+def stock_cell(ours: RecurrentBase) -> nn.Module:
+    _check_in_torch(ours)
+    return _with_weights_of(ours, nn.LSTMCell(ours.input_size, ours.hidden_size, ours.bias, device="meta"))
+
+
+def _check_in_torch(ours: RecurrentBase) -> None:
+    if ours.cell.torch_mode is None or ours.zoneout_h or ours.zoneout_c:
+        raise ValueError(
+            "PyTorch has only lstm, gru, rnn_tanh and rnn_relu, with their usual activations and no zoneout; "
+            "use torch.export or torch.jit.trace for this layer"
+        )
+
+
+def _with_weights_of(ours: RecurrentBase, stock: nn.Module) -> nn.Module:
+    like = next(ours.parameters())
+    stock = stock.to_empty(device=like.device).to(like.dtype)
+    zeros = {name: torch.zeros_like(weight) for name, weight in stock.state_dict().items()}  # for an absent bias_hh
+    stock.load_state_dict(zeros | ours.state_dict())
+    return stock.train(ours.training)
