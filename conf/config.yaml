@@ -22,7 +22,8 @@ logger: {}              # filled by the group: tensorboard, csv, wandb, mlflow, 
 model:
   name: custom
   # Shape
-  cell: lstm            # or gru
+  cell: lstm            # or gru, capped, coupled, peephole, rnn_tanh, rnn_relu, qrnn, sru, mingru, slstm;
+                        # with backend=unrolled, layer_norm and mogrifier; or your own, as in mycells.NAME
   hidden_size: 200
   embedding_size: null  # by default hidden_size
   num_layers: 2
@@ -44,7 +45,7 @@ model:
   word_dropout: 0.0     # drops whole words from the embedding
   weight_drop: 0.0      # on the recurrent matrices
   zoneout_h: 0.0
-  zoneout_c: 0.0
+  zoneout_c: 0.0        # for every state after h
   activation_penalty: 0.0  # times the mean square of the last layer's output
   temporal_penalty: 0.0    # times the mean square of its change from step to step
   weight_decay: 0.0        # each step multiplies the weights by 1 - lr x weight_decay

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from pytorch_lightning import Callback
 
     from lm.inference.trained import TrainedModel
+    from lm.rnn.naming import CellLike
     from lm.training import Config
 
 __all__ = ["UserError", "compose", "fit", "load"]
@@ -26,11 +27,13 @@ if package.CONF_PARENT != package.FOLDER:  # so that a checkout has lm.conf and 
 hook.install()
 
 
-def load(run: str | os.PathLike[str], backend: str | None = None, device: str = "cpu") -> TrainedModel:
-    """Opens a run folder, or its `model/`, for scoring and generating."""
+def load(
+    run: str | os.PathLike[str], backend: str | None = None, device: str = "cpu", cell: CellLike | None = None
+) -> TrainedModel:
+    """Opens a run folder, or its `model/`, for scoring and generating. `cell` is for your own one-step module."""
     from lm.inference.trained import TrainedModel
 
-    return TrainedModel.open(run, backend, device)
+    return TrainedModel.open(run, backend, device, cell)
 
 
 def compose(*overrides: str) -> Config:

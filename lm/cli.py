@@ -52,6 +52,7 @@ def _model_verbs(verbs: _Verbs) -> None:
     def verb(name: str, summary: str, reads_text: bool = False) -> argparse.ArgumentParser:
         parser = _verb(verbs, name, f"lm.inference.commands:{name}", summary, json=reads_text)
         parser.add_argument("run", metavar="RUN", help="a run folder, or its model/")
+        parser.add_argument("--cell", metavar="PATH", help="the model's one-step module, if it is your own")
         if name != "export":
             parser.add_argument("--backend", choices=BACKENDS, help="default: the one that trained the model")
             parser.add_argument("--device", default="cpu", help="cpu (default), cuda or cuda:N")
@@ -98,7 +99,7 @@ def _bench_verbs(verbs: _Verbs) -> None:
         return parser
 
     layers = verb("layers", "recurrent layers, on MXNet's 24 benchmark shapes", 2.0)
-    layers.add_argument("--cell", choices=("lstm", "gru", "both"), default="lstm")
+    layers.add_argument("--cell", default="lstm", help="a built-in name or an import path; both is lstm and gru")
     layers.add_argument("--mode", choices=("training", "inference", "both"), default="training")
     layers.add_argument("--backends", nargs="+", choices=BACKENDS, default=["fused"])
     layers.add_argument("--shape", nargs=4, type=_count, metavar=("BATCH", "STEPS", "INPUT", "HIDDEN"))
@@ -109,7 +110,7 @@ def _bench_verbs(verbs: _Verbs) -> None:
     layers.add_argument("--dropout", type=_rate, default=0.0)
     layers.add_argument("--bidirectional", action="store_true")
     layers.add_argument("--variable-lengths", action="store_true", help="stock PyTorch packs the sequences")
-    layers.add_argument("--zoneout", type=_rate, default=0.0, help="stock PyTorch has none, and runs without it")
+    layers.add_argument("--zoneout", type=_rate, default=0.0, help="PyTorch's own layers run without it")
     layers.add_argument("--compile", action="store_true", help="through torch.compile")
     layers.add_argument("--warmup", type=_count, default=20, help="iterations, as far as the budget allows")
     layers.add_argument("--iterations", type=_count, default=100, help="as far as the budget allows")

@@ -19,8 +19,12 @@ from lm.inference.trained import TrainedModel
 _LINES_AT_ONCE = 4096  # sorted by length together
 
 
+def _named_cell(args: Namespace) -> str | None:
+    return getattr(args, "cell", None)  # a program's own Namespace may predate the flag
+
+
 def _open(args: Namespace) -> TrainedModel:
-    return TrainedModel.open(args.run, args.backend, args.device)
+    return TrainedModel.open(args.run, args.backend, args.device, _named_cell(args))
 
 
 def _source(name: str) -> Path | None:
@@ -106,6 +110,6 @@ def generate(args: Namespace) -> None:
 
 
 def export(args: Namespace) -> None:
-    trained = TrainedModel.open(args.run, "unrolled")
+    trained = TrainedModel.open(args.run, "unrolled", cell=_named_cell(args))
     trained.export_onnx(Path(args.onnx).expanduser())
     print(f"Wrote {args.onnx}", file=sys.stderr)

@@ -18,6 +18,7 @@ from lm.inference.evaluate import Evaluation, evaluate
 from lm.inference.generate import Sampling, as_text, generate, next_word
 from lm.inference.score import LineScore, score_ids
 from lm.model import LanguageModel
+from lm.rnn.naming import CellLike
 from lm.runs import model_folder
 from lm.system import hardware, schema
 from lm.system.errors import UserError
@@ -32,10 +33,13 @@ class TrainedModel:
     description: model_folder.Description
 
     @classmethod
-    def open(cls, run: str | os.PathLike[str], backend: str | None = None, device: str = "cpu") -> "TrainedModel":
+    def open(
+        cls, run: str | os.PathLike[str], backend: str | None = None, device: str = "cpu", cell: CellLike | None = None
+    ) -> "TrainedModel":
         """By default on the backend that trained it."""
         folder = model_folder.locate(run)
         description = model_folder.describe(folder)
+        model_folder.supply_cell(folder, description.architecture, cell)
         backend = schema.convert(model_folder.BackendName, backend or description.backend, "backend")
         vocabulary = model_folder.load_vocabulary(folder, description)
         model = model_folder.load_model(folder, description, len(vocabulary), backend)

@@ -63,7 +63,7 @@ def _own_hydra() -> Iterator[None]:
 
 def run_settings(composed: DictConfig, overrides: Sequence[str], folder: Path) -> Settings:
     """Resolved, with whole paths, and with what `resume=` or `init_from=` brings."""
-    from lm.launch import resuming  # it imports torch, which --help does not need
+    from lm.launch import cells, resuming  # they import torch, which --help does not need
 
     resolved: Any = OmegaConf.to_container(composed, resolve=True)
     settings: Settings = resolved
@@ -71,10 +71,17 @@ def run_settings(composed: DictConfig, overrides: Sequence[str], folder: Path) -
     if isinstance(settings.get("data"), dict):
         _make_absolute(settings["data"], "path")
     overridden = [arguments.key_of(override) for override in overrides]
+    if not isinstance(settings.get("model"), dict):
+        raise UserError("model must be a mapping of keys to values; choose a preset, as in model=small")
+    given_cell = settings["model"].get("cell")
     if settings["resume"] is not None:
-        return resuming.resumed_settings(folder, settings, resuming.keys_set_by(overrides))
-    if settings["init_from"] is not None:
+        settings = resuming.resumed_settings(folder, settings, resuming.keys_set_by(overrides))
+        cells.confirm_saved_cell(settings["model"], given_cell, folder)
+    elif settings["init_from"] is not None:
         resuming.adopt_architecture(settings, overridden)
+        cells.confirm_saved_cell(settings["model"], given_cell, settings["init_from"])
+    else:
+        cells.import_cell(settings["model"])
     return settings
 
 

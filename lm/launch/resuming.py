@@ -12,7 +12,9 @@ from lm.runs.settings import Settings, flatten, read_conf, saved_settings
 from lm.system.errors import UserError
 from lm.training.updaters import imports_other_code
 
-_SHAPE = [f"model.{field.name}" for field in dataclasses.fields(Architecture) if not field.name.startswith("zoneout")]
+_EQUATIONS = "model.cell_equations"  # always the saved ones: no override sets them
+_ARCHITECTURE = [f"model.{field.name}" for field in dataclasses.fields(Architecture)]
+_SHAPE = [key for key in _ARCHITECTURE if key not in ("model.zoneout_h", "model.zoneout_c", _EQUATIONS)]
 _TOKENS = ["data.tokenizer", "data.lowercase"]
 # These decide the optimizer's state or the position in the text.
 _FIXED_ON_RESUME = [
@@ -64,6 +66,7 @@ def resumed_settings(folder: Path, composed: Settings, overridden: list[str]) ->
             raise UserError(
                 f"cannot change {key} from {old} to {new} when resuming; start a new run, with init_from= if it fits"
             )
+    _take_equations(settings, saved)
     if "model.epochs" in overridden and "trainer.max_epochs" not in overridden:
         _set(settings, "trainer.max_epochs", None)
     _check_no_code_is_named(folder, settings, composed)
@@ -112,6 +115,13 @@ def adopt_architecture(settings: Settings, overridden: list[str]) -> None:
         if old != new and is_asked_for:
             raise UserError(f"init_from has {key}={old}, but this run asks for {new}; drop that override")
         _set(settings, key, old)
+    _take_equations(settings, source)
+
+
+def _take_equations(settings: Settings, source: Settings) -> None:
+    equations = _get(source, _EQUATIONS)
+    if equations != _get(settings, _EQUATIONS):
+        _set(settings, _EQUATIONS, equations)
 
 
 def _get(settings: Any, key: str) -> Any:

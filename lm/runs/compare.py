@@ -15,7 +15,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from lm.runs.results import LOCK, read_results
-from lm.runs.settings import flatten, saved_settings
+from lm.runs.settings import for_tables, saved_settings
 from lm.runs.tables import format_table, plotting
 from lm.system.errors import UserError
 
@@ -47,7 +47,7 @@ def _is_being_written(path: Path) -> bool:
 def _read(path: Path) -> Run:
     try:
         results = read_results(path)
-        settings = flatten(saved_settings(path))
+        settings = for_tables(saved_settings(path))
     except (UserError, OSError) as error:
         print(f"warning: cannot read {path}: {str(error).splitlines()[0]}", file=sys.stderr)
         return Run(path, "unreadable", {}, {})
@@ -78,7 +78,13 @@ def find_runs(folders: Iterable[Path]) -> list[Run]:
 def _differing(runs: Sequence[Run]) -> list[str]:
     runs = [run for run in runs if run.settings]
     keys = dict.fromkeys(key for run in runs for key in run.settings)
-    return [key for key in keys if len({repr(run.settings.get(key)) for run in runs}) > 1]
+    if _count_distinct(runs, "model.cell", "model.cell_equations") == _count_distinct(runs, "model.cell"):
+        keys.pop("model.cell_equations", None)  # no cell was edited between runs, so its name says all
+    return [key for key in keys if _count_distinct(runs, key) > 1]
+
+
+def _count_distinct(runs: Sequence[Run], *keys: str) -> int:
+    return len({repr([run.settings.get(key) for key in keys]) for run in runs})
 
 
 def _headline(runs: Sequence[Run]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -65,3 +66,15 @@ def flatten(section: Settings, prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
+
+
+def for_tables(settings: Settings) -> dict[str, Any]:
+    """Each value under its dotted key, with a digest in place of the equations of a user's cell."""
+    model = settings.get("model")
+    if isinstance(model, dict) and "cell_equations" in model:
+        model = dict(model)
+        equations = model.pop("cell_equations")
+        if equations is not None:
+            model["cell_equations"] = hashlib.sha256(yaml.safe_dump(equations).encode()).hexdigest()[:8]
+        settings = settings | {"model": model}
+    return flatten(settings)

@@ -12,7 +12,7 @@ from lm.data.config import DataConfig
 from lm.model import Architecture, Dropout
 from lm.ops.update import OPTIMIZERS
 from lm.runs.model_folder import BackendName
-from lm.runs.settings import flatten
+from lm.runs.settings import for_tables
 from lm.system.errors import UserError
 from lm.system.schema import Count, Limit, Natural, NonNegative, Positive, Rate, Share
 
@@ -120,4 +120,4 @@ class Config:
     def hyperparameters(self) -> dict[str, Any]:
         """What decides the result in any Trainer, by dotted key."""
         settings = dataclasses.asdict(self)
-        return flatten({key: settings[key] for key in ("backend", "seed", "model", "data")})
+        return for_tables({key: settings[key] for key in ("backend", "seed", "model", "data")})

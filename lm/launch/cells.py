@@ -1,0 +1,51 @@
+"""The cell that `model.cell` names, if it is the user's own. Only a name that the user has given is imported."""
+
+from typing import Any
+
+from lm.rnn import naming
+from lm.rnn.definition import AnyCell, DefinedCell
+from lm.rnn.equations import storage
+from lm.runs.settings import Settings
+from lm.system.errors import UserError
+
+
+def _is_users_own(name: object) -> bool:
+    return isinstance(name, str) and naming.is_import_path(name)
+
+
+def _equations_of(cell: AnyCell) -> dict[str, Any] | None:
+    return storage.to_data(cell.equations) if isinstance(cell, DefinedCell) else None
+
+
+def import_cell(model: Settings) -> None:
+    """For a new run. Its equations join the `model` section, and so all that is saved."""
+    name = model.get("cell", "")
+    if not _is_users_own(name):
+        return
+    cell = naming.find_cell(name)
+    naming.name_cell(name, cell)
+    model["cell_equations"] = _equations_of(cell)
+
+
+def confirm_saved_cell(model: Settings, given: object, source: object) -> None:
+    """For a `model` section that has come from the run or model `source`. `given` is the user's `model.cell`."""
+    name = model.get("cell", "")
+    if not _is_users_own(name):
+        return
+    saved = model.get("cell_equations")
+    if given != name:
+        if saved is None:
+            raise UserError(f"{source} uses a one-step module, which it cannot import; give model.cell={name} again")
+        return
+    try:
+        cell = naming.find_cell(name)
+    except naming.CellNotFound:
+        if saved is None:
+            raise
+        return
+    if _equations_of(cell) != saved:
+        raise UserError(
+            f"the cell {name} has changed since {source} was trained; "
+            "drop model.cell= to go on with the saved one, or start a new run"
+        )
+    naming.name_cell(name, cell)
