@@ -1,9 +1,12 @@
-"""`bench layers`: our layers beside one multi-layer call of `nn.LSTM` or `nn.GRU`."""
+"""`bench layers`: our layers beside stock PyTorch.
+
+That is one multi-layer call of its own layer or, for a cell that it lacks, a Python loop: the `unrolled` backend.
+"""
 
 import itertools
 import statistics
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
@@ -12,9 +15,12 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from tqdm import tqdm
 
-from lm import rnn
 from lm.bench import timing
 from lm.kernels import buffers
+from lm.rnn.backends import check_support
+from lm.rnn.definition import AnyCell
+from lm.rnn.layers import Layers, layers_of
+from lm.rnn.naming import find_cell
 from lm.runs.tables import format_table, plotting
 from lm.system import hardware, memory
 from lm.system.errors import UserError
@@ -50,24 +56,33 @@ def _directions(args: Namespace) -> int:
     return 2 if args.bidirectional else 1
 
 
-def _build_layers(shape: Shape, cell: str, device: torch.device, args: Namespace) -> dict[str, nn.Module]:
-    """PyTorch's layer as "stock", and one with the same weights for each backend."""
-    options = {
-        "num_layers": args.layers,
-        "batch_first": args.layout == "NTC",
-        "bidirectional": args.bidirectional,
-        "dropout": args.dropout if args.layers > 1 else 0.0,
-        "device": device,
-    }
-    zoneout = {"zoneout_h": args.zoneout, "zoneout_c": args.zoneout if cell == "lstm" else 0.0}
-    stock_class = getattr(nn, cell.upper())
-    our_class = getattr(rnn, cell.upper())
-    stock = stock_class(shape.inputs, shape.hidden, **options)
+def _build_layers(shape: Shape, name: str, device: torch.device, args: Namespace) -> dict[str, nn.Module]:
+    """The baseline as "stock", one with the same weights for each backend, and for a new cell our "lstm"."""
+    cell = find_cell(name)
+
+    def build(cell: AnyCell, backend: str, zoneout: float) -> Layers:
+        return layers_of(
+            cell,
+            shape.inputs,
+            shape.hidden,
+            args.layers,
+            backend=backend,
+            batch_first=args.layout == "NTC",
+            bidirectional=args.bidirectional,
+            dropout=args.dropout if args.layers > 1 else 0.0,
+            zoneout_h=zoneout,
+            zoneout_c=zoneout if cell.states > 1 else 0.0,
+            device=device,
+        )
+
+    in_pytorch = cell.torch_mode is not None
+    stock = build(cell, "unrolled", 0.0).to_torch() if in_pytorch else build(cell, "unrolled", args.zoneout)
     layers = {"stock": stock}
     for backend in args.backends:
-        layer = our_class(shape.inputs, shape.hidden, backend=backend, **options, **zoneout)
-        layer.load_state_dict(stock.state_dict())
-        layers[backend] = layer
+        layers[backend] = build(cell, backend, args.zoneout)
+        layers[backend].load_state_dict(stock.state_dict())
+    if not in_pytorch:
+        layers["lstm"] = build(find_cell("lstm"), "fused", args.zoneout)
     return layers
 
 
@@ -90,7 +105,7 @@ def _contenders(
         def forward() -> torch.Tensor:
             if not args.variable_lengths:
                 return run(x)[0]
-            if layer is not layers["stock"]:
+            if isinstance(layer, Layers):
                 return run(x, lengths=lengths)[0]
             packed_x = pack_padded_sequence(x, lengths, batch_first, enforce_sorted=False)
             packed_output = run(packed_x)[0]
@@ -100,8 +115,9 @@ def _contenders(
             with torch.set_grad_enabled(training), timing.autocast(device, args.precision):
                 output = forward()
             if training:
-                torch.autograd.grad(output, [x, *layer.parameters()], upstream.to(output.dtype))
+                torch.autograd.grad(output, [x, *layer.parameters()], upstream.to(output.dtype), allow_unused=True)
 
+        step()  # a first call may compile, which must not use up the warm-up
         return step
 
     return {name: contender(layer) for name, layer in layers.items()}
@@ -161,14 +177,16 @@ def _table_line(row: _Row) -> list[object]:
     return line
 
 
-def _text(rows: list[_Row], backends: list[str], means: dict[str, float]) -> str:
+def _text(rows: list[_Row], means: dict[str, float]) -> str:
     header = ["cell", "mode", "shape"]
-    header += [f"{name} ms" for name in ["stock", *backends]]
+    header += [f"{name} ms" for name in rows[0]["ms"]]
     header += [f"{name} speedup" for name in means]
     lines = [format_table(header, [_table_line(row) for row in rows])]
     for name, mean in means.items():
         lowest = min(row["speedup"][name] for row in rows)
         lines.append(f"{name}: geometric mean {mean:.2f}x, lowest {lowest:.2f}x")
+    if "lstm" in rows[0]["ms"]:
+        lines.append("PyTorch lacks this cell: stock is a Python loop over it, and lstm is our fused LSTM.")
     return "\n".join(lines)
 
 
@@ -186,13 +204,20 @@ def _chosen_shapes(args: Namespace) -> list[Shape]:
     return shapes
 
 
+def _check_backends(cells: Sequence[str], args: Namespace) -> None:
+    for cell, backend in itertools.product(map(find_cell, cells), args.backends):
+        try:
+            check_support(backend, cell, bool(args.zoneout))
+        except ValueError as error:
+            raise UserError(str(error).replace("backend=", "--backends ")) from None
+
+
 def main(args: Namespace) -> None:
     device = hardware.find_device(args.device)
     hardware.set_tf32(True)
-    if args.zoneout and "cudnn" in args.backends:
-        raise UserError("the cudnn backend has no zoneout; use --backends fused unrolled")
     shapes = _chosen_shapes(args)
     cells = ("lstm", "gru") if args.cell == "both" else (args.cell,)
+    _check_backends(cells, args)
     modes = ("training", "inference") if args.mode == "both" else (args.mode,)
     cases = tqdm(list(itertools.product(cells, modes, shapes)), unit="shape", leave=False, disable=None)
     rows = [_measure(shape, cell, mode, device, args) for cell, mode, shape in cases]
@@ -205,4 +230,4 @@ def main(args: Namespace) -> None:
     report["rows"] = rows
     if args.plot:
         _plot(rows, args.plot)
-    timing.publish(report, _text(rows, args.backends, means), args)
+    timing.publish(report, _text(rows, means), args)

@@ -1,15 +1,25 @@
 """The baseline: the trainer one would write with stock PyTorch, around one `nn.LSTM` call."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lm.bench import timing
+from lm.rnn import stock
+from lm.system.errors import UserError
 from lm.training.config import Recipe
 
 _State = Tensor | tuple[Tensor, ...]  # a GRU's, or an LSTM's
+
+
+def torch_class(recipe: Recipe) -> Callable[..., nn.Module]:
+    mode = recipe.resolved_cell.torch_mode
+    if mode is None:
+        raise UserError(f"PyTorch has no {recipe.cell} layer; use --contenders fused unrolled")
+    return stock.layer_class(mode)
 
 
 class PlainModel(nn.Module):
@@ -20,7 +30,7 @@ class PlainModel(nn.Module):
         self.embedding = nn.Embedding(vocab_size, recipe.input_width)
         self.dropout = nn.Dropout(recipe.dropout)
         between = recipe.dropout if recipe.num_layers > 1 else 0.0
-        layer = getattr(nn, recipe.cell.upper())
+        layer = torch_class(recipe)
         self.rnn = layer(recipe.input_width, recipe.hidden_size, recipe.num_layers, dropout=between)
         narrows = recipe.projection or recipe.head_width != recipe.hidden_size
         self.projection = nn.Linear(recipe.hidden_size, recipe.head_width, bias=False) if narrows else nn.Identity()
@@ -59,12 +69,12 @@ class PlainTrainer:
             )
         self._ids = torch.zeros(recipe.bptt + 1, recipe.batch_size, dtype=torch.int64, device=device)
         shape = (recipe.num_layers, recipe.batch_size, recipe.hidden_size)
-        self._state = [torch.zeros(shape, device=device) for _ in range(2 if recipe.cell == "lstm" else 1)]
+        self._state = [torch.zeros(shape, device=device) for _ in range(recipe.resolved_cell.states)]
         self.rnn_dtype = torch.float32  # what PyTorch's layer really ran in: autocast has its own ideas
         self._graph = self._capture() if mode == "captured" else None
 
     def _step(self) -> None:
-        lstm = self._recipe.cell == "lstm"
+        lstm = len(self._state) > 1
         self._optimizer.zero_grad()
         with timing.autocast(self._device, self._precision):
             loss, state = self._forward(self._ids[:-1], self._ids[1:], tuple(self._state) if lstm else self._state[0])

@@ -23,7 +23,7 @@ def test_selfcheck_passes(capsys):
     found = report(capsys, "selfcheck")
     assert found["ok"] is True
     checked = Counter(row["backend"] for row in found["rows"])
-    assert checked == {"fused": 13, "cudnn": 11, "unrolled": 13}  # cudnn has no zoneout
+    assert checked == {"fused": 15, "cudnn": 12, "unrolled": 15}  # cudnn has no zoneout
 
 
 def test_selfcheck_fails_on_a_slightly_wrong_backend(monkeypatch):
@@ -45,6 +45,8 @@ def test_selfcheck_fails_on_a_slightly_wrong_backend(monkeypatch):
             [("lstm", "training")],
             [1, 4, 5, 6],
         ),
+        ("--cell slstm --variable-lengths --zoneout 0.1", [("slstm", "training")], [3, 4, 5, 6]),
+        ("--cell rnn_relu --backends fused cudnn", [("rnn_relu", "training")], [3, 4, 5, 6]),
     ],
 )
 def test_bench_layers(options, cases, shape, tmp_path, capsys):
@@ -57,6 +59,10 @@ def test_bench_layers(options, cases, shape, tmp_path, capsys):
         assert row["speedup"]["fused"] == pytest.approx(row["ms"]["stock"] / row["ms"]["fused"])
     assert json.loads((tmp_path / "out.json").read_text()) == found
     assert (tmp_path / "out.png").read_bytes().startswith(PNG_SIGNATURE)
+
+
+def test_bench_layers_refuses_a_cell_that_a_backend_lacks():
+    assert "use --backends unrolled" in refusal("bench", "layers", "--cell", "mogrifier")
 
 
 def test_bench_train(tmp_path, capsys):
