@@ -11,7 +11,7 @@ from tests.support import ROOT, losses, results, train
 
 RUNS = sorted((ROOT / "tests/formats").iterdir())
 # Each run stopped in mid-epoch. This is its last validation when resumed by the code that saved it.
-LAST_VALID_PPL = {"1": 15.578681277698053, "2": 10.370184121122358}
+LAST_VALID_PPL = {"1": 15.578681277698053, "2": 10.370184121122358, "3": 14.354866054945527}
 
 
 @pytest.mark.parametrize("saved", RUNS, ids=lambda path: path.name)
