@@ -1,5 +1,5 @@
 // SGD, AdamW and weight averaging for one weight (CUDA) or one vector of weights (CPU).
-// Needs WORDLM_INLINE and square_root(V), as gates.h needs its functions.
+// Needs WORDLM_INLINE and square_root(V), from cpu/simd.h or cuda/device.h.
 #pragma once
 #include "abi.h"
 

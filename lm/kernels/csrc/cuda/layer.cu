@@ -1,5 +1,5 @@
 // The time loop of one direction of a layer. abi.h gives the arrays; the input projection and the
-// weight gradients are single products outside it (lm/kernels/recurrence.py).
+// weight gradients are single products outside it (lm/kernels/cuda_scan.py).
 //
 // This file is a cell's own library. The general path: at each step one cuBLAS product, and one
 // kernel in which each thread owns one hidden unit of one batch row. A projection adds one more of
