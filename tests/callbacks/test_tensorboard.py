@@ -38,7 +38,7 @@ def test_histograms_projector_and_trace(text, tmp_path):
     assert {"weights/embedding.weight", "gradients/embedding.weight"} <= set(events(run).Tags()["histograms"])
     assert "café" in next((run / "tensorboard").rglob("metadata.tsv")).read_text()
     assert any(
-        event["name"] == "wordlm::rnn_forward" for event in json.loads((run / "trace.json").read_text())["traceEvents"]
+        event["name"] == "wordlm::scan_forward" for event in json.loads((run / "trace.json").read_text())["traceEvents"]
     )
 
 
