@@ -11,10 +11,26 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import lm
+from lm import cli
 from lm.launch.trainer_options import REFUSED
-from tests.support import ROOT, arguments, checkpoint, curve, losses, refusal, results, sentences, train, write_lines
+from lm.rnn.cells import BUILT_IN
+from lm.runs.compare import find_runs
+from tests.support import (
+    ROOT,
+    TINY,
+    arguments,
+    checkpoint,
+    curve,
+    losses,
+    refusal,
+    results,
+    sentences,
+    train,
+    write_lines,
+)
 
 
 def page(name):
@@ -69,6 +85,40 @@ def test_the_examples_of_the_api(text, tmp_path, monkeypatch):
         assert pkgutil.resolve_name(name)
     for name in re.findall(r"`module\.(\w+)", page("api.md")):
         assert name in dir(names["module"])
+
+
+def test_the_walk_from_a_papers_equations_to_a_sweep(text, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    names = {}
+    for language, code in blocks_of("cells.md"):
+        if language == "sh":
+            for words in map(shlex.split, code.splitlines()):
+                if words[1] == "train.py":
+                    cli.main(["train", *TINY, "data=text", f"data.path={text}", "trainer.max_steps=3", *words[2:]])
+                else:
+                    cli.main([*words[3:], *["--seconds", "0.01"] * ("bench" in words)])
+        elif code.startswith("# "):
+            Path(code.splitlines()[0].removeprefix("# ")).write_text(code)
+        else:
+            exec(code, names)
+    readme_cell = {}
+    exec(re.search(r"```python\n(# mycells.*?)```", (ROOT / "README.md").read_text(), re.S)[1], readme_cell)
+    del sys.modules["mycells"], sys.modules["mymodules"]
+
+    runs = find_runs([tmp_path / "outputs/cells"])
+    assert sorted(run.settings["model.cell"] for run in runs if run.status == "finished") == sorted(
+        ["gru", "lstm", "mycells.ugrnn"] * 2
+    )
+    assert results(tmp_path / "outputs/ugrnn")["valid_ppl"] in [run.figure("valid_ppl") for run in runs]
+    assert "stock is a Python loop" in capsys.readouterr().out
+    assert names["output"].shape == (35, 20, 65)
+    given = [tuple(torch.randn(2, 3, 4))] * 2 + [(torch.randn(3, 4),), ()]
+    torch.testing.assert_close(readme_cell["ugrnn"](*given), names["ugrnn"](*given))
+
+
+def test_every_built_in_cell_is_listed():
+    assert set(BUILT_IN) <= set(re.findall(r"^\| `(\w+)`", page("cells.md"), re.M))
 
 
 def test_every_refused_trainer_argument_is_listed_with_its_reason():
