@@ -72,7 +72,7 @@ def test_every_kind_of_tie_shares_its_gradient_as_in_autograd(function):
     "function",
     [
         lambda a, b, c: (a.exp(), b.log(), c.sqrt()),
-        lambda a, b, c: (F.softplus(a), F.logsigmoid(b), F.silu(c)),
+        lambda a, b, c: (torch.nn.Softplus()(a), F.logsigmoid(b), F.silu(c)),
     ],
 )
 def test_float32_functions_are_accurate_from_zero_to_overflow(function):
@@ -115,6 +115,12 @@ def branching(x, r, state, v):
     return x
 
 
+def without_gradient(x, r, state, v):
+    with torch.no_grad():
+        gate = torch.sigmoid(x[0])  # at fault
+    return gate, x[1]
+
+
 def helper(a):
     return torch.sin(a)  # at fault
 
@@ -135,6 +141,11 @@ def endless(x, r, state, v):
         (in_place, "in place; write a = a"),
         (branching, "branches on a tensor; use torch.where"),
         (lambda x, r, state, v: (helper(x[0]), x[1]), "sin is not supported; a cell may use"),
+        (without_gradient, "stopping a gradient is not supported"),
+        (lambda x, r, state, v: (x[0] + torch.randn(()), x[1]), "must not draw random numbers"),
+        (lambda x, r, state, v: (-x[0] if torch.is_tensor(x[0]) else x[0], x[1]), "other results on tensors"),
+        (lambda x, r, state, v: (torch.max(x[0], 0.5), x[1]), "use clamp"),
+        (lambda x, r, state, v: (torch.nn.Softplus(2)(x[0]), x[1]), "with beta="),
         (too_few, "states=2 but returns 1"),
         (endless, "over 500 operations"),
         (lambda x, r, state, v: None, "returns NoneType"),

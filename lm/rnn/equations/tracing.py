@@ -109,6 +109,9 @@ class _Traced(Symbol):
         if operation not in OPERATIONS:
             raise _unsupported(name)
         arguments = [*args, *(keywords.pop(key) for key in _TENSOR_KEYWORDS if key in keywords)]
+        if operation == "softplus":  # nn.Softplus gives these by position
+            keywords |= dict(zip(("beta", "threshold"), arguments[1:], strict=False))
+            arguments = arguments[:1]
         if operation in CLAMPS:
             operation, arguments = _clamp_form(operation, arguments, keywords)
         for key, value in keywords.items():
@@ -122,6 +125,8 @@ class _Traced(Symbol):
     def record(self, operation: str, *arguments: Any) -> Self:
         if len(self.recorder.steps) >= MOST_OPERATIONS:
             raise _Refusal(f"the cell has over {MOST_OPERATIONS} operations; write a one-step module")
+        if not torch.is_grad_enabled():
+            raise _unsupported("stopping a gradient")
         operands = [argument if isinstance(argument, _Traced) else _number(argument) for argument in arguments]
         if operation in ("add", "mul") and not all(map(_is_comparison, operands)):
             operands = [self.record("where", a, 1, 0) if _is_comparison(a) else a for a in operands]
@@ -176,17 +181,38 @@ def trace(function: Callable[..., Any], signature: Signature) -> Equations:
     except TypeError:
         raise CellError(f"{_place_of(function)}: a cell takes the four arguments (x, r, state, v)") from None
     try:
-        returned = function(*arguments)
+        with torch.enable_grad():
+            returned = function(*arguments)
     except _Refusal as refusal:
         raise CellError(f"{_place_of_error(refusal, function)}: {refusal}") from None
     except Exception as error:
         cause = first_line(error)
+        if "invalid combination of arguments" in cause:
+            cause = f"{cause.partition(' - ')[0]} (to bound a tensor by a number, use clamp)"
         lengths = ", ".join(f"{len(values)} in {kind}" for kind, values in signature.arguments().items())
         raise CellError(f"{_place_of_error(error, function)}: {cause}; the cell gets tuples of {lengths}") from error
     try:
-        return Equations(signature, tuple(recorder.steps), _new_states(returned, signature.states))
+        equations = Equations(signature, tuple(recorder.steps), _new_states(returned, signature.states))
     except _Refusal as refusal:
         raise CellError(f"{_place_of(function, _last_return(function))}: {refusal}") from None
+    if not _computes_the_same(function, equations):
+        raise CellError(
+            f"{_place_of(function)}: the cell gives other results on tensors than when it is traced; "
+            "it must not draw random numbers, keep a state of its own or ask for its arguments' type"
+        )
+    return equations
+
+
+def _computes_the_same(function: Callable[..., Any], equations: Equations) -> bool:
+    generator = torch.Generator().manual_seed(0)
+    arguments = [
+        tuple(torch.randn(2, 8, generator=generator, dtype=torch.float32, device="cpu") for _ in values)
+        for values in equations.signature.arguments().values()
+    ]
+    found = function(*arguments)
+    states = [found] if isinstance(found, Tensor) else found
+    pairs = zip(states, equations.evaluate(*arguments), strict=True)
+    return all(torch.allclose(a.float(), b, rtol=1e-3, atol=1e-3, equal_nan=True) for a, b in pairs)
 
 
 def _new_states(returned: object, count: int) -> tuple[Value, ...]:
