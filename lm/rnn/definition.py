@@ -30,6 +30,8 @@ class DefinedCell:
         self.name = name
         self.equations = equations
         self.function = function or equations.evaluate
+        if equations.chooses_between_numbers:
+            self.function = equations.evaluate
         self.torch_mode = torch_mode  # the mode of `torch.nn.RNNBase` that has these equations
         self.gates = equations.signature.gates
         self.states = equations.signature.states
@@ -54,6 +56,12 @@ class DefinedCell:
     def __reduce__(self) -> tuple[Any, ...]:
         """The function's own name now stands for this object, so pickle cannot find it."""
         return cell_from_json, (self.json, self.name, self.torch_mode)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, DefinedCell) and (self.name, self.json) == (other.name, other.json)
+
+    def __hash__(self) -> int:
+        return hash(self.json)
 
     def __deepcopy__(self, memo: object) -> DefinedCell:
         return self

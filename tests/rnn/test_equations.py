@@ -35,7 +35,7 @@ def test_the_random_cells_cover_every_operation_and_every_size():
 def test_saved_equations_compute_what_the_function_does(seed):
     cell = random_cells.random_cell(seed)
     loaded = pickle.loads(pickle.dumps(cell))
-    assert loaded.function is not cell.function and loaded.equations == cell.equations
+    assert loaded.function is not cell.function and loaded == cell
     for options in ({}, {"on_grid": True, "steps": 1}):
         found, expected = (random_cells.results(each, "unrolled", **options) for each in (loaded, cell))
         torch.testing.assert_close(found, expected, rtol=1e-12, atol=1e-12)
@@ -82,6 +82,13 @@ def test_float32_functions_are_accurate_from_zero_to_overflow(function):
     expected = [value.float() for value in elementwise(function, 3, "unrolled", torch.float64, points)]
     torch.testing.assert_close(found[:3], expected[:3], rtol=1e-6, atol=1e-35, equal_nan=True)
     torch.testing.assert_close([d[..., :-1] for d in found[3:]], [d[..., :-1] for d in expected[3:]], equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_a_choice_between_two_numbers_has_the_layers_type(dtype):
+    cell = define_cell(gates=1)(lambda x, r, state, v: torch.where(x[0] + r[0] > 0, 0.1, 0.7))
+    output, _ = Recurrent(cell, 3, 5, backend="unrolled", dtype=dtype)(torch.randn(4, 2, 3, dtype=dtype))
+    assert torch.equal(output.unique(), torch.tensor([0.1, 0.7], dtype=dtype))
 
 
 def test_what_a_cell_makes_of_padding_reaches_no_gradient():

@@ -74,6 +74,12 @@ class Equations:
         """Whether it sees h other than through the recurrent matrix."""
         return H in values_behind(self.results, self.steps)
 
+    @property
+    def chooses_between_numbers(self) -> bool:
+        """For these torch gives float32, whatever the layer's type. `evaluate` gives that type."""
+        choices = [step.operands[1:] for step in self.steps if step.operation == "where"]
+        return any(not isinstance(a, Value) and not isinstance(b, Value) for a, b in choices)
+
     def evaluate(self, x: Tensors, r: Tensors, state: Tensors, v: Tensors) -> Tensors:
         """Stands in for the function that was traced."""
         computed: list[Tensor] = []
