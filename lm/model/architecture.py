@@ -55,6 +55,10 @@ class Architecture:
     def last_width(self) -> int:
         return self.hidden_size if self.projection else self.head_width
 
+    @property
+    def has_recurrent_matrix(self) -> bool:
+        return self.resolved_cell.has_recurrent_matrix(self.input_width, self.hidden_size)
+
     def body_weights(self) -> int:
         """Weights in the matrices between the embedding and the head."""
         total = 0

@@ -83,7 +83,7 @@ class LanguageModel(nn.Module):
             zoneout_c=self.architecture.zoneout_c,
             dropout=self.dropout.rate("hidden"),
             locked_dropout=self.dropout.locked_dropout,
-            weight_drop=self.dropout.weight_drop,
+            weight_drop=self.dropout.weight_drop if self.architecture.has_recurrent_matrix else 0.0,
         )
 
     @property

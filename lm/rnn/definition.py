@@ -20,6 +20,8 @@ from lm.system.errors import CellError
 # (x, r, state, v) -> the new states
 CellFunction = Callable[[Tensors, Tensors, Tensors, Tensors], Tensor | Sequence[Tensor]]
 
+RECURRENT_MATRIX = "weight_hh"  # its name in a one-step module
+
 
 class DefinedCell:
     """What `define_cell` makes. Without a function, as after loading, the equations stand in for it."""
@@ -49,6 +51,9 @@ class DefinedCell:
     def source(self) -> str:
         """The C++ that the `fused` backend compiles, for a CPU and for a GPU."""
         return kernel_of(self.json).source
+
+    def has_recurrent_matrix(self, inputs: int, hidden: int) -> bool:
+        return self.recurrent
 
     def matrix_weights(self, inputs: int, hidden: int) -> int:
         return self.gates * hidden * (inputs + hidden if self.recurrent else inputs)
@@ -93,6 +98,11 @@ class ModuleCell:
         if not list(module.parameters()):
             raise CellError(f"{self.name} has no parameters; keep its weights as attributes of the module")
         return module
+
+    def has_recurrent_matrix(self, inputs: int, hidden: int) -> bool:
+        with torch.device("meta"):
+            module = self.build(inputs, hidden)
+        return isinstance(getattr(module, RECURRENT_MATRIX, None), Tensor)
 
     def matrix_weights(self, inputs: int, hidden: int) -> int:
         with torch.device("meta"):

@@ -101,7 +101,7 @@ class Layers(RecurrentBase):
             raise ValueError(f"{cell.name} is a one-step module, with its own biases; drop bias= and recurrent_bias=")
         module = cell.build(inputs, self.hidden_size).to(device=device, dtype=dtype)
         if self.weight_drop:
-            step_modules.check_weight_drop(cell, module)
+            step_modules.check_weight_drop(cell, inputs, self.hidden_size)
         self.add_module(f"cell{suffix}", module)
 
     def reset_parameters(self) -> None:

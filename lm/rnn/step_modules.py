@@ -6,23 +6,21 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from lm.rnn.definition import ModuleCell, Tensors
+from lm.rnn.definition import RECURRENT_MATRIX, ModuleCell, Tensors
 from lm.rnn.masks import drop_weights
 from lm.system.errors import CellError
 
-_RECURRENT_MATRIX = "weight_hh"
 
-
-def check_weight_drop(cell: ModuleCell, module: nn.Module) -> None:
-    if not isinstance(getattr(module, _RECURRENT_MATRIX, None), Tensor):
-        raise CellError(f"weight_drop needs {cell.name} to call its recurrent matrix {_RECURRENT_MATRIX}; rename it")
+def check_weight_drop(cell: ModuleCell, inputs: int, hidden: int) -> None:
+    if not cell.has_recurrent_matrix(inputs, hidden):
+        raise CellError(f"{cell.name} has no parameter {RECURRENT_MATRIX} to drop; give it one, or use weight_drop=0")
 
 
 def step_function(cell: ModuleCell, module: nn.Module, weight_drop: float) -> Callable[[Tensor, Tensors], Tensors]:
     """For one call of a layer, with one mask for its recurrent matrix."""
     dropped = {}
     if weight_drop:
-        dropped[_RECURRENT_MATRIX] = drop_weights(module.get_parameter(_RECURRENT_MATRIX), weight_drop)
+        dropped[RECURRENT_MATRIX] = drop_weights(module.get_parameter(RECURRENT_MATRIX), weight_drop)
 
     def step(x: Tensor, state: Tensors) -> Tensors:
         new = torch.func.functional_call(module, dropped, (x, state)) if dropped else module(x, state)
