@@ -33,6 +33,8 @@ def confirm_saved_cell(model: Settings, given: object, source: object) -> None:
     if not _is_users_own(name):
         return
     saved = model.get("cell_equations")
+    if saved is not None:
+        _check_saved(name, saved, source)
     if given != name:
         if saved is None:
             raise UserError(f"{source} uses a one-step module, which it cannot import; give model.cell={name} again")
@@ -49,3 +51,10 @@ def confirm_saved_cell(model: Settings, given: object, source: object) -> None:
             "drop model.cell= to go on with the saved one, or start a new run"
         )
     naming.name_cell(name, cell)
+
+
+def _check_saved(name: str, equations: dict[str, Any], source: object) -> None:
+    try:
+        naming.known_cell(name, equations)
+    except UserError as error:
+        raise UserError(f"in {source}, {error}; restore its config.yaml, or use init_from=") from error

@@ -1,5 +1,6 @@
 """Everything that can refuse a run, done before its folder is made."""
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,11 +17,11 @@ from lm.launch.gpu_check import check_backend
 from lm.launch.saving import BestWeights
 from lm.launch.trainer_options import TrainerOptions
 from lm.model import LanguageModel
-from lm.rnn.definition import DefinedCell
+from lm.rnn.definition import DefinedCell, ModuleCell
 from lm.runs.checkpoints import Checkpoint, read_checkpoint
 from lm.runs.folder import RunFolder
 from lm.system import hardware, memory
-from lm.system.errors import UserError
+from lm.system.errors import UserError, first_line, line_in
 from lm.training.config import Config
 from lm.training.datamodule import check_batches
 from lm.training.initialisation import first_model, seeded_model, training_corpus
@@ -83,8 +84,19 @@ def check_callbacks(callbacks: Sequence[Callback], config: Config, options: Trai
 
 def _try_one_step(model: LanguageModel) -> None:
     """A one-step module's faults show only when it runs."""
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        model.eval()(torch.zeros(1, 2, dtype=torch.int64))
+    cell = model.architecture.resolved_cell
+    assert isinstance(cell, ModuleCell)
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            model.eval()(torch.zeros(1, 2, dtype=torch.int64))
+    except UserError:
+        raise
+    except Exception as error:  # the module is anyone's
+        place = line_in(error, inspect.unwrap(cell.module_class.forward).__code__.co_filename)
+        raise UserError(
+            f"{place}{cell.name} raised {first_line(error)}; its forward must take x and a tuple of {cell.states} "
+            "states, or as many as its class attribute `states` says"
+        ) from error
     model.train()
 
 

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import importlib.util
 import json
 import os
 import re
@@ -12,7 +13,7 @@ from torch import nn
 
 from lm.rnn.cells import BUILT_IN
 from lm.rnn.definition import AnyCell, DefinedCell, ModuleCell, cell_from_json
-from lm.system.errors import CellError, first_line
+from lm.system.errors import CellError, first_line, line_in
 
 # A cell, a one-step module's class, a built-in name or an import path.
 CellLike = AnyCell | type[nn.Module] | str
@@ -65,7 +66,8 @@ def _import(path: str) -> object:
         if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
             cure = f"put {module_name.replace('.', '/')}.py in the current folder or on PYTHONPATH"
             raise CellNotFound(f"cannot find the cell {path}; {cure}") from None
-        raise CellError(f"importing {module_name} raised {first_line(error)}; mend that file") from error
+        place = line_in(error, _file_of(module_name))
+        raise CellError(f"{place}importing {module_name} raised {first_line(error)}; mend that file") from error
     finally:
         del sys.path[len(sys.path) - 1 - sys.path[::-1].index(here)]
     if not hasattr(module, name):
@@ -73,6 +75,14 @@ def _import(path: str) -> object:
         cure = f"its cells are {', '.join(cells)}" if cells else "define it there"
         raise CellError(f"{module_name} has no cell {name}; {cure}")
     return getattr(module, name)
+
+
+def _file_of(module_name: str) -> str | None:
+    try:
+        spec = importlib.util.find_spec(module_name)
+    except Exception:  # it is a package above the module that fails
+        return None
+    return None if spec is None else spec.origin
 
 
 def name_cell(name: str, cell: AnyCell) -> None:

@@ -17,6 +17,7 @@ from lm.data.config import DataConfig
 from lm.data.vocabulary import Vocabulary
 from lm.model import Architecture, LanguageModel
 from lm.rnn import naming
+from lm.rnn.definition import ModuleCell
 from lm.system import atomic, memory, schema
 from lm.system.errors import UserError, newer_format
 
@@ -89,6 +90,13 @@ def _damaged(path: Path, why: str | Exception) -> UserError:
     return UserError(f"{path} is damaged ({why}); restore it from a copy, or save it again with `train.py resume=RUN`")
 
 
+def _mismatch(path: Path, description: Description, why: str) -> UserError:
+    if description.architecture.needs_users_code:
+        trained = description.architecture.cell
+        return UserError(f"{path} does not fit the module that was named; name {trained}, as it was in training")
+    return _damaged(path, why)
+
+
 def describe(folder: Path) -> Description:
     path = folder / "config.json"
     try:
@@ -115,6 +123,8 @@ def supply_cell(folder: Path, architecture: Architecture, given: naming.CellLike
             )
         return
     cell = naming.find_cell(given)
+    if architecture.needs_users_code and not isinstance(cell, ModuleCell):
+        raise UserError(f"{folder} uses the one-step module {architecture.cell}, not {cell.name}; name that module")
     if architecture.needs_users_code:
         naming.name_cell(architecture.cell, cell)
     elif not naming.are_same(cell, architecture.resolved_cell):
@@ -137,7 +147,7 @@ def load_model(folder: Path, description: Description, vocab_size: int, backend:
     weight_bytes = 4 * description.architecture.weights(vocab_size)
     try:
         if weight_bytes > path.stat().st_size:
-            raise _damaged(path, "it is too short for the model in config.json")
+            raise _mismatch(path, description, "it is too short for the model in config.json")
         memory.require(2 * weight_bytes, f"the model in {folder}", "use a machine with more memory")
         weights = safetensors.torch.load_file(path)
     except (FileNotFoundError, safetensors.SafetensorError) as error:
@@ -147,7 +157,7 @@ def load_model(folder: Path, description: Description, vocab_size: int, backend:
     own = distinct_weights(model)
     for name in own | weights:
         if name not in own or name not in weights or own[name].shape != weights[name].shape:
-            raise _damaged(path, f"{name} does not match config.json")
+            raise _mismatch(path, description, f"{name} does not match config.json")
         if not weights[name].isfinite().all():
             raise _damaged(path, f"{name} is not finite")
         own[name].copy_(weights[name])

@@ -4,6 +4,7 @@ import errno
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -32,6 +33,12 @@ def first_line(error: BaseException) -> str:
     """Of an error from the user's own code, with its type."""
     message = str(error).partition("\n")[0]
     return f"{type(error).__name__}: {message}"
+
+
+def line_in(error: BaseException, path: str | None) -> str:
+    """The start of a message: the last line of that file that the error passed through, if any."""
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
+    return f"{path}, line {lines[-1]}: " if lines else ""
 
 
 def newer_format(path: os.PathLike[str], version: int, known: int) -> UserError:

@@ -138,6 +138,8 @@ def test_a_users_module_must_be_named_again(file, text, tmp_path):
     train(run, None, f"resume={run}", "trainer.max_steps=null", options[0])
     assert_same_weights(run, whole)
     assert "use backend=unrolled" in refusal("generate", run, "--cell", "mycells.Plain", "--backend", "fused")
+    assert "name that module" in refusal("generate", run, "--cell", "lstm")
+    assert "does not fit the module" in refusal("generate", run, "--cell", "mogrifier")
     assert_exports(run, "--cell", "mycells.Plain", cell=sys.modules["mycells"].Plain)
 
 
@@ -152,11 +154,14 @@ def test_a_users_module_must_be_named_again(file, text, tmp_path):
         ("mycells.Plain", "fused", "use backend=unrolled"),
         ("mycells.Forgetful", "unrolled", "mycells.py, line 20: mycells.Forgetful must return 3 new states"),
         ("faulty.leaky", "fused", "faulty.py, line 9: sin is not supported"),
+        ("torch.nn.GRUCell", "unrolled", "must take x and a tuple of 2 states"),
+        ("typo.leaky", "fused", "typo.py, line 2: importing typo raised NameError"),
         ("broken.leaky", "fused", "importing broken raised SyntaxError"),
     ],
 )
 def test_a_wrong_cell_is_refused_before_the_folder_is_made(cell, backend, words, file, text, tmp_path):
     (tmp_path / "faulty.py").write_text(SOURCE.replace("torch.tanh(g)", "torch.sin(g)"))
+    (tmp_path / "typo.py").write_text("import torch\ntorhc.tanh")
     (tmp_path / "broken.py").write_text("def leaky(")
     assert words in refusal("train", *arguments(tmp_path / "run", text, f"model.cell={cell}", f"backend={backend}"))
     assert not (tmp_path / "run").exists()
