@@ -150,7 +150,7 @@ def test_onnx_runtime_reproduces_the_scores(overrides, text, tmp_path):
     [
         ("config.json", lambda data: data[:20], "config.json is damaged"),
         ("config.json", lambda data: b"[]", "config.json is damaged"),
-        ("config.json", lambda data: data.replace(b'"format_version": 1', b'"format_version": 99'), "upgrade wordlm"),
+        ("config.json", lambda data: data.replace(b'"format_version": ', b'"format_version": 9'), "upgrade wordlm"),
         ("config.json", lambda data: data.replace(b'"hidden_size": 16', b'"hidden_size": 15'), "does not match"),
         ("config.json", lambda data: data.replace(b'"hidden_size": 16', b'"hidden_size": 9999999'), "too short"),
         ("config.json", lambda data: data.replace(b"whitespace", b"os.system"), "tokenizer"),

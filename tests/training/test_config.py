@@ -47,7 +47,7 @@ def test_the_default_run_is_quick_on_penn_treebank_in_a_named_folder(tmp_path, m
         ("+model.depth=3", "unknown key model.depth"),
         ("backend=fast", "one of cudnn, fused, unrolled"),
         ("model=huge", "medium"),
-        ("model.cell=rnn", "one of lstm, gru"),
+        ("model.cell=rnn", "one of capped, coupled, gru"),
         ("model.hidden_size=1.5", "whole number"),
         ("model.bidirectional=true", "would see"),
         ("model.hidden_size=3000000", "GiB is free"),
@@ -92,7 +92,9 @@ def test_help_shows_groups_and_every_key(capsys):
     with pytest.raises(SystemExit):
         cli.main(["train", "--help"])
     shown = capsys.readouterr().out
-    assert "cudnn, fused, unrolled" in shown and all(f"{field.name}:" in shown for field in dataclasses.fields(Recipe))
+    assert "cudnn, fused, unrolled" in shown
+    keys = [field.name for field in dataclasses.fields(Recipe)]
+    assert [key for key in keys if f"{key}:" not in shown] == ["cell_equations"], "only a trace sets that"
 
 
 @pytest.mark.parametrize(
