@@ -36,6 +36,7 @@ model:
   init_range: null      # uniform for all parameters; by default PyTorch's for the layers, 0.1 for words
   embedding_std: null   # normal, for the embedding and the head
   unigram_bias: false   # start the head's bias at the words' log frequencies
+  forget_bias: 0.0      # added to the forget gate's bias, in a cell that has one
   # Regularisers
   dropout: 0.0
   input_dropout: null   # on the embedding; this and the next two are `dropout` by default
@@ -54,6 +55,7 @@ model:
   batch_size: 20        # over all devices
   bptt: 35              # steps in a window
   vary_bptt: false      # draw each window's length around bptt, and scale the rate to match
+  rotate: false         # start each stream at a new place in each epoch
   epochs: 10
   loss: mean            # or sum_over_time: summed over a window's steps, averaged over the batch
   sampled_words: 0      # train with a sampled softmax over this many words; 0 is the full softmax

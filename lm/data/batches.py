@@ -25,9 +25,18 @@ class Streams:
 
     Stream 0 starts by predicting the first token after <eos>. Training leaves out the last few
     tokens so that the streams are equally long; `every_token` pads the shorter streams instead.
+    With `offsets`, each of the `count` streams starts that far in, and goes round from its end to its beginning.
     """
 
-    def __init__(self, ids: np.ndarray, count: int, part: int = 0, parts: int = 1, every_token: bool = False) -> None:
+    def __init__(
+        self,
+        ids: np.ndarray,
+        count: int,
+        part: int = 0,
+        parts: int = 1,
+        every_token: bool = False,
+        offsets: np.ndarray | None = None,
+    ) -> None:
         self._ids = np.asarray(ids)
         length, extra = divmod(len(ids), count)
         lengths = np.full(count, length)
@@ -37,6 +46,7 @@ class Streams:
         mine = slice(part * count // parts, (part + 1) * count // parts)
         self._starts = starts[mine]
         self._lengths = lengths[mine]
+        self._offsets = None if offsets is None else offsets[mine]
         self.steps = int(self._lengths.max(initial=0))
         self.width = len(self._lengths)
         self._shortest = int(self._lengths.min(initial=self.steps))
@@ -45,7 +55,10 @@ class Streams:
         self._block = torch.empty(0, self.width, dtype=torch.int64)
 
     def _rows(self, first: int, last: int) -> Tensor:
-        positions = self._starts + np.arange(first - 1, last)[:, None]
+        steps = np.arange(first - 1, last)[:, None]
+        if self._offsets is not None:
+            steps = (steps + self._offsets) % self._lengths
+        positions = self._starts + steps
         rows = np.where(positions < 0, EOS_ID, self._ids.take(positions, mode="clip"))
         return torch.from_numpy(rows.astype(np.int64))
 
@@ -113,3 +126,9 @@ def window_edges(steps: int, bptt: int, vary: bool, seed: int, epoch: int) -> li
         length = max(shortest, int(generator.normal(centre, 5)))
         edges.append(min(steps, edges[-1] + length))
     return edges
+
+
+def stream_offsets(steps: int, count: int, seed: int, epoch: int) -> np.ndarray:
+    """Where each stream starts in an epoch (Press 2019). Like the edges, they depend on the seed and the epoch alone."""
+    apart_from_edges = 1
+    return np.random.default_rng([seed, epoch, apart_from_edges]).integers(steps, size=count)

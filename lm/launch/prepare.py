@@ -190,6 +190,8 @@ def _check_backend(config: Config, options: TrainerOptions, device: torch.device
         library.cell_library_for(cell.source(), device)
     if config.model.weight_drop and not config.model.has_recurrent_matrix:
         notes.append(f"{config.model.cell} has no recurrent matrix weight_hh, so model.weight_drop drops nothing.")
+    if config.model.forget_bias and cell.forget_gate is None:
+        notes.append(f"{config.model.cell} names no forget gate, so model.forget_bias adds nothing.")
     if device.type == "cuda":
         if bfloat16 and torch.cuda.get_device_capability(device) < (8, 0):
             raise UserError("this GPU has no bfloat16 products; use trainer.precision=16-mixed")

@@ -21,7 +21,7 @@ _FIXED_ON_RESUME = [
     *_SHAPE,
     *_TOKENS,
     *(f"model.{key}" for key in ("recurrent_bias", "optimizer", "optimizer_args", "average")),
-    *(f"model.{key}" for key in ("batch_size", "bptt", "vary_bptt")),
+    *(f"model.{key}" for key in ("batch_size", "bptt", "vary_bptt", "rotate")),
     *(f"data.{key}" for key in ("name", "keep_blank_lines", "max_vocab", "min_count")),
     *(f"trainer.{key}" for key in ("limit_train_batches", "overfit_batches", "accumulate_grad_batches")),
     "seed",

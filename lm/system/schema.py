@@ -19,6 +19,7 @@ class Limit(NamedTuple):
 
 Count = Annotated[int, Limit("a whole number of 1 or more", lambda n: n >= 1)]
 Natural = Annotated[int, Limit("a whole number of 0 or more", lambda n: n >= 0)]
+Finite = Annotated[float, Limit("a finite number", math.isfinite)]
 Positive = Annotated[float, Limit("a number above 0", lambda x: x > 0)]
 NonNegative = Annotated[float, Limit("a number of 0 or more", lambda x: 0 <= x < math.inf)]
 Rate = Annotated[float, Limit("a number from 0 up to but not including 1", lambda x: 0 <= x < 1)]

@@ -14,7 +14,7 @@ from lm.ops.update import OPTIMIZERS
 from lm.runs.model_folder import BackendName
 from lm.runs.settings import for_tables
 from lm.system.errors import UserError
-from lm.system.schema import Count, Limit, Natural, NonNegative, Positive, Rate, Share
+from lm.system.schema import Count, Finite, Limit, Natural, NonNegative, Positive, Rate, Share
 
 
 def _names_an_optimizer(name: str) -> bool:
@@ -31,6 +31,7 @@ class BatchSettings:
     batch_size: Count
     bptt: Count
     vary_bptt: bool
+    rotate: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +87,7 @@ class Recipe(ScheduleSettings, OptimizerSettings, LossSettings, BatchSettings, D
     init_range: Positive | None
     embedding_std: Positive | None
     unigram_bias: bool
+    forget_bias: Finite = 0.0
     keep: Literal["last", "best"]
 
 

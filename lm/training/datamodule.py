@@ -3,7 +3,7 @@
 import torch
 from pytorch_lightning import LightningDataModule
 
-from lm.data.batches import Streams, Window, window_edges
+from lm.data.batches import Streams, Window, stream_offsets, window_edges
 from lm.data.corpus import Corpus, load_corpus
 from lm.system.errors import UserError
 from lm.training import loop_state
@@ -31,15 +31,24 @@ class TextDataModule(LightningDataModule):
             self.corpus = load_corpus(self.config.data, learnt.vocabulary)
         if stage == "fit":
             check_batches(self.config.model, self.corpus, self.trainer.world_size)
-            if self.config.model.vary_bptt:  # each epoch has its own number of windows
+            if self.config.model.vary_bptt or self.config.model.rotate:  # each epoch has its own windows
                 self.trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
 
     def train_dataloader(self) -> TrainingWindows:
-        if self._streams is None:
-            self._streams = Streams(self.corpus.ids["train"], self.config.model.batch_size, *self._place())
-            self._streams.keep_on(self._device())
         epoch = 0 if self.trainer is None else self.trainer.current_epoch
+        if self._streams is None or self.config.model.rotate:
+            self._streams = self._training_streams(epoch)
         return TrainingWindows(self._streams, self.epoch_edges(epoch))
+
+    def _training_streams(self, epoch: int) -> Streams:
+        ids = self.corpus.ids["train"]
+        count = self.config.model.batch_size
+        offsets = None
+        if self.config.model.rotate:
+            offsets = stream_offsets(len(ids) // count, count, self.config.generator_seed, epoch)
+        streams = Streams(ids, count, *self._place(), offsets=offsets)
+        streams.keep_on(self._device())
+        return streams
 
     def val_dataloader(self) -> ValidationWindows:
         windows = ValidationWindows(self.corpus.ids["valid"], *self._place())

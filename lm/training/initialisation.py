@@ -43,6 +43,9 @@ def initial_model(recipe: Recipe, counts: np.ndarray, backend: str) -> LanguageM
             parameter.normal_(0, recipe.embedding_std)
         if "bias_hh" in name and not recipe.recurrent_bias:
             parameter.zero_().requires_grad_(False)
+    if recipe.forget_bias and recipe.resolved_cell.forget_gate is not None:
+        for stack in model.stacks:
+            stack.add_forget_bias(recipe.forget_bias)
     if recipe.unigram_bias:
         smoothed = counts + 0.5
         model.head.bias.copy_(torch.from_numpy(np.log(smoothed / smoothed.sum())))
