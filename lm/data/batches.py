@@ -129,6 +129,6 @@ def window_edges(steps: int, bptt: int, vary: bool, seed: int, epoch: int) -> li
 
 
 def stream_offsets(steps: int, count: int, seed: int, epoch: int) -> np.ndarray:
-    """Where each stream starts in an epoch (Press 2019). Like the edges, they depend on the seed and the epoch alone."""
+    """Where each stream starts in an epoch (Press 2019). It depends on the seed and the epoch alone."""
     apart_from_edges = 1
     return np.random.default_rng([seed, epoch, apart_from_edges]).integers(steps, size=count)

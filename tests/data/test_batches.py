@@ -27,6 +27,15 @@ def test_ranks_share_out_every_token_once():
     assert sorted(targets[targets != PADDING].tolist()) == ids.tolist()
 
 
+def test_rotated_streams_keep_every_token_and_start_at_their_offsets():
+    ids, offsets = np.arange(1, 22), np.array([0, 2, 4, 1])
+    (whole,) = Streams(ids, 4, offsets=offsets).windows(5)
+    assert whole.targets.T.tolist() == [[1, 2, 3, 4, 5], [8, 9, 10, 6, 7], [15, 11, 12, 13, 14], [17, 18, 19, 20, 16]]
+    assert torch.equal(whole.inputs, whole.targets.roll(1, 0))
+    (half,) = Streams(ids, 4, 1, 2, offsets=offsets).windows(5)
+    assert torch.equal(half.targets, whole.targets[:, 2:])
+
+
 def test_unbroken_windows_ignore_block_boundaries():
     ids = np.arange(1, 24)
     for blocks in ([ids], np.split(ids, [0, 1, 5, 5, 17])):

@@ -1,11 +1,15 @@
 import dataclasses
 
+import numpy as np
 import pytest
+import torch
 import yaml
+from pytorch_lightning import Callback
 
 import lm
 from lm import cli
 from lm.training.config import Recipe
+from lm.training.initialisation import initial_model
 from lm.training.schedule import TrainingProgress, learning_rate
 from tests.support import ROOT, arguments, recipe, refusal, results, train, write_lines
 
@@ -126,3 +130,25 @@ def test_plateaus_lower_the_rate_and_trigger_averaging():
         progress.finish_epoch(r, valid_ppl)
         seen.append((learning_rate(r, progress, 9, 9), progress.triggered))
     assert seen == [(1, False), (1, False), (1, False), (0.25, True), (0.25, True)]
+
+
+def test_rotating_streams_start_at_a_new_place_in_each_epoch(text, tmp_path):
+    class Starts(Callback):
+        def on_train_batch_start(self, trainer, module, window, index):
+            if index == 0:
+                starts.append(window.targets.tolist())
+
+    for rotate, distinct in (("false", 1), ("true", 2)):
+        starts = []
+        lm.fit(*arguments(tmp_path / rotate, text, f"model.rotate={rotate}"), callbacks=[Starts()])
+        assert len(starts) == 2 and len(set(map(str, starts))) == distinct
+
+
+@pytest.mark.parametrize(("cell", "added"), [("lstm", [0, 2, 0, 0]), ("gru", [0, 2, 0]), ("rnn_tanh", [0])])
+def test_the_forget_bias_goes_to_the_forget_gate_of_each_layer(cell, added):
+    settings = [recipe("model=small", f"model.cell={cell}", f"model.forget_bias={bias}") for bias in (2, 0)]
+    biases = []
+    for each in settings:
+        torch.manual_seed(0)
+        biases.append(initial_model(each, np.ones(5), "unrolled").rnn.bias_ih_l1.view(-1, 200))
+    torch.testing.assert_close(biases[0] - biases[1], torch.tensor(added).float()[:, None].expand(-1, 200))
