@@ -30,6 +30,7 @@ def test_products_are_exact_on_small_integers(rows, depth, columns, transpose_a,
     [
         {"tokens": 1, "width": 1, "words": 2},
         {"tokens": 531, "width": 33, "words": 701},
+        {"tokens": 401, "width": 513, "words": 301, "spread": 0.1},  # in longer chunks
         {"tokens": 250, "width": 7, "words": 30_000},  # more than the kernel keeps
         {"tokens": 40, "width": 33, "words": 701, "spread": 100},  # exp would overflow
         {"tokens": 40, "width": 33, "words": 701, "spread": 1e10},

@@ -13,8 +13,10 @@
 namespace wordlm {
 namespace {
 
-constexpr int64_t kChunkTokens = 256, kBlockWords = 192;
-constexpr int64_t kKeptBytes = 12 << 20;
+// Each chunk reads the weights twice and their gradient once, so a wide head takes longer chunks.
+constexpr int64_t kChunkTokens = 384, kNarrowChunkTokens = 256, kWideHead = 512;
+constexpr int64_t kBlockWords = 144;
+constexpr int64_t kKeptBytes = 16 << 20;
 constexpr int64_t kWidth = kLanes<float>;
 constexpr float kLargestExponent = 50;
 
@@ -193,7 +195,7 @@ class Chunk {
 extern "C" const char* wordlm_head(const Head* head, const Context* context) {
   const double work = double(head->tokens) * head->candidates * head->width;
   return parallel(context->threads, work, [&](const Worker& worker) {
-    const int64_t chunks = ceil_div(head->tokens, kChunkTokens);
+    const int64_t chunks = ceil_div(head->tokens, head->width < kWideHead ? kNarrowChunkTokens : kChunkTokens);
     for (int64_t n = 0; n < chunks; ++n) {
       const Range range = split(head->tokens, chunks, n, kWidth);
       if (head->precision == kBfloat16)
