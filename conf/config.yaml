@@ -49,6 +49,7 @@ model:
   zoneout_c: 0.0        # for every state after h
   activation_penalty: 0.0  # times the mean square of the last layer's output
   temporal_penalty: 0.0    # times the mean square of its change from step to step
+  adversarial: 0.0         # each target's row moves against the head's input by this share of its norm
   weight_decay: 0.0        # each step multiplies the weights by 1 - lr x weight_decay
   decay_biases: true       # false spares the biases, so the head's can keep the words' frequencies
   # Batches and loss

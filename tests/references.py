@@ -11,7 +11,9 @@ from lm.ops.sampling import Sampler
 from lm.ops.update import OPTIMIZERS, Rule, Slot, update
 
 
-def check_head(device, fused, tokens, width, words, sampled=0, spread=0.5, tolerance=2e-5, sparse=False):
+def check_head(
+    device, fused, tokens, width, words, sampled=0, spread=0.5, tolerance=2e-5, sparse=False, adversarial=0.0
+):
     torch.manual_seed(0)
     values = [spread * torch.randn(tokens, width), torch.randn(words, width), torch.randn(words)]
     targets = torch.randint(words, (tokens,))
@@ -26,11 +28,15 @@ def check_head(device, fused, tokens, width, words, sampled=0, spread=0.5, toler
         seen = logits + offsets.scatter(1, targets[:, None], 0.0)
         candidates = type(candidates)(*(part.to(device) for part in candidates))
     expected = 0.25 * F.cross_entropy(seen, targets, reduction="sum")
+    push = adversarial * weight[targets].norm(dim=1, keepdim=True) * F.normalize(x)
+    attacked = seen.scatter_add(1, targets[:, None], -(push.detach() * x).sum(1, keepdim=True))
+    differentiated = 0.25 * F.cross_entropy(attacked, targets, reduction="sum")
 
     ours = [value.to(device).requires_grad_() for value in values]
-    loss = cross_entropy(*ours, targets.to(device), scale=0.25, fused=fused, candidates=candidates, sparse=sparse)
+    options = {"candidates": candidates, "sparse": sparse, "adversarial": adversarial}
+    loss = cross_entropy(*ours, targets.to(device), scale=0.25, fused=fused, **options)
     gradients = [gradient.to_dense() for gradient in torch.autograd.grad(3 * loss, ours)]
-    assert error([loss, *gradients], [expected, *torch.autograd.grad(3 * expected, exact)]) < tolerance
+    assert error([loss, *gradients], [expected, *torch.autograd.grad(3 * differentiated, exact)]) < tolerance
 
     losses = F.cross_entropy(logits, targets, reduction="none")
     assert error([token_losses(*ours, targets.to(device), fused=fused)[0]], [losses]) < tolerance

@@ -141,7 +141,14 @@ class LanguageModel(nn.Module):
             head_input = head_input + linear(embedded, self.shortcut.weight, self.fused)
         return Features(head_input, x, dropped, final)
 
-    def loss(self, head_input: Tensor, targets: Tensor, scale: float, candidates: Candidates | None = None) -> Tensor:
+    def loss(
+        self,
+        head_input: Tensor,
+        targets: Tensor,
+        scale: float,
+        candidates: Candidates | None = None,
+        adversarial: float = 0.0,
+    ) -> Tensor:
         """`scale` times the summed negative log-likelihood of the targets."""
         return cross_entropy(
             head_input.flatten(0, -2),
@@ -152,6 +159,7 @@ class LanguageModel(nn.Module):
             fused=self.fused,
             candidates=candidates,
             sparse=self.sparse_gradients,
+            adversarial=adversarial,
         )
 
     def token_losses(self, head_input: Tensor, targets: Tensor, entropy: bool = False) -> tuple[Tensor, Tensor | None]:

@@ -32,6 +32,7 @@ class _Job:
     offsets: Tensor
     losses: Tensor
     scale: float = 1.0
+    adversarial: float = 0.0
     entropies: Tensor | None = None
     d_target: Tensor | None = None
     d_x: Tensor | None = None
@@ -103,6 +104,12 @@ def _compute_in_chunks(job: _Job, kernels: library.Library | None) -> None:
         target_logits = None
         if job.words is not None:
             target_logits = (job.x[part] * job.weight[targets]).sum(1) + job.bias[targets]
+        if job.adversarial:
+            pushes, margins = _adversary(job, part)
+            if target_logits is None:
+                logits.scatter_add_(1, targets[:, None], -margins[:, None].to(operand_dtype))
+            else:
+                target_logits = target_logits - margins
         if kernels is None:
             logits = _softmax(job, part, logits.to(sum_dtype), target_logits).to(operand_dtype)
         else:
@@ -113,6 +120,9 @@ def _compute_in_chunks(job: _Job, kernels: library.Library | None) -> None:
         job.d_x[part] = logits @ weight
         if job.words is not None:
             job.d_x[part].addcmul_(job.d_target[part, None], job.weight[targets])
+        if job.adversarial:
+            job.d_x[part].addcmul_((job.d_target[part] * pushes)[:, None], job.x[part], value=-1)
+            job.losses[part] = _without_margins(job.losses[part], margins)
         if first == 0:
             job.d_offsets.zero_()
         job.d_offsets += logits.sum(0, dtype=sum_dtype)
@@ -122,6 +132,18 @@ def _compute_in_chunks(job: _Job, kernels: library.Library | None) -> None:
             job.d_weight.copy_(logits.T @ x)
         else:
             job.d_weight.add_(logits.T @ x)
+
+
+def _adversary(job: _Job, part: slice) -> tuple[Tensor, Tensor]:
+    """Each target's row loses its push times x, and so its logit loses its margin."""
+    x_norms = torch.linalg.vector_norm(job.x[part], dim=1)
+    distances = job.adversarial * torch.linalg.vector_norm(job.weight[job.targets[part]], dim=1)
+    return torch.where(x_norms > 0, distances / x_norms, 0), distances * x_norms
+
+
+def _without_margins(losses: Tensor, margins: Tensor) -> Tensor:
+    """A loss is log(1 + the odds against the target), and a margin multiplies those odds by e^margin."""
+    return torch.logaddexp(losses - margins, torch.log(-torch.expm1(-margins)))
 
 
 def _softmax(job: _Job, part: slice, logits: Tensor, target_logits: Tensor | None) -> Tensor:
@@ -177,8 +199,10 @@ class _Loss(torch.autograd.Function):
         scale: float,
         fused: bool,
         sparse: bool,
+        adversarial: float,
     ) -> Tensor:
         job = _new_job(x, weight, bias, targets, candidates)
+        job.adversarial = adversarial
         count = len(job.offsets)
         # With candidates, the targets' own rows follow theirs.
         rows = count if job.words is None else count + len(x)
@@ -213,7 +237,7 @@ class _Loss(torch.autograd.Function):
         if not upstream.is_cpu or upstream.item() * ctx.scale != 1:
             factor = upstream * ctx.scale
             gradients = [gradient.mul_(factor) for gradient in gradients]
-        return *gradients, None, None, None, None, None
+        return *gradients, None, None, None, None, None, None
 
 
 def cross_entropy(
@@ -226,11 +250,16 @@ def cross_entropy(
     fused: bool,
     candidates: Candidates | None = None,
     sparse: bool = False,
+    adversarial: float = 0.0,
 ) -> Tensor:
-    """`scale` times the summed loss of x [tokens, width]. With candidates, a sampled estimate."""
+    """`scale` times the summed loss of x [tokens, width]. With candidates, a sampled estimate.
+
+    `adversarial` (Wang, Gong and Liu 2019) changes the gradients alone: they are those of a softmax in which each
+    target's row has moved against x by that share of its norm.
+    """
     if not len(targets):
         raise ValueError("targets: expected at least 1 token, got 0")
-    return _Loss.apply(x, weight, bias, targets, candidates, scale, fused, sparse)
+    return _Loss.apply(x, weight, bias, targets, candidates, scale, fused, sparse, adversarial)
 
 
 @torch.no_grad()

@@ -40,6 +40,7 @@ class LossSettings:
     sampled_words: Natural
     activation_penalty: NonNegative
     temporal_penalty: NonNegative
+    adversarial: Share = 0.0
 
     def output_words(self, vocab_size: int) -> int:
         """How many words the training loss compares each target with."""

@@ -26,8 +26,9 @@ class Objective(nn.Module):
         steps, batch = window.inputs.shape
         features = model(window.inputs, state)
         weight = steps if recipe.loss == "sum_over_time" else 1
+        scale = weight / (steps * batch)
         candidates = None if self.sampler is None else self.sampler()
-        objective = model.loss(features.head_input, window.targets, weight / (steps * batch), candidates)
+        objective = model.loss(features.head_input, window.targets, scale, candidates, recipe.adversarial)
         loss = objective.detach() / weight
         if recipe.activation_penalty:
             objective = objective + weight * recipe.activation_penalty * mean_square(features.dropped.float())

@@ -88,6 +88,11 @@ def test_head_matches_cross_entropy(sampled, spread, device):
     references.check_head(device, fused=True, tokens=5, width=7, words=300, sampled=sampled, spread=spread)
 
 
+@pytest.mark.parametrize("sampled", [0, 40])
+def test_the_adversarial_head(sampled, device):
+    references.check_head(device, fused=True, tokens=5, width=7, words=300, sampled=sampled, adversarial=0.05)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_head_in_half_precision(dtype, device):
     with torch.autocast(device.type, dtype):

@@ -36,6 +36,8 @@ def test_products_are_exact_on_small_integers(rows, depth, columns, transpose_a,
         {"tokens": 40, "width": 33, "words": 701, "spread": 1e10},
         {"tokens": 531, "width": 33, "words": 701, "sampled": 250},
         {"tokens": 31, "width": 33, "words": 701, "sampled": 250, "sparse": True},
+        {"tokens": 531, "width": 33, "words": 701, "adversarial": 0.05},
+        {"tokens": 531, "width": 33, "words": 701, "sampled": 250, "adversarial": 0.05},
     ],
     ids=str,
 )

@@ -102,6 +102,7 @@ struct Head {
   const float* offsets;    // [C] added to the candidates' logits: the bias, less log chance
   float* losses;           // [N]
   float* entropies;        // [N] or null; CPU only
+  double adversarial;      // CPU only: for the gradients, each target's row moves against x by this share of its norm
   // Gradients of scale * sum(losses). The target's own row is left to the caller when `words`
   // is given: it is d_target * x.
   double scale;

@@ -40,6 +40,7 @@ class Chunk {
   alignas(64) float shifts[kChunkTokens] = {}, factors[kChunkTokens] = {};
   alignas(64) int32_t slots[kChunkTokens] = {};
   float target_logits[kChunkTokens], d_targets[kChunkTokens];
+  float pushes[kChunkTokens] = {}, margins[kChunkTokens] = {};  // a target's row loses push * x, and its logit margin
   Sums sums;
   const Sums* const* all_sums;
 
@@ -52,6 +53,19 @@ class Chunk {
     return Rows<const float>{head.weight, width, head.words}.from(range.begin, 0);
   }
   const float* target_weights(int64_t i) const { return head.weight + head.targets[first + i] * width; }
+
+  float dot(const float* a, const float* b) const {
+    Floats sum{};
+    for (int64_t k = 0; k < width; k += kWidth) sum += load(a + k, width - k) * load(b + k, width - k);
+    return sum_lanes<float>(sum);
+  }
+
+  void push_target(int64_t i) {
+    const float x_norm = sqrtf(dot(x + i * width, x + i * width));
+    const float distance = float(head.adversarial) * sqrtf(dot(target_weights(i), target_weights(i)));
+    pushes[i] = x_norm > 0 ? distance / x_norm : 0;
+    margins[i] = distance * x_norm;
+  }
 
   // Fills block n with exp(logit - shift), and zero for a token's own target.
   void exponentiate(int64_t n, Sums& into) const {
@@ -95,7 +109,7 @@ class Chunk {
       factors[i] = float(head.scale) / total;
       d_targets[i] = -sum * factors[i];
       if (i >= my_tokens.begin && i < my_tokens.end) {
-        head.losses[first + i] = logf(total) - z;
+        head.losses[first + i] = logf(margins[i] == 0 ? total : sum * expf(-margins[i]) + own) - z;
         if (head.entropies) head.entropies[first + i] = logf(total) - (moment + own * z) / total;
       }
       if (peak - shifts[i] > kLargestExponent) shifts[i] = peak, in_range = false;
@@ -140,8 +154,8 @@ class Chunk {
       for (int64_t k = 0; k < width; k += kWidth) {
         Floats sum{};
         for (int64_t w = 0; w < worker.count; ++w) sum += load(all_sums[w]->d_x + i * padded + k, width - k);
-        store(head.d_x + (first + i) * width + k,
-              sum * factors[i] + load(target_weights(i) + k, width - k) * d_targets[i], width - k);
+        const Floats row = load(target_weights(i) + k, width - k) - load(x + i * width + k, width - k) * pushes[i];
+        store(head.d_x + (first + i) * width + k, sum * factors[i] + row * d_targets[i], width - k);
       }
     }
     worker.barrier();
@@ -179,10 +193,9 @@ class Chunk {
 
   void run() {
     for (int64_t i = 0; i < tokens; ++i) {
-      Floats sum{};
-      for (int64_t k = 0; k < width; k += kWidth)
-        sum += load(x + i * width + k, width - k) * load(target_weights(i) + k, width - k);
-      shifts[i] = target_logits[i] = sum_lanes<float>(sum) + head.bias[head.targets[first + i]];
+      if (head.adversarial) push_target(i);
+      const float logit = dot(x + i * width, target_weights(i)) + head.bias[head.targets[first + i]];
+      shifts[i] = target_logits[i] = logit - margins[i];
       slots[i] = int32_t(head.slots[first + i]);
     }
     if (!first_pass()) first_pass();
