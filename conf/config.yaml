@@ -15,7 +15,7 @@ resume: null            # a run folder to continue
 init_from: null         # a run whose model gives the first weights, the shape and the vocabulary
 threads: null           # for each process; by default the cores are shared out
 tf32: true              # on a GPU, float32 products use TF32 on every backend
-cuda_graph: true        # on one GPU, replay the forward and backward passes as a graph
+cuda_graph: true        # on one GPU, replay the forward and backward passes as a graph; on a CPU, as a recording
 checkpoint_minutes: 5
 logger: {}              # filled by the group: tensorboard, csv, wandb, mlflow, or a list such as [tensorboard,csv]
 

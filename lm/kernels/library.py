@@ -2,11 +2,12 @@
 
 import ctypes
 import functools
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
-from lm.kernels import cxx, nvcc
+from lm.kernels import cxx, nvcc, recording
 from lm.kernels.abi import STRUCTS
 from lm.kernels.build import BuildPlan, build, for_cell
 from lm.system.errors import BackendError
@@ -32,14 +33,17 @@ class Library:
             with torch.cuda.device(device):
                 stream = torch.cuda.current_stream().cuda_stream
                 cublas = torch.cuda.current_blas_handle()
-                context = STRUCTS["Context"](0, stream, cublas)
-                failure = function(ctypes.byref(struct), ctypes.byref(context))
+                _run(name, function, struct, STRUCTS["Context"](0, stream, cublas))
         else:
             context = STRUCTS["Context"](thread_count())
-            failure = function(ctypes.byref(struct), ctypes.byref(context))
-        if failure:
-            kind = MemoryError if failure == b"out of memory" else BackendError
-            raise kind(f"the fused {name} kernel failed: {failure.decode()}")
+            recording.perform(functools.partial(_run, name, function, struct, context))
+
+
+def _run(name: str, function: Callable[..., bytes | None], struct: ctypes.Structure, context: ctypes.Structure) -> None:
+    failure = function(ctypes.byref(struct), ctypes.byref(context))
+    if failure:
+        kind = MemoryError if failure == b"out of memory" else BackendError
+        raise kind(f"the fused {name} kernel failed: {failure.decode()}")
 
 
 def open_library(recipe: BuildPlan, cuda: bool) -> Library:

@@ -3,13 +3,14 @@
 The gradients are computed with the loss, a chunk of tokens at a time, while the logits exist.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lm.kernels import abi, buffers, library, watching
+from lm.kernels import abi, buffers, library, recording, watching
 from lm.kernels.checks import check_tensor
 from lm.ops.rows import row_gradient
 from lm.ops.sampling import Candidates
@@ -40,14 +41,18 @@ class _Job:
     d_offsets: Tensor | None = None
 
 
+def _check_ids(targets: Tensor, vocab_size: int) -> None:
+    lowest, highest = map(int, targets.aminmax())
+    if lowest < 0 or highest >= vocab_size:
+        raise ValueError(f"targets: expected ids from 0 to {vocab_size - 1}, got {lowest} to {highest}")
+
+
 def _new_job(x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, candidates: Candidates | None) -> _Job:
     check_tensor("x", x, (len(targets), weight.shape[1]), None, weight.device)
     check_tensor("bias", bias, weight.shape[:1], weight.dtype, weight.device)
     check_tensor("targets", targets, x.shape[:1], torch.int64, weight.device)
     if targets.is_cpu and len(targets):
-        lowest, highest = map(int, targets.aminmax())
-        if lowest < 0 or highest >= len(weight):
-            raise ValueError(f"targets: expected ids from 0 to {len(weight) - 1}, got {lowest} to {highest}")
+        recording.perform(functools.partial(_check_ids, targets, len(weight)))
     x = x.to(weight.dtype).contiguous()
     targets = targets.contiguous()
     if candidates is None:

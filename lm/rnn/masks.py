@@ -68,7 +68,9 @@ class Masks:
     parts: int = 1
 
     def _draw(self, columns: int, chance: float, locked: bool = False) -> _Draw:
-        first = torch.randint(_RANGE, ()) + self.part * columns
+        first = torch.randint(_RANGE, ())
+        if self.part:
+            first += self.part * columns
         row_stride = 0 if locked else self.parts * columns
         unsigned_threshold = min(round(chance * _RANGE), _RANGE - 1)
         return _Draw(first, row_stride, threshold=unsigned_threshold - _RANGE // 2)
@@ -114,7 +116,7 @@ class _FusedDropout(torch.autograd.Function):
             scale=scale,
             rows=x.shape[0],
             columns=x.shape[1] * x.shape[2],
-            first=int(draw.first),
+            first=draw.first,
             row_stride=draw.row_stride,
             threshold=draw.threshold,
         )

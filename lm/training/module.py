@@ -23,7 +23,7 @@ from lm.runs import checkpoints, model_folder
 from lm.runs.checkpoints import Checkpoint
 from lm.system import hardware
 from lm.system.errors import UserError
-from lm.training import averaging, checkpointing, loop_state
+from lm.training import averaging, checkpointing, loop_state, recorded
 from lm.training.checkpointing import RandomState
 from lm.training.config import Config, Recipe
 from lm.training.datamodule import TextDataModule
@@ -261,7 +261,9 @@ class LanguageModelModule(LightningModule):
         sparse = self.updater.takes_sparse_gradients and only_the_update_reads_gradients
         self.model.sparse_gradients = sparse and alone and not self.on_gpu
         can_capture = alone and self.on_gpu and not self._scales_loss and not torch.is_anomaly_enabled()
-        self.passes.graph_steps = self.recipe.bptt if self.config.cuda_graph and can_capture else None
+        can_record = self.model.sparse_gradients and recorded.suits(self, LanguageModelModule)
+        replays = self.config.cuda_graph and (can_capture or can_record)
+        self.passes.graph_steps = self.recipe.bptt if replays else None
 
     def on_train_end(self) -> None:
         self.random_state = RandomState.of(self.device)

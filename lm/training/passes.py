@@ -6,15 +6,16 @@ from lm.data.batches import Window
 from lm.model import LanguageModel, State
 from lm.training.graph import GraphedPasses
 from lm.training.objective import Objective
+from lm.training.recorded import RecordedPasses
 
 
 class Passes:
     def __init__(self) -> None:
         self.state: State = []  # after the latest window
-        self.graph_steps: int | None = None  # windows of this length are replayed as a CUDA graph
+        self.graph_steps: int | None = None  # windows of this length are replayed, as a CUDA graph or a recording
         self._state_before: State = []
-        self._graph: GraphedPasses | None = None
-        self._replayed: GraphedPasses | None = None
+        self._graph: GraphedPasses | RecordedPasses | None = None
+        self._replayed: GraphedPasses | RecordedPasses | None = None
 
     def move_on(self, model: LanguageModel, window: Window, starts_epoch: bool) -> None:
         """Until the next call, `forward` starts from the present state, however often an optimizer asks for it."""
@@ -24,8 +25,12 @@ class Passes:
 
     def forward(self, model: LanguageModel, objective: Objective, window: Window) -> tuple[Tensor, Tensor]:
         """What to pass to `backward`, and the mean loss per token."""
+        if isinstance(self._graph, RecordedPasses) and self._graph.is_outdated():
+            self.drop_graph()
+            self.graph_steps = None  # it may change at every step, and recording costs more than one
         if self._graph is None and len(window.inputs) == self.graph_steps:
-            self._graph = GraphedPasses(model, objective, window, self._state_before)
+            kind = GraphedPasses if window.inputs.is_cuda else RecordedPasses
+            self._graph = kind(model, objective, window, self._state_before)
         if self._graph is not None and self._graph.fits(window):
             self._replayed = self._graph
             loss, self.state = self._graph.replay(window, self._state_before)

@@ -150,8 +150,8 @@ struct Update {
 struct Dropout {
   int64_t rows;
   int64_t columns;
-  int64_t first;       // the counter of element [0, 0]
-  int64_t row_stride;  // of the counter; 0 gives every row one mask
+  const int64_t* first;  // the counter of element [0, 0]
+  int64_t row_stride;    // of the counter; 0 gives every row one mask
   int64_t threshold;
   double scale;
   const float* x;

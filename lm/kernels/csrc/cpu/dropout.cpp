@@ -15,7 +15,7 @@ extern "C" const char* wordlm_dropout(const Dropout* dropout, const Context* con
     const Floats scale = splat(float(d.scale));
     for (int64_t row = run.begin / d.columns; row * d.columns < run.end; ++row) {
       const int64_t start = row * d.columns, end = least(run.end, start + d.columns);
-      const int64_t counter = d.first + row * d.row_stride - start;
+      const int64_t counter = *d.first + row * d.row_stride - start;
       for (int64_t at = most(run.begin, start); at < end; at += kLanes<float>) {
         Bits h = (lanes + uint32_t(counter + at)) * 0x9e3779b1u;
         h = (h ^ h >> 16) * 0x85ebca6bu;

@@ -1,0 +1,120 @@
+"""Records tensor operations and kernel calls on a CPU, to repeat them without the Python that chose them.
+
+It is what a CUDA graph is to a GPU: each repeat reads and writes the very tensors that were recorded.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+Action = Callable[[], object]
+
+_aten = torch.ops.aten
+# They only allocate or give other names to memory, though their schemas do not say so.
+_WITHOUT_WORK = (
+    _aten.empty,
+    _aten.empty_like,
+    _aten.empty_strided,
+    _aten.new_empty,
+    _aten.resize_,
+    _aten._unsafe_view,
+    _aten._sparse_coo_tensor_with_dims_and_tensors,
+)
+_FILLS = {_aten.new_zeros: 0, _aten.new_ones: 1, _aten.ones_like: 1}  # their `out=` forms would allocate and copy
+_TAKEN_FROM_OUT = ("dtype", "layout", "device", "pin_memory")
+
+
+class _Current(threading.local):
+    recording: "Recording | None" = None
+
+
+_current = _Current()
+
+
+class Recording(TorchDispatchMode):
+    """A context manager. The block runs as usual, and `repeat` then does its work again."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.actions: list[Action] = []
+
+    def __enter__(self) -> "Recording":
+        _current.recording = self
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        _current.recording = None
+        super().__exit__(*exception)
+
+    def __torch_dispatch__(
+        self, operator: OpOverload, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = operator(*args, **kwargs)
+        if not operator.is_view and operator.overloadpacket not in _WITHOUT_WORK:
+            self.actions.append(_action(operator, args, kwargs, result))
+        return result
+
+    def repeat(self) -> None:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            for action in self.actions:
+                action()
+
+
+def is_recording() -> bool:
+    return _current.recording is not None
+
+
+def perform(action: Action) -> None:
+    """Runs it now, and at each repeat of the present recording. For kernels, and for Python that reads values."""
+    if _current.recording is None:
+        action()
+        return
+    with _disable_current_modes():
+        action()
+    _current.recording.actions.append(action)
+
+
+def _action(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Action:
+    """What puts the operator's new result where the recorded one lies."""
+    compute = functools.partial(operator, *args, **kwargs)
+    if operator._schema.is_mutable:
+        return compute
+    if not isinstance(result, Tensor):
+        return functools.partial(_check_unchanged, compute, result)
+    if operator.overloadpacket in _FILLS:
+        return functools.partial(result.fill_, _FILLS[operator.overloadpacket])
+    if operator is _aten.clone.default:
+        return functools.partial(result.copy_, args[0])
+    writing = _writing_form(operator)
+    if writing is None:
+        return lambda: result.copy_(compute())
+    others = {name: value for name, value in kwargs.items() if name not in _TAKEN_FROM_OUT}
+    return functools.partial(writing, *args, **others, out=result)
+
+
+def _check_unchanged(compute: functools.partial[Any], recorded: object) -> None:
+    if compute() != recorded:
+        raise RuntimeError(f"{compute.func} gave Python a value that has changed since it was recorded")
+
+
+@functools.cache
+def _writing_form(operator: OpOverload) -> OpOverload | None:
+    """The overload with the same arguments and `out=`."""
+    wanted = _described(operator._schema.arguments)
+    for name in operator.overloadpacket.overloads():
+        overload = getattr(operator.overloadpacket, name)
+        *arguments, last = overload._schema.arguments
+        if last.name == "out" and _described(arguments) == wanted:
+            return overload
+    return None
+
+
+def _described(arguments: Sequence[torch.Argument]) -> list[tuple[str, str]]:
+    return [(argument.name, str(argument.type)) for argument in arguments if argument.name not in _TAKEN_FROM_OUT]
