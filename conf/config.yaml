@@ -95,7 +95,7 @@ trainer:
   devices: 1
   num_nodes: 1
   strategy: auto
-  precision: 32-true    # or bf16-mixed, 16-mixed
+  precision: 32-true    # or bf16-mixed, 16-mixed, or auto: bf16-mixed where the hardware has it
   accumulate_grad_batches: 1  # windows in a step
   log_every_n_steps: 50
   val_check_interval: null  # also validate every so many windows, or at this fraction of an epoch

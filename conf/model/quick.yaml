@@ -1,4 +1,5 @@
 # A good model in a few minutes on two cores.
+defaults: [/trainer/auto@_global_.trainer, _self_]
 name: quick
 hidden_size: 352
 embedding_size: 192

@@ -10,16 +10,14 @@ from pytorch_lightning import Callback
 from lm.launch.composing import compose_run
 from lm.launch.run import train
 from lm.launch.signals import Interrupted
-from lm.launch.trainer_options import parse_trainer
-from lm.system import schema
+from lm.launch.trainer_options import parse_config
 from lm.training import Config
 from lm.training.updaters import try_optimizer
 
 
 def compose(overrides: Sequence[str]) -> Config:
     settings, _ = compose_run(overrides)
-    config = schema.parse(Config, settings)
-    parse_trainer(config.trainer)
+    config = parse_config(settings)
     try_optimizer(config.model)
     return config
 

@@ -204,6 +204,6 @@ def _check_backend(config: Config, options: TrainerOptions, device: torch.device
         notes.append(
             "This CPU has no AVX-512 bfloat16 instructions: bf16-mixed will not be faster, and runs in float32."
         )
-    elif bfloat16 and config.backend != "fused" and not torch.cpu._is_avx512_bf16_supported():
+    elif bfloat16 and config.backend != "fused" and not hardware.has_bfloat16("cpu"):
         notes.append("This CPU has no AVX-512 bfloat16 instructions: bf16-mixed will not be faster.")
     return notes

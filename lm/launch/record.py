@@ -42,7 +42,8 @@ def report_start(
     folder.report(backend=config.backend, device=device.type, hardware=machine, precision=options.precision_name)
     for line in module.corpus.summary() + notes:
         log.info(line)
-    log.info(f"{config.model.name}: {module.results['parameters']:,} parameters, backend {config.backend}, {machine}")
+    model = f"{config.model.name}: {module.results['parameters']:,} parameters"
+    log.info(f"{model}, backend {config.backend}, precision {options.precision_name}, {machine}")
     log.info(f"{'Resuming' if config.resume else 'Writing to'} {folder.path}")
 
 

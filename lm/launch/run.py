@@ -23,11 +23,10 @@ from lm.launch.process_state import borrowed_process
 from lm.launch.saving import RunCheckpoints
 from lm.launch.signals import Interrupted, SignalTrap
 from lm.launch.trainer import build_trainer, leading_callbacks, loop_arguments
-from lm.launch.trainer_options import TrainerOptions, parse_trainer
+from lm.launch.trainer_options import TrainerOptions, parse_config, parse_trainer
 from lm.runs import model_folder
 from lm.runs.folder import RunFolder, log
 from lm.runs.settings import Settings, saved_settings, with_defaults
-from lm.system import schema
 from lm.system.errors import UserError
 from lm.training import Config, LanguageModelModule, TextDataModule
 
@@ -38,7 +37,8 @@ def train(
     """Runs the resolved `settings` in the folder `path`, and returns what results.json holds."""
     started = time.monotonic() if started is None else started
     settings = with_defaults(settings)
-    config = schema.parse(Config, settings)
+    config = parse_config(settings)
+    settings["trainer"] = config.trainer
     options, _ = parse_trainer(config.trainer)
     processes.check_cluster(options)
     folder = RunFolder(path)

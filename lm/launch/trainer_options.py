@@ -3,15 +3,17 @@
 import inspect
 import os
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, Literal
 
 import torch
 from pytorch_lightning import Trainer
 
-from lm.system import schema
+from lm.runs.settings import Settings
+from lm.system import hardware, schema
 from lm.system.errors import UserError
 from lm.system.schema import Count, Limit, Natural, Positive
+from lm.training.config import Config
 
 # The arguments that cannot be honoured. docs/training.md shows this table.
 REFUSED = {
@@ -67,7 +69,7 @@ class TrainerOptions:
     devices: Count | GpuNumbers | Literal["auto", -1]
     num_nodes: Count
     strategy: Literal["auto", "ddp"]
-    precision: Literal["32-true", "bf16-mixed", "16-mixed", 32, "32", "bf16", 16]
+    precision: Literal["auto", "32-true", "bf16-mixed", "16-mixed", 32, "32", "bf16", 16]
     accumulate_grad_batches: Count = 1
     log_every_n_steps: Natural
     val_check_interval: Portion | ClockInterval | None
@@ -91,6 +93,8 @@ class TrainerOptions:
 
     @property
     def precision_name(self) -> Literal["32-true", "bf16-mixed", "16-mixed"]:
+        if self.precision == "auto":
+            return "bf16-mixed" if hardware.has_bfloat16(self.device_type) else "32-true"
         if self.precision in ("32-true", "32", 32):
             return "32-true"
         if self.precision in ("bf16-mixed", "bf16"):
@@ -156,6 +160,15 @@ def parse_trainer(section: dict[str, Any]) -> tuple[TrainerOptions, dict[str, An
     _seconds(options.max_time)
     _check_devices(options)
     return options, {key: value for key, value in section.items() if key not in own}
+
+
+def parse_config(settings: Settings) -> Config:
+    """All checked, and with the precision that `auto` chooses: a run saves that, and so keeps it on another machine."""
+    config = schema.parse(Config, settings)
+    options, _ = parse_trainer(config.trainer)
+    if options.precision != "auto":
+        return config
+    return replace(config, trainer=config.trainer | {"precision": options.precision_name})
 
 
 def _check_devices(options: TrainerOptions) -> None:

@@ -50,6 +50,13 @@ def find_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
+def has_bfloat16(device_type: str) -> bool:
+    """Whether every backend has bfloat16 products here. Ours use no CPU instructions for them but AVX-512's."""
+    if device_type == "cuda":
+        return all(torch.cuda.get_device_capability(index) >= (8, 0) for index in range(torch.cuda.device_count()))
+    return bool(torch.cpu._is_avx512_bf16_supported())
+
+
 def set_tf32(enabled: bool) -> None:
     """By default cuDNN's RNN uses TF32 and other products do not, so backends would differ."""
     torch.backends.cuda.matmul.allow_tf32 = enabled

@@ -4,8 +4,10 @@ import logging
 import shutil
 
 import pytest
+import torch
 import yaml
 
+import lm
 from lm.launch.trainer_options import REFUSED
 from lm.runs.compare import find_runs, rows
 from tests.support import OVERFITTING, ROOT, arguments, checkpoint, curve, losses, refusal, results, train
@@ -136,3 +138,18 @@ def test_a_released_run_whose_interval_outlasts_its_epoch_resumes(text, tmp_path
     settings["trainer"]["val_check_interval"] = 99
     (run / "config.yaml").write_text(yaml.safe_dump(settings))
     assert validated_steps(train(run, None, *resume))[-2:] == [24, 48]
+
+
+@pytest.mark.parametrize(("has_it", "chosen"), [(True, "bf16-mixed"), (False, "32-true")])
+def test_auto_precision_follows_the_hardware_and_the_run_keeps_it(has_it, chosen, text, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_it)
+    for preset, expected in {"quick": chosen, "strong": chosen, "medium": "32-true"}.items():
+        for backend in ("fused", "cudnn", "unrolled"):
+            config = lm.compose(f"model={preset}", f"backend={backend}", "trainer.accelerator=cpu")
+            assert config.trainer["precision"] == expected
+    run = train(tmp_path / "run", text, "trainer.precision=auto", "trainer.max_steps=1")
+    assert f"precision {chosen}" in (run / "train.log").read_text()
+
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: not has_it)
+    train(run, None, f"resume={run}", "trainer.max_steps=2")
+    assert results(run)["precision"] == chosen

@@ -1,0 +1,2 @@
+# bfloat16 where the hardware has it, and float32 elsewhere.
+precision: auto
