@@ -27,6 +27,8 @@ _FIXED_ON_RESUME = [
     "seed",
     "init_from",
 ]
+# Their shapes change between releases, so naming one beside `init_from=` asks only for its way of training.
+_RETUNED_PRESETS = ("quick", "strong")
 # Groups whose files set a few keys each. A file of the others stands for its whole section.
 _PARTIAL_GROUPS = ("trainer", "data")
 # Groups that name objects by `_target_`.
@@ -54,6 +56,8 @@ def resumed_settings(folder: Path, composed: Settings, overridden: list[str]) ->
     settings = saved_settings(folder)
     if _get(settings, "trainer.strategy") == "ddp_spawn":  # runs could once be saved with it, and it did nothing
         _set(settings, "trainer.strategy", "auto")
+    if _get(composed, "model.name") == _get(saved, "model.name"):  # the preset may have been retuned since
+        overridden = [key for key in overridden if key != "model"]
     for key in sorted(overridden, key=lambda key: key.count(".")):  # groups first, as Hydra does
         value = _get(composed, key)
         if key in _COMPONENT_GROUPS:
@@ -107,11 +111,12 @@ def _check_no_code_is_named(folder: Path, settings: Settings, composed: Settings
 def adopt_architecture(settings: Settings, overridden: list[str]) -> None:
     """Gives `settings` the shape and tokenizer of the model that init_from names."""
     description = dataclasses.asdict(model_folder.describe(model_folder.locate(settings["init_from"])))
+    asks_for_a_shape = "model" in overridden and _get(settings, "model.name") not in _RETUNED_PRESETS
     source = {"model": description["architecture"], "data": description["data"]}
     for key in _SHAPE + _TOKENS:
         old = _get(source, key)
         new = _get(settings, key)
-        is_asked_for = key in overridden or (key in _SHAPE and "model" in overridden)
+        is_asked_for = key in overridden or (key in _SHAPE and asks_for_a_shape)
         if old != new and is_asked_for:
             raise UserError(f"init_from has {key}={old}, but this run asks for {new}; drop that override")
         _set(settings, key, old)
