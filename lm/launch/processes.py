@@ -85,3 +85,13 @@ def _start_worker(local_rank: int, settings: Settings, folder: Path) -> subproce
     environment = os.environ | {"LOCAL_RANK": str(local_rank), "PYTHONPATH": os.pathsep.join(search)}
     command = [sys.executable, "-P", "-m", "lm.launch.worker", str(folder), json.dumps(settings)]
     return subprocess.Popen(command, env=environment)
+
+
+def own_device(options: TrainerOptions) -> torch.device:
+    if options.device_type == "cpu":
+        return torch.device("cpu")
+    local_rank = rank(options) % options.processes
+    index = options.devices[local_rank] if isinstance(options.devices, list) else local_rank
+    device = torch.device("cuda", index)
+    torch.cuda.set_device(device)
+    return device

@@ -2,17 +2,14 @@
 
 import contextlib
 import gc
-import signal
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.loggers.logger import DummyLogger
-from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from lm.launch import processes, record
 from lm.launch.checkpoint_io import AtomicCheckpointIO
@@ -21,13 +18,12 @@ from lm.launch.pacing import Pacer
 from lm.launch.prepare import check_callbacks, prepare
 from lm.launch.process_state import borrowed_process
 from lm.launch.saving import RunCheckpoints
-from lm.launch.signals import Interrupted, SignalTrap
-from lm.launch.trainer import build_trainer, leading_callbacks, loop_arguments
+from lm.launch.signals import SignalTrap
+from lm.launch.trainer import build_trainer, leading_callbacks, loop_arguments, own_errors
 from lm.launch.trainer_options import TrainerOptions, parse_config, parse_trainer
 from lm.runs import model_folder
 from lm.runs.folder import RunFolder, log
 from lm.runs.settings import Settings, saved_settings, with_defaults
-from lm.system.errors import UserError
 from lm.training import Config, LanguageModelModule, TextDataModule
 
 
@@ -58,7 +54,7 @@ def train(
         if is_first:
             stack.enter_context(record.recording(folder, settings, run.module))
             record.report_start(folder, run.module, options, run.device, run.notes)
-        with processes.worker_processes(options, settings, path), _own_errors():
+        with processes.worker_processes(options, settings, path), own_errors():
             run.train_and_test(loggers)
     run.trap.raise_if_received()  # too late to stop anything here, but the caller's loop should stop
     return folder.results
@@ -73,7 +69,7 @@ class _Run:
         self.config = config
         self.options = options
         self.folder = folder
-        self.device = _device(options)
+        self.device = processes.own_device(options)
         check_callbacks(extra, config, options)
         prepared = prepare(config, options, folder, self.device)
         self.notes = prepared.notes
@@ -155,28 +151,3 @@ class _Run:
     def _report(self, **figures: Any) -> None:
         if self.module.trainer.is_global_zero:
             record.report_progress(self.folder, self.module, **figures)
-
-
-def _device(options: TrainerOptions) -> torch.device:
-    if options.device_type == "cpu":
-        return torch.device("cpu")
-    local_rank = processes.rank(options) % options.processes
-    index = options.devices[local_rank] if isinstance(options.devices, list) else local_rank
-    device = torch.device("cuda", index)
-    torch.cuda.set_device(device)
-    return device
-
-
-@contextlib.contextmanager
-def _own_errors() -> Iterator[None]:
-    """Lightning turns an interruption into an exit, with status 0 for SIGTERM and 1 for Ctrl-C."""
-    try:
-        yield
-    except SIGTERMException:
-        raise Interrupted(signal.SIGTERM) from None
-    except SystemExit as stop:
-        if isinstance(stop.__context__, KeyboardInterrupt):
-            raise stop.__context__ from None
-        raise
-    except MisconfigurationException as error:
-        raise UserError(f"Lightning refuses the configuration: {error}") from error

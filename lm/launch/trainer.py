@@ -1,8 +1,10 @@
 """Turns the `trainer` section into a plain Lightning Trainer."""
 
+import contextlib
 import math
 import os
-from collections.abc import Sequence
+import signal
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -13,9 +15,11 @@ from pytorch_lightning.loggers import Logger
 from pytorch_lightning.plugins import CheckpointIO
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from lm.launch import processes
 from lm.launch.pacing import LogAtLastStep, ProcessTimer, ValidateAtEpochEnd
+from lm.launch.signals import Interrupted
 from lm.launch.trainer_options import TrainerOptions, parse_trainer, portion
 from lm.runs.settings import Settings
 from lm.system.errors import UserError
@@ -115,3 +119,18 @@ def build_trainer(
         return Trainer(**arguments | loop | passed_on)
     except Exception as error:  # its checks raise many kinds
         raise UserError(f"Lightning refuses the trainer section: {error}") from error
+
+
+@contextlib.contextmanager
+def own_errors() -> Iterator[None]:
+    """Lightning turns an interruption into an exit, with status 0 for SIGTERM and 1 for Ctrl-C."""
+    try:
+        yield
+    except SIGTERMException:
+        raise Interrupted(signal.SIGTERM) from None
+    except SystemExit as stop:
+        if isinstance(stop.__context__, KeyboardInterrupt):
+            raise stop.__context__ from None
+        raise
+    except MisconfigurationException as error:
+        raise UserError(f"Lightning refuses the configuration: {error}") from error
