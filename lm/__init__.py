@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from lm.compat import hook
-from lm.system import package
+from lm.system import package, startup
+from lm.system.environment import environment_with
 from lm.system.errors import UserError
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def load(
 
 def compose(*overrides: str) -> Config:
     """The checked configuration that `train.py` would use with these overrides."""
-    with warnings.catch_warnings():  # libraries add filters as they are imported
+    with warnings.catch_warnings(), environment_with(**startup.waiting_policy()):  # imports add warning filters
         from lm.launch import api
 
         return api.compose(overrides)

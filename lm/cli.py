@@ -3,12 +3,14 @@
 import argparse
 import importlib
 import io
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn, TypeAlias
 
 from lm import __version__
+from lm.system import startup
 from lm.system.errors import one_line_errors
 
 BACKENDS = ("fused", "cudnn", "unrolled")
@@ -161,6 +163,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if arguments[:1] == ["train"]:
         return importlib.import_module("lm.launch.entry").main(arguments[1:])
     args = _parse(arguments)
+    os.environ.update(startup.waiting_policy())
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     with one_line_errors():

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import logging
 import math
+import os
 import sys
 import time
 import traceback
@@ -25,12 +26,14 @@ from lm.launch.signals import Interrupted
 from lm.runs.compare import find_runs, table
 from lm.runs.folder import RunFolder, removing_unused
 from lm.runs.settings import Settings, conf_folder
+from lm.system import startup
 from lm.system.environment import environment_with
 from lm.system.errors import explain, one_line_errors
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     atexit.register(gc.freeze)  # or Python's last collection adds a second to every run
+    os.environ.update(startup.waiting_policy())
     with one_line_errors():
         line = arguments.prepare(sys.argv[1:] if argv is None else argv)
         composing.register_resolvers()
@@ -68,7 +71,10 @@ def job(composed: DictConfig) -> float:
     folder = Path(runtime["output_dir"])
     settings = None
 
-    from lm.launch.run import train  # it imports Lightning, which --help does not need
+    with startup.without_collections():
+        from lm.launch.run import train  # it imports Lightning, which --help does not need
+
+        gc.freeze()
 
     try:
         settings = composing.run_settings(composed, list(context.overrides.task), folder)

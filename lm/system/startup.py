@@ -1,0 +1,31 @@
+"""What must be settled before torch and Lightning are imported."""
+
+import gc
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_SPINS = 2000  # OpenMP's own 300,000 last for milliseconds
+
+
+def waiting_policy() -> dict[str, str]:
+    """Variables that make idle threads sleep soon, and leave shared cores to others. A choice of the user's stands.
+
+    OpenMP reads them once, when torch is imported.
+    """
+    if "torch" in sys.modules or "OMP_WAIT_POLICY" in os.environ or "GOMP_SPINCOUNT" in os.environ:
+        return {}
+    return {"OMP_WAIT_POLICY": "passive", "GOMP_SPINCOUNT": str(_SPINS)}
+
+
+@contextmanager
+def without_collections() -> Iterator[None]:
+    """For large imports. They make little garbage, and looking for it is a fifth of their time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
