@@ -95,7 +95,7 @@ def test_the_walk_from_a_papers_equations_to_a_sweep(text, tmp_path, monkeypatch
         if language == "sh":
             for words in map(shlex.split, code.splitlines()):
                 if words[1] == "train.py":
-                    smaller = [override for override in TINY if override != "model=small"]
+                    smaller = [*TINY[1:], "model.weight_drop=0.1"]  # on the default preset
                     cli.main(["train", *smaller, "data=text", f"data.path={text}", "trainer.max_steps=3", *words[2:]])
                 else:
                     cli.main([*words[3:], *["--seconds", "0.01"] * ("bench" in words)])

@@ -1,7 +1,7 @@
-# A good model in a few minutes on two cores.
+# A good model in a minute or two on two cores.
 defaults: [/trainer/auto@_global_.trainer, _self_]
 name: quick
-hidden_size: 352
+hidden_size: 256
 embedding_size: 192
 num_layers: 1
 tied: true
@@ -9,15 +9,16 @@ projection: true
 shortcut: true
 embedding_std: 0.05
 unigram_bias: true
-dropout: 0.1
-word_dropout: 0.02
-weight_drop: 0.1
+forget_bias: 2.0
+dropout: 0.03
+adversarial: 0.02
 batch_size: 32
 bptt: 32
-epochs: 3
+rotate: true
+epochs: 4
 sampled_words: 1000
 optimizer: adamw
-lr: 0.01
+lr: 0.012
 clip: 1.0
 beta1: 0.7
 beta2: 0.998
