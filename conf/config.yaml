@@ -11,6 +11,7 @@ defaults:
   - override hydra/job_logging: none  # the run writes train.log itself
 
 seed: 1
+minutes: null           # a budget for the whole run, which chooses the width, epochs, rate and regularisers
 resume: null            # a run folder to continue
 init_from: null         # a run whose model gives the first weights, the shape and the vocabulary
 threads: null           # for each process; by default the cores are shared out
@@ -126,6 +127,7 @@ hydra:
       Train a word-level recurrent language model.
 
         python train.py                                   a good model in a few minutes
+        python train.py minutes=10                        the best that fits in that time
         python train.py backend=fused model=medium        a published recipe
         python train.py data=text data.path=my.txt        your own text
         python train.py resume=outputs/RUN                continue a run

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -47,7 +48,8 @@ def compose(*overrides: str) -> Config:
 
 def fit(*overrides: str, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
     """Trains as `train.py` does, with `callbacks` beside the configured ones. Returns what results.json holds."""
-    with warnings.catch_warnings():
+    started = time.monotonic()
+    with warnings.catch_warnings(), environment_with(**startup.waiting_policy()):
         from lm.launch import api
 
-        return api.fit(overrides, callbacks)
+        return api.fit(overrides, callbacks, started)

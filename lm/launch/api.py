@@ -22,10 +22,10 @@ def compose(overrides: Sequence[str]) -> Config:
     return config
 
 
-def fit(overrides: Sequence[str], callbacks: Sequence[Callback]) -> dict[str, Any]:
-    settings, folder = compose_run(overrides)
+def fit(overrides: Sequence[str], callbacks: Sequence[Callback], started: float) -> dict[str, Any]:
     try:
-        results = train(settings, folder, callbacks=callbacks)
+        settings, folder = compose_run(overrides, started)
+        results = train(settings, folder, started, callbacks)
     except Interrupted as interruption:
         if interruption.number == signal.SIGINT:
             raise KeyboardInterrupt from None

@@ -1,6 +1,7 @@
 """From what Hydra has composed to the settings of one run."""
 
 import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -32,8 +33,9 @@ def one_line_hydra_errors() -> Iterator[None]:
         raise UserError(f"{first_line}; {cure}") from error
 
 
-def compose_run(overrides: Sequence[str]) -> tuple[Settings, Path]:
+def compose_run(overrides: Sequence[str], started: float | None = None) -> tuple[Settings, Path]:
     """The settings and the folder of one run, without Hydra's command line."""
+    started = time.monotonic() if started is None else started
     for override in overrides:
         if not isinstance(override, str):
             raise UserError(f"{override!r} is not an override; give each as a string of its own, as in 'seed=2'")
@@ -46,7 +48,7 @@ def compose_run(overrides: Sequence[str]) -> tuple[Settings, Path]:
         folder = Path(composed.hydra.run.dir).absolute()
         with open_dict(composed):
             del composed["hydra"]
-        return run_settings(composed, line.overrides, folder), folder
+        return run_settings(composed, line.overrides, folder, started), folder
 
 
 @contextmanager
@@ -61,9 +63,10 @@ def _own_hydra() -> Iterator[None]:
         GlobalHydra.instance().hydra = callers
 
 
-def run_settings(composed: DictConfig, overrides: Sequence[str], folder: Path) -> Settings:
-    """Resolved, with whole paths, and with what `resume=` or `init_from=` brings."""
+def run_settings(composed: DictConfig, overrides: Sequence[str], folder: Path, started: float) -> Settings:
+    """Resolved, with whole paths, and with what `resume=`, `init_from=` or `minutes=` brings."""
     from lm.launch import cells, resuming  # they import torch, which --help does not need
+    from lm.launch.budget import planning
 
     resolved: Any = OmegaConf.to_container(composed, resolve=True)
     settings: Settings = resolved
@@ -82,6 +85,8 @@ def run_settings(composed: DictConfig, overrides: Sequence[str], folder: Path) -
         cells.confirm_saved_cell(settings["model"], given_cell, settings["init_from"])
     else:
         cells.import_cell(settings["model"])
+    if settings.get("minutes") is not None and settings["resume"] is None:
+        planning.fit_to_minutes(settings, overridden, started)
     return settings
 
 

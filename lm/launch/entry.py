@@ -77,7 +77,7 @@ def job(composed: DictConfig) -> float:
         gc.freeze()
 
     try:
-        settings = composing.run_settings(composed, list(context.overrides.task), folder)
+        settings = composing.run_settings(composed, list(context.overrides.task), folder, started)
         return float(train(settings, folder, started)["valid_ppl"] or math.inf)
     except Interrupted as interruption:
         sys.exit(interruption.exit_code)

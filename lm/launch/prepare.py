@@ -14,8 +14,9 @@ from lm.data.vocabulary import Vocabulary
 from lm.kernels import library
 from lm.launch.components import build_callbacks
 from lm.launch.gpu_check import check_backend
+from lm.launch.processes import own_device
 from lm.launch.saving import BestWeights
-from lm.launch.trainer_options import TrainerOptions
+from lm.launch.trainer_options import TrainerOptions, parse_trainer
 from lm.model import LanguageModel
 from lm.rnn.definition import DefinedCell, ModuleCell
 from lm.runs.checkpoints import Checkpoint, read_checkpoint
@@ -66,6 +67,14 @@ def prepare(config: Config, options: TrainerOptions, folder: RunFolder, device: 
     if config.model.needs_users_code:
         _try_one_step(model)
     return Prepared(corpus, model, callbacks, checkpoint, notes)
+
+
+def check_machine(config: Config, corpus: Corpus) -> None:
+    """For a model that is only timed. It builds the kernels too."""
+    options, _ = parse_trainer(config.trainer)
+    device = own_device(options)
+    _check_memory(config, options, len(corpus.vocabulary), try_optimizer(config.model), device)
+    _check_backend(config, options, device)
 
 
 def check_callbacks(callbacks: Sequence[Callback], config: Config, options: TrainerOptions) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from lm.launch.budget import planning
 from lm.launch.signals import Interrupted
 from lm.launch.trainer_options import TrainerOptions
 from lm.runs.folder import RunFolder, log
@@ -44,6 +45,8 @@ def report_start(
         log.info(line)
     model = f"{config.model.name}: {module.results['parameters']:,} parameters"
     log.info(f"{model}, backend {config.backend}, precision {options.precision_name}, {machine}")
+    if config.minutes is not None and config.resume is None:
+        log.info(f"To repeat this run, replace minutes={config.minutes:g} with: {planning.as_overrides(config)}")
     log.info(f"{'Resuming' if config.resume else 'Writing to'} {folder.path}")
 
 

@@ -26,6 +26,7 @@ _FIXED_ON_RESUME = [
     *(f"trainer.{key}" for key in ("limit_train_batches", "overfit_batches", "accumulate_grad_batches")),
     "seed",
     "init_from",
+    "minutes",
 ]
 # Their shapes change between releases, so naming one beside `init_from=` asks only for its way of training.
 _RETUNED_PRESETS = ("quick", "strong")

@@ -87,7 +87,7 @@ def leading_callbacks(options: TrainerOptions, loop: dict[str, Any]) -> list[Cal
 def build_trainer(
     section: dict[str, Any],
     loop: dict[str, Any],
-    folder: Path,
+    folder: Path | None,
     callbacks: Sequence[Callback],
     loggers: Sequence[Logger] = (),
     checkpoint_io: CheckpointIO | None = None,

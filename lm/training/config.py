@@ -4,6 +4,7 @@ The `model` section is flat. Each part of training takes only the class of setti
 """
 
 import dataclasses
+import math
 import re
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
@@ -107,6 +108,7 @@ class Config:
     trainer: dict[str, Any]
     callbacks: dict[str, Any]
     logger: dict[str, Any] = field(default_factory=dict)
+    minutes: Annotated[float, Limit("a finite number above 0", lambda x: 0 < x < math.inf)] | None = None
 
     def __post_init__(self) -> None:
         self.model.check(self.backend)

@@ -50,7 +50,7 @@ class RecordedPasses:
         self._objective = objective
         self._window = Window(window.inputs.clone(), window.targets.clone())
         self._state = [part.clone() for part in state]
-        self._weights = [weight for weight in model.parameters() if weight.requires_grad]
+        self._weights: list[Tensor] = [weight for weight in model.parameters() if weight.requires_grad]
         self._recording: Recording | None = None
         self._modules = [*model.modules(), *objective.modules()]
         self._all_weights = list(model.parameters())

@@ -1,0 +1,94 @@
+"""Times a few steps of a recipe in a real Trainer, and a window of its validation and its test."""
+
+import math
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from pytorch_lightning import Callback, Trainer
+
+from lm.data.batches import Window
+from lm.data.corpus import Corpus
+from lm.launch.process_state import borrowed_process
+from lm.launch.trainer import build_trainer, own_errors
+from lm.launch.trainer_options import parse_trainer, portion
+from lm.model import LanguageModel
+from lm.model.perplexity import read_window
+from lm.system import hardware
+from lm.training import Config, LanguageModelModule, TextDataModule
+
+_WARMUP_WINDOWS = 3
+_FEWEST_WINDOWS = 4
+_ENDLESS_EPOCHS = 10**6
+_SAVED_WEIGHTS_A_SECOND = 25e6  # into an epoch's two checkpoints, with the optimizer's state
+
+
+@dataclass(frozen=True)
+class Timing:
+    """In seconds."""
+
+    window: float
+    epoch_end: float  # validation and checkpoints
+    test: float
+
+    def total(self, epochs: int, windows: float) -> float:
+        """Of a run with that many windows in all."""
+        return windows * self.window + epochs * self.epoch_end + self.test
+
+    def scaled(self, factor: float) -> "Timing":
+        return Timing(self.window * factor, self.epoch_end * factor, self.test * factor)
+
+
+class _TimeWindows(Callback):
+    def __init__(self, seconds: float) -> None:
+        self.seconds_a_window = 0.0
+        self._seconds = seconds
+        self._windows = -_WARMUP_WINDOWS
+        self._start = 0.0
+
+    def on_train_batch_end(self, trainer: Trainer, module: LanguageModelModule, *_: Any) -> None:
+        self._windows += 1
+        if self._windows == 0:
+            hardware.synchronize(module.device)
+            self._start = time.perf_counter()
+        elif self._windows >= _FEWEST_WINDOWS and time.perf_counter() - self._start > self._seconds:
+            hardware.synchronize(module.device)
+            self.seconds_a_window = (time.perf_counter() - self._start) / self._windows
+            trainer.should_stop = True
+
+
+def measure(config: Config, corpus: Corpus, seconds: float) -> Timing:
+    """Trains a model of its own for about `seconds`, and writes nothing."""
+    options, _ = parse_trainer(config.trainer)
+    clock = _TimeWindows(seconds)
+    loop = {
+        "max_epochs": _ENDLESS_EPOCHS,
+        "limit_val_batches": 0,
+        "accumulate_grad_batches": options.accumulate_grad_batches,
+    }
+    own_keys = {key: value for key, value in config.trainer.items() if hasattr(options, key)}
+    with borrowed_process(config.threads, options), own_errors():
+        module = LanguageModelModule(config, corpus)
+        data = TextDataModule(config, corpus)
+        trainer = build_trainer(own_keys, loop, None, [clock])
+        trainer.fit(module, data)
+        model = module.model.to(trainer.strategy.root_device).eval()
+        valid = data.val_dataloader()
+        test = data.test_dataloader()
+        validation = _time_window(model, valid) * portion(options.limit_val_batches, len(valid))
+        saving = module.results["parameters"] / _SAVED_WEIGHTS_A_SECOND if options.enable_checkpointing else 0.0
+        testing = _time_window(model, test) * portion(options.limit_test_batches, len(test))
+    return Timing(clock.seconds_a_window, validation + saving, testing)
+
+
+def _time_window(model: LanguageModel, windows: Iterable[Window]) -> float:
+    """The better of two tries, since the first allocates."""
+    window = next(iter(windows))
+    best = math.inf
+    for _ in range(2):
+        start = time.perf_counter()
+        read_window(model, window, None)
+        hardware.synchronize(model.device)
+        best = min(best, time.perf_counter() - start)
+    return best
