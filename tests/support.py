@@ -36,6 +36,12 @@ OVERFITTING = [
     "model.schedule=constant",
     "model.warmup_steps=0",
     "model.lr=0.05",
+    "model.word_dropout=0.02",
+    "model.weight_drop=0.1",
+    "model.forget_bias=0",
+    "model.adversarial=0",
+    "model.rotate=false",
+    "trainer.precision=32-true",
     "model.epochs=6",
 ]
 

@@ -105,6 +105,9 @@ def test_a_replayed_graph_accumulates_as_eager_passes_do(text, tmp_path, monkeyp
             self._weights = [weight for weight in model.parameters() if weight.requires_grad]
             self._gradients = [torch.empty_like(weight) for weight in self._weights]
 
+        def is_outdated(self):
+            return False
+
         def replay(self, window, state):
             value, loss, state = self._objective(self._model, window, state)
             for kept, gradient in zip(self._gradients, torch.autograd.grad(value, self._weights), strict=True):
@@ -114,7 +117,7 @@ def test_a_replayed_graph_accumulates_as_eager_passes_do(text, tmp_path, monkeyp
 
     overrides = ["trainer.accumulate_grad_batches=2", "model.epochs=1"]
     eager = train(tmp_path / "eager", text, *overrides)
-    monkeypatch.setattr("lm.training.passes.GraphedPasses", Replayed)
+    monkeypatch.setattr("lm.training.passes.RecordedPasses", Replayed)  # which a CPU would take
     monkeypatch.setattr(LanguageModelModule, "_choose_fast_paths", lambda self: setattr(self.passes, "graph_steps", 6))
     replayed = train(tmp_path / "replayed", text, *overrides)
     assert len(replays) == 23, "the last window is shorter, and runs eagerly"
