@@ -67,7 +67,7 @@ class Recording(TorchDispatchMode):
                 action()
 
 
-def is_recording() -> bool:
+def is_active() -> bool:
     return _current.recording is not None
 
 

@@ -261,6 +261,7 @@ class LanguageModelModule(LightningModule):
         sparse = self.updater.takes_sparse_gradients and only_the_update_reads_gradients
         self.model.sparse_gradients = sparse and alone and not self.on_gpu
         can_capture = alone and self.on_gpu and not self._scales_loss and not torch.is_anomaly_enabled()
+        # A recording needs all that sparse gradients do.
         can_record = self.model.sparse_gradients and recorded.suits(self, LanguageModelModule)
         replays = self.config.cuda_graph and (can_capture or can_record)
         self.passes.graph_steps = self.recipe.bptt if replays else None
@@ -279,6 +280,8 @@ class LanguageModelModule(LightningModule):
             self._close_epoch()
 
     def training_step(self, window: Window, batch_idx: int) -> Tensor:
+        if self.model.sparse_gradients and self.trainer.accumulate_grad_batches != 1:  # a callback has raised it
+            self.passes.stop_replaying()
         is_new = batch_idx >= self.progress.window  # L-BFGS asks for the same window several times
         if is_new:
             self.passes.move_on(self.model, window, starts_epoch=batch_idx == 0)

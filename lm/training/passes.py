@@ -25,9 +25,8 @@ class Passes:
 
     def forward(self, model: LanguageModel, objective: Objective, window: Window) -> tuple[Tensor, Tensor]:
         """What to pass to `backward`, and the mean loss per token."""
-        if isinstance(self._graph, RecordedPasses) and self._graph.is_outdated():
-            self.drop_graph()
-            self.graph_steps = None  # it may change at every step, and recording costs more than one
+        if isinstance(self._graph, RecordedPasses) and self._graph.is_outdated(model, objective):
+            self.stop_replaying()  # it may change at every step, and recording costs more than one
         if self._graph is None and len(window.inputs) == self.graph_steps:
             kind = GraphedPasses if window.inputs.is_cuda else RecordedPasses
             self._graph = kind(model, objective, window, self._state_before)
@@ -50,3 +49,11 @@ class Passes:
         """It holds the weights' addresses, which change when they leave the device."""
         self._graph = None
         self._replayed = None
+
+    def stop_replaying(self) -> None:
+        self.drop_graph()
+        self.graph_steps = None
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy of the module makes a graph of its own."""
+        return vars(self) | {"_graph": None, "_replayed": None}

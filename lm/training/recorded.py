@@ -70,8 +70,10 @@ class RecordedPasses:
         weights = [(weight.data_ptr(), weight.requires_grad) for weight in self._all_weights]
         return attributes, weights, torch.is_autocast_enabled("cpu"), torch.get_num_threads()
 
-    def is_outdated(self) -> bool:
+    def is_outdated(self, model: LanguageModel, objective: Objective) -> bool:
         """Whether someone has set a rate, frozen a weight or otherwise changed what was recorded."""
+        if model is not self._model or objective is not self._objective:
+            return True
         return self._present_premises() != self._premises
 
     def fits(self, window: Window) -> bool:

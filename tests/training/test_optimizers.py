@@ -105,7 +105,7 @@ def test_a_replayed_graph_accumulates_as_eager_passes_do(text, tmp_path, monkeyp
             self._weights = [weight for weight in model.parameters() if weight.requires_grad]
             self._gradients = [torch.empty_like(weight) for weight in self._weights]
 
-        def is_outdated(self):
+        def is_outdated(self, model, objective):
             return False
 
         def replay(self, window, state):

@@ -1,11 +1,15 @@
 """A CPU replays a small model's passes from a recording. Nothing but the speed may show it."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 from pytorch_lightning import Callback
 
 import lm
 from lm.kernels.recording import Recording
+from lm.training.objective import Objective
 from tests.support import arguments, assert_same_weights
 
 QUICK = ["model=quick", "model.embedding_size=8", "model.sampled_words=9", "model.dropout=0.2"]
@@ -45,19 +49,21 @@ def test_a_replay_gives_the_same_weights_bit_for_bit(overrides, text, tmp_path, 
 @pytest.mark.parametrize(
     "change",
     [
-        lambda model: setattr(model.rnn, "weight_drop", 0.5),
-        lambda model: model.eval(),
-        lambda model: model.projection.weight.requires_grad_(False),
-        lambda model: setattr(model.head.bias, "data", torch.zeros_like(model.head.bias)),
-        lambda model: model.rnn.register_forward_hook(lambda layer, given, result: (2 * result[0], result[1])),
-        lambda model: model.head.bias.register_hook(torch.neg),
+        lambda module: setattr(module.model.rnn, "weight_drop", 0.5),
+        lambda module: module.model.eval(),
+        lambda module: module.model.projection.weight.requires_grad_(False),
+        lambda module: setattr(module.model.head.bias, "data", torch.zeros_like(module.model.head.bias)),
+        lambda module: module.model.rnn.register_forward_hook(lambda layer, given, result: (2 * result[0], result[1])),
+        lambda module: module.model.head.bias.register_hook(torch.neg),
+        lambda module: setattr(module, "objective", Objective(module.recipe, module.corpus.counts**2)),
+        lambda module: setattr(module.trainer, "accumulate_grad_batches", 2),
     ],
 )
 def test_a_change_to_the_model_in_mid_run_takes_effect(change, text, tmp_path, repeats):
     class Change(Callback):
         def on_train_batch_end(self, trainer, module, *_):
             if trainer.global_step == 5:
-                change(module.model)
+                change(module)
 
     assert_as_without_a_recording(tmp_path, text, [*QUICK, "trainer.max_steps=9"], Change)
     assert len(repeats) == 4
@@ -73,6 +79,16 @@ def test_a_callback_may_keep_gradients(text, tmp_path):
 
     first, second = assert_as_without_a_recording(tmp_path, text, ["trainer.max_steps=4"], Keep)
     torch.testing.assert_close(first.gradients, second.gradients, rtol=0, atol=0)
+
+
+def test_a_callback_may_copy_the_module(text, tmp_path):
+    class Copy(Callback):
+        def on_train_epoch_end(self, trainer, module):
+            self.copied = copy.deepcopy(module).model.head.bias
+            assert torch.equal(pickle.loads(pickle.dumps(module.passes)).state[0], module.passes.state[0])
+
+    first, second = assert_as_without_a_recording(tmp_path, text, ["model.epochs=1", "trainer.logger=false"], Copy)
+    assert torch.equal(first.copied, second.copied)
 
 
 def test_a_recording_refuses_to_repeat_a_choice_that_python_made_from_a_value():
