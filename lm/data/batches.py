@@ -128,7 +128,11 @@ def window_edges(steps: int, bptt: int, vary: bool, seed: int, epoch: int) -> li
     return edges
 
 
-def stream_offsets(steps: int, count: int, seed: int, epoch: int) -> np.ndarray:
-    """Where each stream starts in an epoch (Press 2019). It depends on the seed and the epoch alone."""
+def stream_offsets(steps: int, count: int, seed: int, steps_read: int) -> np.ndarray:
+    """Where streams of `steps` steps start, after earlier epochs have read `steps_read`.
+
+    Each pass over the text draws new places (Press 2019). After an epoch that was cut short, the pass goes on.
+    """
+    passes, position = divmod(steps_read, steps)
     apart_from_edges = 1
-    return np.random.default_rng([seed, epoch, apart_from_edges]).integers(steps, size=count)
+    return np.random.default_rng([seed, passes, apart_from_edges]).integers(steps, size=count) + position

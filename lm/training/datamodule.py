@@ -45,10 +45,18 @@ class TextDataModule(LightningDataModule):
         count = self.config.model.batch_size
         offsets = None
         if self.config.model.rotate:
-            offsets = stream_offsets(len(ids) // count, count, self.config.generator_seed, epoch)
+            steps = len(ids) // count
+            offsets = stream_offsets(steps, count, self.config.generator_seed, epoch * self._steps_of_an_epoch(steps))
         streams = Streams(ids, count, *self._place(), offsets=offsets)
         streams.keep_on(self._device())
         return streams
+
+    def _steps_of_an_epoch(self, steps: int) -> int:
+        """Those of a stream's `steps` that `limit_train_batches` leaves."""
+        limit = 1.0 if self.trainer is None else self.trainer.limit_train_batches
+        if isinstance(limit, int):
+            return min(steps, limit * self.config.model.bptt)
+        return int(limit * steps)
 
     def val_dataloader(self) -> ValidationWindows:
         windows = ValidationWindows(self.corpus.ids["valid"], *self._place())

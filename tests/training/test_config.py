@@ -144,6 +144,19 @@ def test_rotating_streams_start_at_a_new_place_in_each_epoch(text, tmp_path):
         assert len(starts) == 2 and len(set(map(str, starts))) == distinct
 
 
+def test_rotating_epochs_that_are_cut_short_leave_no_text_out(text, tmp_path):
+    class Rows(Callback):
+        def on_train_batch_start(self, trainer, module, window, index):
+            rows.extend(window.targets.tolist())
+
+    rows = []
+    cut = ["model.rotate=true", "trainer.limit_train_batches=8"]
+    lm.fit(*arguments(tmp_path / "cut", text, *cut, "model.epochs=3"), callbacks=[Rows()])
+    in_three_epochs, rows = rows, []
+    lm.fit(*arguments(tmp_path / "whole", text, cut[0], "model.epochs=1"), callbacks=[Rows()])
+    assert len(rows) > 2 * 8 * 6 and in_three_epochs[: len(rows)] == rows
+
+
 @pytest.mark.parametrize(("cell", "added"), [("lstm", [0, 2, 0, 0]), ("gru", [0, 2, 0]), ("rnn_tanh", [0])])
 def test_the_forget_bias_goes_to_the_forget_gate_of_each_layer(cell, added):
     settings = [recipe("model=small", f"model.cell={cell}", f"model.forget_bias={bias}") for bias in (2, 0)]
