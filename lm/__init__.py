@@ -39,7 +39,7 @@ def load(
 
 
 def compose(*overrides: str) -> Config:
-    """The checked configuration that `train.py` would use with these overrides."""
+    """The checked configuration that `train.py` would use with these overrides. `minutes=` times a few steps."""
     with warnings.catch_warnings(), environment_with(**startup.waiting_policy()):  # imports add warning filters
         from lm.launch import api
 

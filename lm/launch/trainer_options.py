@@ -123,10 +123,15 @@ class TrainerOptions:
         return self.world_size > 1 or self.strategy == "ddp"
 
 
+def clock_seconds(time: str) -> float:
+    """Of HH:MM:SS or DD:HH:MM:SS."""
+    counts = reversed(time.split(":"))
+    return sum(int(count) * size for count, size in zip(counts, (1, 60, 3600, 86400), strict=False))
+
+
 def _seconds(time: float | str | dict[str, float] | None) -> float | None:
     if isinstance(time, str) and re.fullmatch(r"\d+(:\d+){2,3}", time):
-        counts = reversed(time.split(":"))
-        return sum(int(count) * size for count, size in zip(counts, (1, 60, 3600, 86400), strict=False))
+        return clock_seconds(time)
     if isinstance(time, dict) and all(unit in _SECONDS_IN and type(n) in (int, float) for unit, n in time.items()):
         return sum(_SECONDS_IN[unit] * count for unit, count in time.items())
     if isinstance(time, str | dict):

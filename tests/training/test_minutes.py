@@ -9,6 +9,7 @@ import pytest
 import lm
 from lm.launch.budget import planning, stopwatch
 from lm.launch.budget.stopwatch import Timing
+from lm.launch.trainer_options import parse_trainer
 from lm.training.schedule import TrainingProgress, learning_rate
 from tests.support import arguments, assert_same_weights, refusal, results, train
 
@@ -57,9 +58,25 @@ def test_keys_that_the_user_gave_stay(given, machine):
 
 def test_another_preset_keeps_its_recipe_and_its_schedule_ends_as_low(machine):
     whole, short = lm.compose("model=small").model, lm.compose("model=small", "minutes=4").model
-    assert (short.epochs, short.flat_epochs) == (6, 2)
+    assert (short.epochs, short.flat_epochs) == (5, 2)
     assert dataclasses.replace(short, epochs=13, flat_epochs=4, decay=0.5) == whole
-    assert learning_rate(short, TrainingProgress(epoch=5), 1, 6) == pytest.approx(0.5**9, rel=1e-4)
+    assert learning_rate(short, TrainingProgress(epoch=4), 1, 5) == pytest.approx(0.5**9, rel=1e-4)
+
+
+@pytest.mark.parametrize("given", ["model.rotate=false", "trainer.val_check_interval=900"])
+def test_epochs_stay_whole_where_cutting_them_would_do_harm(given, machine):
+    assert lm.compose("minutes=0.5").trainer["limit_train_batches"] is not None
+    assert lm.compose("minutes=0.5", given).trainer["limit_train_batches"] is None
+
+
+@pytest.mark.parametrize(
+    ("interval", "every", "expected"),
+    [("null", 1, 1), ("null", 4, 0.25), (30, 1, 4), (0.5, 1, 2), (400, "null", 0.25), ("00:00:00:10", "null", 5)],
+)
+def test_every_validation_is_budgeted(interval, every, expected):
+    config = lm.compose(f"trainer.val_check_interval={interval}", f"trainer.check_val_every_n_epoch={every}")
+    options, _ = parse_trainer(config.trainer)
+    assert stopwatch._validations_an_epoch(options, text_windows=100, seconds_a_window=0.5) == expected
 
 
 def test_too_small_a_budget_is_refused_with_one_that_would_do(machine):

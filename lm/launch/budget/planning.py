@@ -24,7 +24,7 @@ _TIMED_SHARE = 0.03  # of the budget, for each later timing
 _LONGEST_TIMING_SECONDS = 15
 _NEAR_ENOUGH = 0.25  # a width whose run is this far from its best length is not worth another timing
 _USED_SHARE = 0.97  # the rest is for logging, saving the model and exiting
-_WHOLE_EPOCH = 0.98  # a shorter one is cut by `limit_train_batches`
+_SLACK = 0.02  # whole epochs that fill the time this nearly are not cut by `limit_train_batches`
 _TOLERATED_OVERRUN = 0.05
 _WORK_OF_AN_UPDATE = 100  # for each weight, in multiply-adds; only for a first guess at another width
 
@@ -83,7 +83,9 @@ class _Planner:
         self._started = started
         self._given_width = config.model.hidden_size
         self._given_epochs = options.max_epochs or config.model.epochs
-        self._may_cut_epochs = "epochs" in self._open and options.limit_train_batches is None
+        # Without rotation, cut epochs would all leave out the same text.
+        counts_windows = options.limit_train_batches is not None or isinstance(options.val_check_interval, int)
+        self._may_cut_epochs = config.model.rotate and not counts_windows
         self._corpus: Corpus = training_corpus(config)
         check_batches(config.model, self._corpus, processes=1)
         self._text_windows = len(TextDataModule(config, self._corpus).epoch_edges(0)) - 1
@@ -175,9 +177,9 @@ class _Planner:
         most = max(scaling.MOST_EPOCHS, self._given_epochs)
         if whole_epochs >= most:
             return most, self.epoch_windows
-        nearest = max(1, round(whole_epochs))
-        if not self._may_cut_epochs or whole_epochs < 1 or abs(whole_epochs / nearest - 1) < 1 - _WHOLE_EPOCH:
-            return nearest, self.epoch_windows
+        fitting = max(1, math.floor(whole_epochs * (1 + _SLACK)))
+        if not self._may_cut_epochs or whole_epochs < fitting * (1 + _SLACK):
+            return fitting, self.epoch_windows
         epochs = math.ceil(whole_epochs)
         windows = (left - timing.total(epochs, 0)) / timing.window / epochs
         return epochs, max(1, round(windows))
@@ -189,7 +191,7 @@ class _Planner:
         usable_share = _USED_SHARE - (_MOST_TIMINGS - 1) * _TIMED_SHARE
         least = math.ceil(10 * needed / usable_share / 60) / 10
         raise UserError(
-            f"minutes={self._minutes:g} is too little for this text and machine; use minutes={least:g} or more"
+            f"minutes={self._minutes:g} is too little for this text and these settings here; use minutes={least:g} or more"
         )
 
 

@@ -12,7 +12,7 @@ from lm.data.batches import Window
 from lm.data.corpus import Corpus
 from lm.launch.process_state import borrowed_process
 from lm.launch.trainer import build_trainer, own_errors
-from lm.launch.trainer_options import parse_trainer, portion
+from lm.launch.trainer_options import TrainerOptions, clock_seconds, parse_trainer, portion
 from lm.model import LanguageModel
 from lm.model.perplexity import read_window
 from lm.system import hardware
@@ -77,9 +77,22 @@ def measure(config: Config, corpus: Corpus, seconds: float) -> Timing:
         valid = data.val_dataloader()
         test = data.test_dataloader()
         validation = _time_window(model, valid) * portion(options.limit_val_batches, len(valid))
+        validation *= _validations_an_epoch(options, len(data.epoch_edges(0)) - 1, clock.seconds_a_window)
         saving = module.results["parameters"] / _SAVED_WEIGHTS_A_SECOND if options.enable_checkpointing else 0.0
         testing = _time_window(model, test) * portion(options.limit_test_batches, len(test))
     return Timing(clock.seconds_a_window, validation + saving, testing)
+
+
+def _validations_an_epoch(options: TrainerOptions, text_windows: int, seconds_a_window: float) -> float:
+    windows = portion(options.limit_train_batches, text_windows)
+    interval = options.val_check_interval
+    if isinstance(interval, str):
+        windows_between = clock_seconds(interval) / seconds_a_window
+    else:
+        windows_between = interval if isinstance(interval, int) else portion(interval, windows)
+    if options.check_val_every_n_epoch is None:
+        return windows / max(windows_between, 1)
+    return math.ceil(windows / max(windows_between, 1)) / options.check_val_every_n_epoch
 
 
 def _time_window(model: LanguageModel, windows: Iterable[Window]) -> float:
