@@ -191,7 +191,7 @@ class _Planner:
         usable_share = _USED_SHARE - (_MOST_TIMINGS - 1) * _TIMED_SHARE
         least = math.ceil(10 * needed / usable_share / 60) / 10
         raise UserError(
-            f"minutes={self._minutes:g} is too little for this text and these settings here; use minutes={least:g} or more"
+            f"minutes={self._minutes:g} is too little for this text and recipe here; use minutes={least:g} or more"
         )
 
 
