@@ -111,7 +111,7 @@ def test_the_printed_overrides_repeat_the_run_and_resuming_keeps_the_choice(text
     assert "cannot change minutes" in refusal("train", f"resume={planned}", "minutes=5")
 
     (printed,) = re.findall(r"replace minutes=999 with: (.*)", (planned / "train.log").read_text())
-    assert "model.hidden_size=64" in printed, "so little text needs no more"
+    assert "model.hidden_size=256" in printed and "model.epochs=10" in printed, "so little text needs no more"
     again = train(
         tmp_path / "b", None, *own, f"hydra.run.dir={tmp_path / 'b'}", *printed.split(), "trainer.max_steps=30"
     )

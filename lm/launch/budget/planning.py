@@ -89,6 +89,8 @@ class _Planner:
         self._corpus: Corpus = training_corpus(config)
         check_batches(config.model, self._corpus, processes=1)
         self._text_windows = len(TextDataModule(config, self._corpus).epoch_edges(0)) - 1
+        self._text_tokens = len(self._corpus.ids["train"])
+        self._most_epochs = max(scaling.most_epochs(self._text_tokens), self._given_epochs)
         self._window_tokens = config.model.batch_size * config.model.bptt
         self._windows_in_step = options.accumulate_grad_batches
         self.epoch_windows = portion(options.limit_train_batches, self._text_windows)
@@ -102,7 +104,7 @@ class _Planner:
         chosen: dict[str, Any] = {"epochs": epochs, "lr": scaling.rate(width), **scaling.shape(width)}
         lr = chosen["lr"] if "lr" in self._open else model["lr"]
         passes = epochs * windows / self._text_windows
-        chosen |= scaling.regularisers(passes, self._text_windows / self._windows_in_step, lr)
+        chosen |= scaling.regularisers(self._text_tokens, passes, self._text_windows / self._windows_in_step, lr)
         chosen |= _step_schedule(model, epochs)
         return model | {key: value for key, value in chosen.items() if key in self._open}
 
@@ -115,7 +117,12 @@ class _Planner:
         """In the whole run."""
         if "epochs" not in self._open:
             return self._given_epochs * self.epoch_windows
-        return max(self.epoch_windows, scaling.wanted_tokens(width) / self._window_tokens)
+        wanted = scaling.wanted_tokens(width) / self._window_tokens
+        return min(max(wanted, self.epoch_windows), self._most_epochs * self.epoch_windows)
+
+    def _outgrows_text(self, width: int) -> bool:
+        most_tokens = self._most_epochs * self._text_tokens
+        return width > scaling.QUICK_WIDTH and scaling.wanted_tokens(width) > most_tokens
 
     def _best_epochs(self, width: int) -> int:
         return math.ceil(self._best_windows(width) / self.epoch_windows)
@@ -153,8 +160,7 @@ class _Planner:
         widest = scaling.WIDTHS[0]
         for width in scaling.WIDTHS:
             guess = timing.scaled(self._work(width) / timed_work)
-            outgrows_text = "epochs" in self._open and self._best_epochs(width) > scaling.MOST_EPOCHS
-            if outgrows_text or self._best_seconds(width, guess) > self._seconds_left():
+            if self._outgrows_text(width) or self._best_seconds(width, guess) > self._seconds_left():
                 break
             widest = width
         return widest
@@ -174,9 +180,8 @@ class _Planner:
         if "epochs" not in self._open:
             return fewest, self.epoch_windows
         whole_epochs = (left - timing.test) / (self.epoch_windows * timing.window + timing.epoch_end)
-        most = max(scaling.MOST_EPOCHS, self._given_epochs)
-        if whole_epochs >= most:
-            return most, self.epoch_windows
+        if whole_epochs >= self._most_epochs:
+            return self._most_epochs, self.epoch_windows
         fitting = max(1, math.floor(whole_epochs * (1 + _SLACK)))
         if not self._may_cut_epochs or whole_epochs < fitting * (1 + _SLACK):
             return fitting, self.epoch_windows

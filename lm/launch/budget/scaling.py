@@ -6,17 +6,19 @@ import numpy as np
 
 WIDTHS = range(64, 2048 + 1, 16)
 QUICK_WIDTH = 256
-MOST_EPOCHS = 50  # no width has more to learn from a text
 
+_PENN_TREEBANK_TOKENS = 0.93e6
 _QUICK_EMBEDDING = 192
 _QUICK_EPOCHS = 4
 _QUICK_TOKENS = 3.7e6
 _QUICK_RATE = 0.012
 _HIGHEST_RATE = 0.02
 _QUICK_MEMORY = 0.6  # the epochs over which weight decay forgets: 1 / (rate x decay), in steps
-_FEWEST_REMEMBERED_STEPS = 100
-# The more often a text is seen, the more is dropped.
-_EPOCHS = (1, 4, 14, 25, MOST_EPOCHS)
+_FEWEST_REMEMBERED_STEPS = 120
+_MOST_EPOCHS = 50  # no width has more to learn from a text
+_EPOCHS_OF_A_TINY_TEXT = 10
+# The more often a text of Penn Treebank's size is seen, the more is dropped.
+_EPOCHS = (1, 4, 14, 25, _MOST_EPOCHS)
 _REGULARISERS = {
     "dropout": (0.0, 0.03, 0.2, 0.27, 0.4),
     "weight_drop": (0.0, 0.0, 0.2, 0.3, 0.45),
@@ -31,6 +33,15 @@ def wanted_tokens(width: int) -> float:
     return _QUICK_TOKENS * (width / QUICK_WIDTH) ** 2.25
 
 
+def _scarcity(text_tokens: int) -> float:
+    """A pass over this text overfits as this many passes over Penn Treebank do."""
+    return (_PENN_TREEBANK_TOKENS / text_tokens) ** 0.6
+
+
+def most_epochs(text_tokens: int) -> int:
+    return max(_EPOCHS_OF_A_TINY_TEXT, round(_MOST_EPOCHS / max(1, _scarcity(text_tokens))))
+
+
 def shape(width: int) -> dict[str, int]:
     embedding = _QUICK_EMBEDDING * (width / QUICK_WIDTH) ** (1 / 3)
     return {"hidden_size": width, "embedding_size": min(width, 32 * round(embedding / 32))}
@@ -40,9 +51,10 @@ def rate(width: int) -> float:
     return _rounded(min(_HIGHEST_RATE, _QUICK_RATE * (QUICK_WIDTH / width) ** 0.7))
 
 
-def regularisers(passes: float, steps_in_a_pass: float, lr: float) -> dict[str, float]:
+def regularisers(text_tokens: int, passes: float, steps_in_a_pass: float, lr: float) -> dict[str, float]:
     """For a run that sees its text `passes` times."""
-    chosen = {key: np.interp(math.log(passes), np.log(_EPOCHS), values) for key, values in _REGULARISERS.items()}
+    exposure = math.log(passes * _scarcity(text_tokens))
+    chosen = {key: np.interp(exposure, np.log(_EPOCHS), values) for key, values in _REGULARISERS.items()}
     remembered_steps = steps_in_a_pass * _QUICK_MEMORY * (passes / _QUICK_EPOCHS) ** 0.47
     decay = 1 / (lr * max(remembered_steps, _FEWEST_REMEMBERED_STEPS)) if lr else 0.0
     return {key: round(float(value), 2) for key, value in chosen.items()} | {"weight_decay": _rounded(decay)}
