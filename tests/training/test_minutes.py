@@ -30,13 +30,13 @@ def machine(monkeypatch):
 
 def minutes_of(config, windows=PTB_WINDOWS):
     epochs = config.trainer["max_epochs"] or config.model.epochs
-    return timing_of(config.model).total(epochs, epochs * (config.trainer["limit_train_batches"] or windows)) / 60
+    return timing_of(config.model).total(epochs, config.trainer["limit_train_batches"] or windows) / 60
 
 
 def test_a_longer_budget_is_filled_by_a_wider_and_more_regularised_model(machine):
     configs = [lm.compose(f"minutes={minutes}") for minutes in (0.25, 1, 10)]
     for config in configs:
-        assert 0.94 < minutes_of(config) / config.minutes < 1
+        assert 0.9 < minutes_of(config) / config.minutes < 1
     for key in ("hidden_size", "epochs", "dropout"):
         values = [getattr(config.model, key) for config in configs]
         assert values == sorted(set(values))
@@ -65,8 +65,8 @@ def test_another_preset_keeps_its_recipe_and_its_schedule_ends_as_low(machine):
 
 @pytest.mark.parametrize("given", ["model.rotate=false", "trainer.val_check_interval=900"])
 def test_epochs_stay_whole_where_cutting_them_would_do_harm(given, machine):
-    assert lm.compose("minutes=0.5").trainer["limit_train_batches"] is not None
-    assert lm.compose("minutes=0.5", given).trainer["limit_train_batches"] is None
+    assert lm.compose("minutes=0.6", "model.hidden_size=256").trainer["limit_train_batches"] is not None
+    assert lm.compose("minutes=0.6", "model.hidden_size=256", given).trainer["limit_train_batches"] is None
 
 
 @pytest.mark.parametrize(

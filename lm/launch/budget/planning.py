@@ -4,7 +4,7 @@ import copy
 import math
 import time
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from lm.data.corpus import Corpus
 from lm.launch.budget import scaling, stopwatch
@@ -22,21 +22,33 @@ _MOST_TIMINGS = 3
 _FIRST_TIMING_SECONDS = 0.5
 _TIMED_SHARE = 0.03  # of the budget, for each later timing
 _LONGEST_TIMING_SECONDS = 15
-_NEAR_ENOUGH = 0.25  # a width whose run is this far from its best length is not worth another timing
-_USED_SHARE = 0.97  # the rest is for logging, saving the model and exiting
-_SLACK = 0.02  # whole epochs that fill the time this nearly are not cut by `limit_train_batches`
+_NEAR_WIDTH = 0.15  # this near a width that was timed, a guess will do
+_USED_SHARE = 0.96  # the rest is for logging, saving the model and exiting
+_SLACK = 0.02  # of the budget, since widths and epochs come in steps
 _TOLERATED_OVERRUN = 0.05
-_WORK_OF_AN_UPDATE = 100  # for each weight, in multiply-adds; only for a first guess at another width
+# A step's other costs, as the floating-point operations that take as long. They only scale a timing to another width.
+_WORK_OF_AN_UPDATE = 250  # for each weight
+_WORK_OF_PYTHON = 1.5e9
+
+
+class _Plan(NamedTuple):
+    width: int
+    epochs: int
+    windows: int  # in each
+
+
+class _Work(NamedTuple):
+    window: float  # of training
+    token: float  # with the full softmax
 
 
 def fit_to_minutes(settings: Settings, overridden: Collection[str], started: float) -> None:
     """Changes the keys of `settings` that the user has left open. The budget runs from the monotonic time `started`."""
     planner = _Planner(settings, overridden, started)
-    width, timing = planner.choose_width()
-    epochs, windows = planner.choose_length(width, timing)
-    settings["model"] = planner.recipe(width, epochs, windows)
-    if windows < planner.epoch_windows:
-        settings["trainer"]["limit_train_batches"] = windows
+    plan = planner.plan()
+    settings["model"] = planner.recipe(plan)
+    if plan.windows < planner.epoch_windows:
+        settings["trainer"]["limit_train_batches"] = plan.windows
 
 
 def as_overrides(config: Config) -> str:
@@ -93,13 +105,15 @@ class _Planner:
         self._most_epochs = max(scaling.most_epochs(self._text_tokens), self._given_epochs)
         self._window_tokens = config.model.batch_size * config.model.bptt
         self._windows_in_step = options.accumulate_grad_batches
+        self._works: dict[int, _Work] = {}  # by width
         self.epoch_windows = portion(options.limit_train_batches, self._text_windows)
 
     def _seconds_left(self) -> float:
         return _USED_SHARE * self._budget - (time.monotonic() - self._started)
 
-    def recipe(self, width: int, epochs: int, windows: int) -> Settings:
-        """The `model` section for `epochs` epochs of `windows` windows."""
+    def recipe(self, plan: _Plan) -> Settings:
+        """The `model` section."""
+        width, epochs, windows = plan
         model: Settings = copy.deepcopy(self._settings["model"])
         chosen: dict[str, Any] = {"epochs": epochs, "lr": scaling.rate(width), **scaling.shape(width)}
         lr = chosen["lr"] if "lr" in self._open else model["lr"]
@@ -108,91 +122,97 @@ class _Planner:
         chosen |= _step_schedule(model, epochs)
         return model | {key: value for key, value in chosen.items() if key in self._open}
 
-    def _config(self, width: int) -> Config:
-        return parse_config(
-            self._settings | {"model": self.recipe(width, self._best_epochs(width), self.epoch_windows)}
-        )
+    def plan(self) -> _Plan:
+        seconds = min(_TIMED_SHARE * self._budget, _LONGEST_TIMING_SECONDS)
+        if "hidden_size" in self._open:
+            return self._plan_width(seconds)
+        return self._plan_length(self._measure(self._given_width, seconds))
 
-    def _best_windows(self, width: int) -> float:
-        """In the whole run."""
+    def _plan_width(self, seconds: float) -> _Plan:
+        """Times a width, guesses the best from that, and times the guess, until it is near the width that was timed."""
+        timed_width = scaling.QUICK_WIDTH
+        timing = self._measure(timed_width, min(seconds, _FIRST_TIMING_SECONDS))
+        plan = self._widest_plan(timed_width, timing)
+        for _ in range(_MOST_TIMINGS - 1):
+            timed_width = plan.width
+            timing = self._measure(timed_width, seconds)
+            plan = self._widest_plan(timed_width, timing)
+            if abs(plan.width / timed_width - 1) < _NEAR_WIDTH:
+                break
+        self._check_suffices(plan, self._guess(plan.width, timed_width, timing))
+        return plan
+
+    def _widest_plan(self, timed_width: int, timing: Timing) -> _Plan:
+        """The epochs are those of the widest model that has time for all it wants. More width takes up what is left."""
+
+        def fits(width: int, epochs: int) -> bool:
+            seconds = self._guess(width, timed_width, timing).total(epochs, self.epoch_windows)
+            return seconds <= self._seconds_left() + _SLACK * self._budget
+
+        width = scaling.WIDTHS[0]
+        wider = [each for each in scaling.WIDTHS[1:] if not self._outgrows_text(each)]
+        while wider and fits(wider[0], self._wanted_epochs(wider[0])):
+            width = wider.pop(0)
+        epochs = self._wanted_epochs(width)
+        while "epochs" in self._open and epochs > 1 and not fits(width, epochs):  # even the narrowest wants too many
+            epochs -= 1
+        while wider and fits(wider[0], epochs):
+            width = wider.pop(0)
+        return _Plan(width, epochs, self.epoch_windows)
+
+    def _wanted_epochs(self, width: int) -> int:
         if "epochs" not in self._open:
-            return self._given_epochs * self.epoch_windows
-        wanted = scaling.wanted_tokens(width) / self._window_tokens
-        return min(max(wanted, self.epoch_windows), self._most_epochs * self.epoch_windows)
+            return self._given_epochs
+        epochs = round(scaling.wanted_tokens(width) / (self._window_tokens * self.epoch_windows))
+        return min(max(epochs, 1), self._most_epochs)
 
     def _outgrows_text(self, width: int) -> bool:
         most_tokens = self._most_epochs * self._text_tokens
         return width > scaling.QUICK_WIDTH and scaling.wanted_tokens(width) > most_tokens
 
-    def _best_epochs(self, width: int) -> int:
-        return math.ceil(self._best_windows(width) / self.epoch_windows)
+    def _plan_length(self, timing: Timing) -> _Plan:
+        """For a width that is given."""
+        left = self._seconds_left()
+        epochs = self._given_epochs
+        if "epochs" in self._open:
+            fitting = (left + _SLACK * self._budget - timing.test) / (timing.total(1, self.epoch_windows) - timing.test)
+            epochs = min(max(math.floor(fitting), 1), self._most_epochs)
+        whole = _Plan(self._given_width, epochs, self.epoch_windows)
+        self._check_suffices(whole, timing)
+        is_short = timing.total(epochs, self.epoch_windows) < left - _SLACK * self._budget
+        if "epochs" in self._open and self._may_cut_epochs and is_short and epochs < self._most_epochs:
+            windows = math.floor((left - timing.total(epochs + 1, 0)) / timing.window / (epochs + 1))
+            if (epochs + 1) * windows > epochs * self.epoch_windows:  # or the extra validation has taken the time
+                return _Plan(self._given_width, epochs + 1, windows)
+        return whole
 
-    def _best_seconds(self, width: int, timing: Timing) -> float:
-        return timing.total(self._best_epochs(width), self._best_windows(width))
-
-    def _work(self, width: int) -> float:
-        recipe = self._config(width).model
-        words = len(self._corpus.vocabulary)
-        products = self._window_tokens * recipe.training_flops(recipe.output_words(words)) / 2
-        return products + _WORK_OF_AN_UPDATE * recipe.weights(words)
+    def _config(self, width: int) -> Config:
+        plan = _Plan(width, self._wanted_epochs(width), self.epoch_windows)
+        return parse_config(self._settings | {"model": self.recipe(plan)})
 
     def _measure(self, width: int, seconds: float) -> Timing:
         config = self._config(width)
         check_machine(config, self._corpus)
         return stopwatch.measure(config, self._corpus, seconds)
 
-    def choose_width(self) -> tuple[int, Timing]:
-        """Times a width, guesses a better one from that, and times that one."""
-        seconds = min(_TIMED_SHARE * self._budget, _LONGEST_TIMING_SECONDS)
-        if "hidden_size" not in self._open:
-            return self._given_width, self._measure(self._given_width, seconds)
-        width = scaling.QUICK_WIDTH
-        timing = self._measure(width, min(seconds, _FIRST_TIMING_SECONDS))
-        for _ in range(_MOST_TIMINGS - 1):
-            width = self._widest_that_fits(width, timing)
-            timing = self._measure(width, seconds)
-            if self._is_settled(width, timing):
-                break
-        return width, timing
-
-    def _widest_that_fits(self, timed_width: int, timing: Timing) -> int:
+    def _guess(self, width: int, timed_width: int, timing: Timing) -> Timing:
+        work = self._work(width)
         timed_work = self._work(timed_width)
-        widest = scaling.WIDTHS[0]
-        for width in scaling.WIDTHS:
-            guess = timing.scaled(self._work(width) / timed_work)
-            if self._outgrows_text(width) or self._best_seconds(width, guess) > self._seconds_left():
-                break
-            widest = width
-        return widest
+        return timing.scaled(training=work.window / timed_work.window, evaluation=work.token / timed_work.token)
 
-    def _is_settled(self, width: int, timing: Timing) -> bool:
-        if self._widest_that_fits(width, timing) == width:
-            return True
-        if "epochs" not in self._open or timing.total(1, self.epoch_windows) > self._seconds_left():
-            return False
-        return abs(self._best_seconds(width, timing) - self._seconds_left()) < _NEAR_ENOUGH * self._seconds_left()
+    def _work(self, width: int) -> _Work:
+        if width not in self._works:
+            recipe = self._config(width).model
+            words = len(self._corpus.vocabulary)
+            products = self._window_tokens * recipe.training_flops(recipe.output_words(words))
+            window = products + _WORK_OF_AN_UPDATE * recipe.weights(words) + _WORK_OF_PYTHON
+            self._works[width] = _Work(window, token=recipe.training_flops(words))
+        return self._works[width]
 
-    def choose_length(self, width: int, timing: Timing) -> tuple[int, int]:
-        """The epochs, and the windows in each."""
-        left = self._seconds_left()
-        fewest = 1 if "epochs" in self._open else self._given_epochs
-        self._check_suffices(timing.total(fewest, fewest * self.epoch_windows) - left)
-        if "epochs" not in self._open:
-            return fewest, self.epoch_windows
-        whole_epochs = (left - timing.test) / (self.epoch_windows * timing.window + timing.epoch_end)
-        if whole_epochs >= self._most_epochs:
-            return self._most_epochs, self.epoch_windows
-        fitting = max(1, math.floor(whole_epochs * (1 + _SLACK)))
-        if not self._may_cut_epochs or whole_epochs < fitting * (1 + _SLACK):
-            return fitting, self.epoch_windows
-        epochs = math.ceil(whole_epochs)
-        windows = (left - timing.total(epochs, 0)) / timing.window / epochs
-        return epochs, max(1, round(windows))
-
-    def _check_suffices(self, overrun: float) -> None:
-        if overrun <= (1 - _USED_SHARE + _TOLERATED_OVERRUN) * self._budget:
+    def _check_suffices(self, plan: _Plan, timing: Timing) -> None:
+        needed = time.monotonic() - self._started + timing.total(plan.epochs, plan.windows)
+        if needed <= (1 + _TOLERATED_OVERRUN) * self._budget:
             return
-        needed = _USED_SHARE * self._budget + overrun
         usable_share = _USED_SHARE - (_MOST_TIMINGS - 1) * _TIMED_SHARE
         least = math.ceil(10 * needed / usable_share / 60) / 10
         raise UserError(

@@ -44,7 +44,7 @@ def most_epochs(text_tokens: int) -> int:
 
 def shape(width: int) -> dict[str, int]:
     embedding = _QUICK_EMBEDDING * (width / QUICK_WIDTH) ** (1 / 3)
-    return {"hidden_size": width, "embedding_size": min(width, 32 * round(embedding / 32))}
+    return {"hidden_size": width, "embedding_size": min(width, 16 * round(embedding / 16))}
 
 
 def rate(width: int) -> float:

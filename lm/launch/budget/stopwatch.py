@@ -32,12 +32,12 @@ class Timing:
     epoch_end: float  # validation and checkpoints
     test: float
 
-    def total(self, epochs: int, windows: float) -> float:
-        """Of a run with that many windows in all."""
-        return windows * self.window + epochs * self.epoch_end + self.test
+    def total(self, epochs: int, windows: int) -> float:
+        """Of a run with that many windows in each epoch."""
+        return epochs * (windows * self.window + self.epoch_end) + self.test
 
-    def scaled(self, factor: float) -> "Timing":
-        return Timing(self.window * factor, self.epoch_end * factor, self.test * factor)
+    def scaled(self, training: float, evaluation: float) -> "Timing":
+        return Timing(self.window * training, self.epoch_end * evaluation, self.test * evaluation)
 
 
 class _TimeWindows(Callback):
