@@ -1,9 +1,10 @@
 """Chooses the width and the length of a run so that it takes `minutes`."""
 
 import copy
+import itertools
 import math
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from lm.data.corpus import Corpus
@@ -23,7 +24,8 @@ _FIRST_TIMING_SECONDS = 0.5
 _TIMED_SHARE = 0.03  # of the budget, for each later timing
 _LONGEST_TIMING_SECONDS = 15
 _NEAR_WIDTH = 0.15  # this near a width that was timed, a guess will do
-_USED_SHARE = 0.96  # the rest is for logging, saving the model and exiting
+_WIDTH_FOR_AN_EPOCH = 0.8  # one more epoch is worth narrowing a model to this share
+_USED_SHARE = 0.95  # the rest is for logging, saving the model and exiting
 _SLACK = 0.02  # of the budget, since widths and epochs come in steps
 _TOLERATED_OVERRUN = 0.05
 # A step's other costs, as the floating-point operations that take as long. They only scale a timing to another width.
@@ -143,22 +145,24 @@ class _Planner:
         return plan
 
     def _widest_plan(self, timed_width: int, timing: Timing) -> _Plan:
-        """The epochs are those of the widest model that has time for all it wants. More width takes up what is left."""
+        """The widest model that has time for all that it wants decides the epochs. The width then fills the time."""
 
         def fits(width: int, epochs: int) -> bool:
             seconds = self._guess(width, timed_width, timing).total(epochs, self.epoch_windows)
             return seconds <= self._seconds_left() + _SLACK * self._budget
 
-        width = scaling.WIDTHS[0]
-        wider = [each for each in scaling.WIDTHS[1:] if not self._outgrows_text(each)]
-        while wider and fits(wider[0], self._wanted_epochs(wider[0])):
-            width = wider.pop(0)
-        epochs = self._wanted_epochs(width)
-        while "epochs" in self._open and epochs > 1 and not fits(width, epochs):  # even the narrowest wants too many
-            epochs -= 1
-        while wider and fits(wider[0], epochs):
-            width = wider.pop(0)
-        return _Plan(width, epochs, self.epoch_windows)
+        def widest(has_time: Callable[[int], bool]) -> int:
+            useful = (width for width in scaling.WIDTHS if not self._outgrows_text(width))
+            return max(itertools.takewhile(has_time, useful), default=scaling.WIDTHS[0])
+
+        ideal = widest(lambda width: fits(width, self._wanted_epochs(width)))
+        epochs = self._given_epochs
+        if "epochs" in self._open:
+            narrowest = widest(lambda width: width <= _WIDTH_FOR_AN_EPOCH * ideal)
+            epochs = min(self._wanted_epochs(ideal) + 1, self._most_epochs)
+            while epochs > 1 and not fits(narrowest, epochs):
+                epochs -= 1
+        return _Plan(widest(lambda width: fits(width, epochs)), epochs, self.epoch_windows)
 
     def _wanted_epochs(self, width: int) -> int:
         if "epochs" not in self._open:
