@@ -90,6 +90,8 @@ def _action(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], r
         return functools.partial(_check_unchanged, compute, result)
     if operator.overloadpacket in _FILLS:
         return functools.partial(result.fill_, _FILLS[operator.overloadpacket])
+    if operator is _aten.add.Tensor and result.is_sparse and not kwargs and _is_concatenation(*args, result):
+        return functools.partial(_concatenate, *args, result)
     if operator is _aten.clone.default:
         return functools.partial(result.copy_, args[0])
     writing = _writing_form(operator)
@@ -97,6 +99,17 @@ def _action(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], r
         return lambda: result.copy_(compute())
     others = {name: value for name, value in kwargs.items() if name not in _TAKEN_FROM_OUT}
     return functools.partial(writing, *args, **others, out=result)
+
+
+def _is_concatenation(a: Tensor, b: Tensor, total: Tensor) -> bool:
+    """Whether torch has added two sparse tensors so. Its own way allocates anew each time."""
+    has_gaps = not (a._values().is_contiguous() and b._values().is_contiguous())
+    return has_gaps and torch.equal(total._indices(), torch.cat([a._indices(), b._indices()], dim=1))
+
+
+def _concatenate(a: Tensor, b: Tensor, total: Tensor) -> None:
+    torch.cat([a._indices(), b._indices()], dim=1, out=total._indices())
+    torch.cat([a._values(), b._values()], out=total._values())
 
 
 def _check_unchanged(compute: functools.partial[Any], recorded: object) -> None:

@@ -120,7 +120,7 @@ class LanguageModel(nn.Module):
     def forward(self, ids: Tensor, state: State | None = None, lengths: Tensor | None = None) -> Features:
         """Reads ids [steps, batch]."""
         state = state or self.initial_state(ids.shape[1])
-        x = embed(ids, self.embedding.weight, self.sparse_gradients)
+        x = embed(ids, self.embedding.weight, self.sparse_gradients, shared=self.architecture.tied)
         if self.training and self.dropout.word_dropout:
             kept_words = drop_weights(x.new_ones(self.vocab_size, 1), self.dropout.word_dropout, self.fused)
             x = x * kept_words[ids]

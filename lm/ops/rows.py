@@ -16,17 +16,24 @@ def row_gradient(rows: Tensor, values: Tensor, shape: torch.Size, sparse: bool) 
 
 class _SparseEmbedding(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ids: Tensor, weight: Tensor) -> Tensor:
-        ctx.ids = ids.flatten()
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, shared: bool) -> Tensor:
+        ctx.ids = ids
         ctx.shape = weight.shape
-        return F.embedding(ids, weight)
+        ctx.shared = shared
+        return weight.index_select(0, ids)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[None, Tensor]:
-        # A copy: the update merges repeated rows in place.
-        values = upstream.reshape(-1, ctx.shape[1]).clone()
-        return None, row_gradient(ctx.ids, values, ctx.shape, sparse=True)
+    def backward(ctx: Any, upstream: Tensor) -> tuple[None, Tensor, None]:
+        rows, width = upstream.shape
+        # torch adds two sparse gradients by concatenating them if one's rows have gaps, and else slowly, row by row.
+        gap = 1 if ctx.shared else 0
+        values = upstream.new_empty(rows, width + gap)[:, :width]
+        values.copy_(upstream)  # the update merges repeated rows in place
+        return None, row_gradient(ctx.ids, values, ctx.shape, sparse=True), None
 
 
-def embed(ids: Tensor, weight: Tensor, sparse: bool) -> Tensor:
-    return _SparseEmbedding.apply(ids, weight) if sparse else F.embedding(ids, weight)
+def embed(ids: Tensor, weight: Tensor, sparse: bool, shared: bool = False) -> Tensor:
+    """`shared` says that the weight will get a second gradient, from a tied head."""
+    if not sparse:
+        return F.embedding(ids, weight)
+    return _SparseEmbedding.apply(ids.flatten(), weight, shared).view(*ids.shape, -1)
