@@ -71,7 +71,7 @@ def job(composed: DictConfig) -> float:
     folder = Path(runtime["output_dir"])
     settings = None
 
-    with startup.without_collections():
+    with startup.without_full_collections():
         from lm.launch.run import train  # it imports Lightning, which --help does not need
 
         gc.freeze()

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _SPINS = 2000  # OpenMP's own 300,000 last for milliseconds
+_NEVER = 10**9
 
 
 def waiting_policy() -> dict[str, str]:
@@ -20,12 +21,11 @@ def waiting_policy() -> dict[str, str]:
 
 
 @contextmanager
-def without_collections() -> Iterator[None]:
-    """For large imports. They make little garbage, and looking for it is a fifth of their time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+def without_full_collections() -> Iterator[None]:
+    """For large imports, during which the garbage collector would walk every object again and again."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, _NEVER)
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.set_threshold(young, middle, old)
