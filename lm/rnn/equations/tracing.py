@@ -195,7 +195,8 @@ def trace(function: Callable[..., Any], signature: Signature) -> Equations:
         equations = Equations(signature, tuple(recorder.steps), _new_states(returned, signature.states))
     except _Refusal as refusal:
         raise CellError(f"{_place_of(function, _last_return(function))}: {refusal}") from None
-    if not _computes_the_same(function, equations):
+    is_built_in = str(function.__module__).startswith("lm.rnn.")  # checking those would load code in every process
+    if not is_built_in and not _computes_the_same(function, equations):
         raise CellError(
             f"{_place_of(function)}: the cell gives other results on tensors than when it is traced; "
             "it must not draw random numbers, keep a state of its own or ask for its arguments' type"
