@@ -40,7 +40,7 @@ def load(
 
 def compose(*overrides: str) -> Config:
     """The checked configuration that `train.py` would use with these overrides. `minutes=` times a few steps."""
-    with warnings.catch_warnings(), environment_with(**startup.waiting_policy()):  # imports add warning filters
+    with warnings.catch_warnings(), environment_with(**startup.before_torch()):  # imports add warning filters
         from lm.launch import api
 
         return api.compose(overrides)
@@ -49,7 +49,7 @@ def compose(*overrides: str) -> Config:
 def fit(*overrides: str, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
     """Trains as `train.py` does, with `callbacks` beside the configured ones. Returns what results.json holds."""
     started = time.monotonic()
-    with warnings.catch_warnings(), environment_with(**startup.waiting_policy()):
+    with warnings.catch_warnings(), environment_with(**startup.before_torch()):
         from lm.launch import api
 
         return api.fit(overrides, callbacks, started)

@@ -163,7 +163,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if arguments[:1] == ["train"]:
         return importlib.import_module("lm.launch.entry").main(arguments[1:])
     args = _parse(arguments)
-    os.environ.update(startup.waiting_policy())
+    if arguments[0] != "bench":  # its baselines must run as stock PyTorch does
+        os.environ.update(startup.before_torch())
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     with one_line_errors():

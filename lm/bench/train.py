@@ -20,7 +20,8 @@ from lm.kernels import buffers
 from lm.ops.linear import product
 from lm.rnn import BACKENDS
 from lm.runs.tables import format_table, plotting
-from lm.system import hardware, schema
+from lm.system import hardware, schema, startup
+from lm.system.environment import environment_with
 from lm.system.errors import UserError
 from lm.training.config import Config
 
@@ -88,7 +89,8 @@ def _race(names: list[str], overrides: list[str], device: torch.device, seconds:
             connections[name], theirs = context.Pipe()
             process = context.Process(target=contenders.serve, args=(name, overrides, device, folder / name, theirs))
             processes.append(process)
-            process.start()
+            with environment_with(**({} if name in contenders.PLAIN else startup.waiting_policy())):
+                process.start()
             theirs.close()
             receive(name)  # it has warmed up
         deadline = time.perf_counter() + seconds

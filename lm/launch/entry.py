@@ -33,7 +33,7 @@ from lm.system.errors import explain, one_line_errors
 
 def main(argv: Sequence[str] | None = None) -> None:
     atexit.register(gc.freeze)  # or Python's last collection adds a second to every run
-    os.environ.update(startup.waiting_policy())
+    os.environ.update(startup.before_torch())
     with one_line_errors():
         line = arguments.prepare(sys.argv[1:] if argv is None else argv)
         composing.register_resolvers()

@@ -11,13 +11,15 @@ _NEVER = 10**9
 
 
 def waiting_policy() -> dict[str, str]:
-    """Variables that make idle threads sleep soon, and leave shared cores to others. A choice of the user's stands.
-
-    OpenMP reads them once, when torch is imported.
-    """
-    if "torch" in sys.modules or "OMP_WAIT_POLICY" in os.environ or "GOMP_SPINCOUNT" in os.environ:
+    """Variables that make idle threads sleep soon, and leave shared cores to others. A choice of the user's stands."""
+    if "OMP_WAIT_POLICY" in os.environ or "GOMP_SPINCOUNT" in os.environ:
         return {}
     return {"OMP_WAIT_POLICY": "passive", "GOMP_SPINCOUNT": str(_SPINS)}
+
+
+def before_torch() -> dict[str, str]:
+    """The variables to set in this process. OpenMP reads them once, when torch is imported."""
+    return {} if "torch" in sys.modules else waiting_policy()
 
 
 @contextmanager
