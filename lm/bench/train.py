@@ -5,6 +5,7 @@ import statistics
 import tempfile
 import time
 from argparse import Namespace
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -16,7 +17,7 @@ import torch
 from tqdm import tqdm
 
 from lm.bench import contenders, synthetic, timing
-from lm.kernels import buffers
+from lm.kernels import abi, buffers
 from lm.ops.linear import product
 from lm.rnn import BACKENDS
 from lm.runs.tables import format_table, plotting
@@ -25,6 +26,7 @@ from lm.system.environment import environment_with
 from lm.system.errors import UserError
 from lm.training.config import Config
 
+_PRODUCT_SIZE = {"cpu": 2048, "cuda": 8192}
 _TURN_SECONDS = 0.5
 _SETTLE_SECONDS = 0.02  # for the last contender's threads to stop spinning
 
@@ -34,7 +36,7 @@ _Figures = dict[str, Any]  # what a contender reports of a turn; the keys depend
 
 @dataclass
 class _Race:
-    product_gflops: dict[str, float]  # the median of each way to multiply
+    product_gflops: dict[torch.dtype, dict[str, float]]  # the median of each way to multiply
     turns: dict[str, list[_Figures]]  # of the contenders that lasted
     failures: dict[str, str]  # why the others did not
 
@@ -45,31 +47,43 @@ class _Row(TypedDict):
     model: str
     product_gflops: float
     products: dict[str, float]
+    bfloat16_products: dict[str, float]  # empty unless the trainers use them
     results: dict[str, _Figures]
     failures: dict[str, str]
 
 
-def _products(device: torch.device, with_ours: bool) -> tuple[float, dict[str, Callable[[], object]]]:
-    """Large float32 products by every means at hand, and their GFLOP."""
-    size = 8192 if device.type == "cuda" else 2048
+def _products(device: torch.device, dtype: torch.dtype, with_ours: bool) -> dict[str, Callable[[], object]]:
+    """Large products by every means at hand."""
+    size = _PRODUCT_SIZE[device.type]
     a, b = torch.randn(2, size, size, device=device)
-    ways: dict[str, Callable[[], object]] = {"torch.mm": lambda: a @ b}
+    rounded_a = a.to(dtype)
+    rounded_b = b.to(dtype)
+    ways: dict[str, Callable[[], object]] = {"torch.mm": lambda: rounded_a @ rounded_b}
     if device.type == "cpu" and torch.backends.mkldnn.is_available():
-        packed = torch.ops.mkldnn._reorder_linear_weight(b, size)
-        ways["oneDNN, packed"] = lambda: torch.ops.mkldnn._linear_pointwise(a, packed, None, "none", [], "")
+        packed = torch.ops.mkldnn._reorder_linear_weight(rounded_b, size)
+        ways["oneDNN, packed"] = lambda: torch.ops.mkldnn._linear_pointwise(rounded_a, packed, None, "none", [], "")
     if device.type == "cpu" and with_ours:
-        ways["wordlm"] = lambda: product(a, b)
-    return 2 * size**3 / 1e9, ways
+        ways["wordlm"] = lambda: product(a, b, abi.PRECISIONS.index(dtype))
+    return ways
 
 
-def _race(names: list[str], overrides: list[str], device: torch.device, seconds: float, folder: Path) -> _Race:
+def _race(
+    names: list[str],
+    overrides: list[str],
+    device: torch.device,
+    dtypes: list[torch.dtype],
+    seconds: float,
+    folder: Path,
+) -> _Race:
     """Rounds in which the products and then each contender take a turn."""
     context = multiprocessing.get_context("spawn")
     processes = []
     connections: dict[str, Connection] = {}
     turns: dict[str, list[_Figures]] = {name: [] for name in names}
-    gflop, products = _products(device, with_ours=any(name.startswith("fused") for name in names))
-    rates: dict[str, list[float]] = {name: [] for name in products}
+    with_ours = any(name.startswith("fused") for name in names)
+    gflop = 2 * _PRODUCT_SIZE[device.type] ** 3 / 1e9
+    products = {dtype: _products(device, dtype, with_ours) for dtype in dtypes}
+    rates: dict[torch.dtype, dict[str, list[float]]] = {dtype: defaultdict(list) for dtype in dtypes}
     failures = {}
 
     def receive(name: str) -> _Figures | None:
@@ -97,9 +111,10 @@ def _race(names: list[str], overrides: list[str], device: torch.device, seconds:
         rounds = 0
         while connections and (rounds < timing.FEWEST_ROUNDS or time.perf_counter() < deadline):
             rounds += 1
-            for name, function in products.items():
-                function()
-                rates[name].append(gflop / timing.time_once(function, device))
+            for dtype in dtypes:
+                for name, function in products[dtype].items():
+                    function()
+                    rates[dtype][name].append(gflop / timing.time_once(function, device))
             for name in list(connections):
                 time.sleep(_SETTLE_SECONDS)
                 connections[name].send(min(_TURN_SECONDS, seconds / 10))
@@ -114,10 +129,14 @@ def _race(names: list[str], overrides: list[str], device: torch.device, seconds:
     if not connections:
         raise UserError(next(iter(failures.values())))
     return _Race(
-        product_gflops={name: statistics.median(values) for name, values in rates.items()},
+        product_gflops={dtype: _medians(rates[dtype]) for dtype in dtypes},
         turns={name: turns[name] for name in connections},
         failures=failures,
     )
+
+
+def _medians(rates: dict[str, list[float]]) -> dict[str, float]:
+    return {name: statistics.median(values) for name, values in rates.items()}
 
 
 def _summarise(turns: list[_Figures], flops_per_word: float, best_gflops: float) -> _Figures:
@@ -142,19 +161,26 @@ def _measure(preset: str, names: list[str], device: torch.device, args: Namespac
         *args.set,
     ]
     recipe = schema.parse(Config, contenders.settings_for(overrides)).model
-    race = _race(names, overrides, device, args.seconds, Path(tempfile.mkdtemp(dir=folder)))
-    best_gflops = max(race.product_gflops.values())
+    dtypes = [torch.float32]
+    if args.precision == "bf16-mixed" and hardware.has_bfloat16(device.type):
+        dtypes.append(torch.bfloat16)
+    race = _race(names, overrides, device, dtypes, args.seconds, Path(tempfile.mkdtemp(dir=folder)))
+    best_gflops = max(race.product_gflops[torch.float32].values())
+    bfloat16_products = race.product_gflops.get(torch.bfloat16, {})
     results = {}
     for name, turns in race.turns.items():
         words = args.vocab_size if name in contenders.PLAIN else recipe.output_words(args.vocab_size)
         results[name] = _summarise(turns, recipe.training_flops(words), best_gflops)
+        if bfloat16_products:
+            results[name]["share_of_bfloat16_product"] = results[name]["gflops"] / max(bfloat16_products.values())
     if "plain" in results:
         for result in results.values():
             result["speedup"] = result["words_per_sec"] / results["plain"]["words_per_sec"]
     return {
         "model": preset,
         "product_gflops": best_gflops,
-        "products": race.product_gflops,
+        "products": race.product_gflops[torch.float32],
+        "bfloat16_products": bfloat16_products,
         "results": results,
         "failures": race.failures,
     }
@@ -179,8 +205,14 @@ def _notes(row: _Row) -> list[str]:
     for name, result in row["results"].items():
         if result.get("rnn_dtype", "torch.float32") != "torch.float32":
             notes.append(f"{model}: {name}'s recurrent layer ran in {result['rnn_dtype']}")
-    products = "; ".join(f"{name} {gflops:,.0f}" for name, gflops in row["products"].items())
-    notes.append(f"{model}: float32 products, GFLOP/s: {products}")
+        if "share_of_bfloat16_product" in result:
+            notes.append(
+                f"{model}: {name} reached {result['share_of_bfloat16_product']:.0%} of the best bfloat16 product"
+            )
+    for dtype, rates in (("float32", row["products"]), ("bfloat16", row["bfloat16_products"])):
+        if rates:
+            listed = "; ".join(f"{name} {gflops:,.0f}" for name, gflops in rates.items())
+            notes.append(f"{model}: {dtype} products, GFLOP/s: {listed}")
     for name, why in row["failures"].items():
         notes.append(f"{model}: {name} did not run: {why}")
     return notes

@@ -7,6 +7,7 @@ import pytest
 
 from lm import cli, rnn
 from lm.bench.layers import SHAPES
+from lm.system import hardware
 from tests.support import refusal
 
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
@@ -69,11 +70,16 @@ def test_bench_train(tmp_path, capsys):
     options = (
         "--models small --contenders plain fused fused-bare --vocab-size 50 --seconds 0.1 --set model.hidden_size=8"
     )
+    options += " --precision bf16-mixed"
     (row,) = report(capsys, "bench", "train", *options.split(), "--plot", tmp_path / "out.png")["rows"]
     assert row["failures"] == {} and list(row["results"]) == ["plain", "fused", "fused-bare"]
     fused = row["results"]["fused"]
     assert fused["gflops"] == pytest.approx(fused["words_per_sec"] * 6 * (16 * 8 * 8 + 50 * 8) / 1e9)
     assert fused["share_of_product"] == pytest.approx(fused["gflops"] / max(row["products"].values()))
+    assert bool(row["bfloat16_products"]) == hardware.has_bfloat16("cpu")
+    if row["bfloat16_products"]:
+        best = max(row["bfloat16_products"].values())
+        assert fused["share_of_bfloat16_product"] == pytest.approx(fused["gflops"] / best)
     assert fused["speedup"] == pytest.approx(fused["words_per_sec"] / row["results"]["plain"]["words_per_sec"])
     assert (tmp_path / "out.png").read_bytes().startswith(PNG_SIGNATURE)
 
