@@ -90,8 +90,10 @@ def _action(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], r
         return functools.partial(_check_unchanged, compute, result)
     if operator.overloadpacket in _FILLS:
         return functools.partial(result.fill_, _FILLS[operator.overloadpacket])
-    if operator is _aten.add.Tensor and result.is_sparse and not kwargs and _is_concatenation(*args, result):
-        return functools.partial(_concatenate, *args, result)
+    if operator is _aten.add.Tensor and result.is_sparse and not kwargs:
+        a, b = args
+        if _is_concatenation(a, b, result):
+            return functools.partial(_concatenate, a, b, result)
     if operator is _aten.clone.default:
         return functools.partial(result.copy_, args[0])
     writing = _writing_form(operator)
