@@ -37,7 +37,8 @@ def test_a_longer_budget_is_filled_by_a_wider_and_more_regularised_model(machine
     configs = [lm.compose(f"minutes={minutes}") for minutes in (0.25, 1, 10)]
     for config in configs:
         assert 0.9 < minutes_of(config) / config.minutes < 1
-    for key in ("hidden_size", "epochs", "dropout"):
+    assert configs[2].model.hidden_size > 2 * configs[1].model.hidden_size
+    for key in ("epochs", "dropout"):  # the width also fills what whole epochs leave, so it does not rise steadily
         values = [getattr(config.model, key) for config in configs]
         assert values == sorted(set(values))
 
