@@ -6,15 +6,12 @@ from torch import Tensor
 from lm.data.batches import Window
 from lm.model import LanguageModel, State
 from lm.training.objective import Objective
+from lm.training.replayed import ReplayedPasses
 
 
-class GraphedPasses:
-    """Captured for one shape of window. Masks and sampled words are drawn anew at each replay."""
-
+class GraphedPasses(ReplayedPasses):
     def __init__(self, model: LanguageModel, objective: Objective, window: Window, state: State) -> None:
-        self._window = Window(window.inputs.clone(), window.targets.clone())
-        self._state = [part.clone() for part in state]
-        self._weights = [weight for weight in model.parameters() if weight.requires_grad]
+        super().__init__(model, window, state)
         mixed = torch.is_autocast_enabled("cuda")
         dtype = torch.get_autocast_dtype("cuda")
 
@@ -38,17 +35,8 @@ class GraphedPasses:
             with torch.cuda.graph(self._graph, stream=stream):
                 self._loss, self._final, self._gradients = passes()
 
-    def fits(self, window: Window) -> bool:
-        return window.inputs.shape == self._window.inputs.shape
-
-    def replay(self, window: Window, state: State) -> tuple[Tensor, State]:
-        """The loss and the next state. The gradients wait for `add_gradients`."""
-        self._window.inputs.copy_(window.inputs)
-        self._window.targets.copy_(window.targets)
-        for static, part in zip(self._state, state, strict=True):
-            static.copy_(part)
+    def _run(self) -> None:
         self._graph.replay()
-        return self._loss.clone(), [part.clone() for part in self._final]
 
     def add_gradients(self, share: float) -> None:
         """With a share of 1 the weights get the graph's own tensors, which the next replay overwrites."""

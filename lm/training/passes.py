@@ -7,6 +7,7 @@ from lm.model import LanguageModel, State
 from lm.training.graph import GraphedPasses
 from lm.training.objective import Objective
 from lm.training.recorded import RecordedPasses
+from lm.training.replayed import ReplayedPasses
 
 
 class Passes:
@@ -14,8 +15,8 @@ class Passes:
         self.state: State = []  # after the latest window
         self.graph_steps: int | None = None  # windows of this length are replayed, as a CUDA graph or a recording
         self._state_before: State = []
-        self._graph: GraphedPasses | RecordedPasses | None = None
-        self._replayed: GraphedPasses | RecordedPasses | None = None
+        self._graph: ReplayedPasses | None = None
+        self._replayed: ReplayedPasses | None = None
 
     def move_on(self, model: LanguageModel, window: Window, starts_epoch: bool) -> None:
         """Until the next call, `forward` starts from the present state, however often an optimizer asks for it."""

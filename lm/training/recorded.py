@@ -12,6 +12,7 @@ from lm.data.batches import Window
 from lm.kernels.recording import Recording
 from lm.model import LanguageModel, State
 from lm.training.objective import Objective
+from lm.training.replayed import ReplayedPasses
 
 if TYPE_CHECKING:
     from lm.training.module import LanguageModelModule
@@ -42,15 +43,13 @@ def _is_our_own(part: nn.Module) -> bool:
     return type(part).__module__.startswith("lm.") and not has_replaced_method
 
 
-class RecordedPasses:
-    """The twin of `GraphedPasses`. The first replay is the one that is recorded, and all give the usual results."""
+class RecordedPasses(ReplayedPasses):
+    """The first replay is the one that is recorded, and all give the usual results."""
 
     def __init__(self, model: LanguageModel, objective: Objective, window: Window, state: State) -> None:
+        super().__init__(model, window, state)
         self._model = model
         self._objective = objective
-        self._window = Window(window.inputs.clone(), window.targets.clone())
-        self._state = [part.clone() for part in state]
-        self._weights: list[Tensor] = [weight for weight in model.parameters() if weight.requires_grad]
         self._recording: Recording | None = None
         self._modules = [*model.modules(), *objective.modules()]
         self._all_weights = list(model.parameters())
@@ -77,21 +76,15 @@ class RecordedPasses:
         return self._present_premises() != self._premises
 
     def fits(self, window: Window) -> bool:
-        if window.inputs.shape != self._window.inputs.shape or torch.autograd._profiler_enabled():
+        if not super().fits(window) or torch.autograd._profiler_enabled():
             return False
         return not _has_hooks(self._modules, self._weights)
 
-    def replay(self, window: Window, state: State) -> tuple[Tensor, State]:
-        """The loss and the next state. The gradients wait for `add_gradients`."""
-        self._window.inputs.copy_(window.inputs)
-        self._window.targets.copy_(window.targets)
-        for static, part in zip(self._state, state, strict=True):
-            static.copy_(part)
+    def _run(self) -> None:
         if self._recording is None:
             self._record()
         else:
             self._recording.repeat()
-        return self._loss.clone(), [part.clone() for part in self._final]
 
     def _record(self) -> None:
         with Recording() as recording:
