@@ -1,6 +1,5 @@
 """Chooses the width and the length of a run so that it takes `minutes`."""
 
-import copy
 import itertools
 import math
 import time
@@ -116,7 +115,7 @@ class _Planner:
     def recipe(self, plan: _Plan) -> Settings:
         """The `model` section."""
         width, epochs, windows = plan
-        model: Settings = copy.deepcopy(self._settings["model"])
+        model: Settings = self._settings["model"]
         chosen: dict[str, Any] = {"epochs": epochs, "lr": scaling.rate(width), **scaling.shape(width)}
         lr = chosen["lr"] if "lr" in self._open else model["lr"]
         passes = epochs * windows / self._text_windows
