@@ -127,7 +127,7 @@ hydra:
       Train a word-level recurrent language model.
 
         python train.py                                   a good model in a few minutes
-        python train.py minutes=10                        the best that fits in that time
+        python train.py minutes=10                        a recipe scaled to take that long
         python train.py backend=fused model=medium        a published recipe
         python train.py data=text data.path=my.txt        your own text
         python train.py resume=outputs/RUN                continue a run
