@@ -5,10 +5,12 @@ from torch import Tensor
 
 from lm.kernels import recording
 
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
 
 def is_recorded(tensor: Tensor) -> bool:
     """Whether operations on it are being traced, counted or faked, so that a kernel must run as an operator."""
-    if torch.compiler.is_compiling() or type(tensor) is not Tensor or tensor.is_meta:
+    if torch.compiler.is_compiling() or type(tensor) not in _PLAIN_TYPES or tensor.is_meta:
         return True
     own_modes = 1 if recording.is_active() else 0  # that one is told of the kernels
     has_mode = torch._C._len_torch_dispatch_stack() > own_modes or _has_pre_dispatch_mode()

@@ -101,3 +101,9 @@ def test_a_buffer_is_reused_only_after_its_last_view_has_gone():
     assert other.data_ptr() != address
     del view
     assert buffers.empty((500, 500), like).data_ptr() == address
+
+
+def test_a_weights_gradient_comes_from_the_pool_too():
+    buffers.release()
+    address = buffers.empty((500, 500), torch.zeros(1)).data_ptr()
+    assert buffers.empty((500, 500), torch.nn.Parameter(torch.zeros(1))).data_ptr() == address
