@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_SPINS = 2000  # OpenMP's own 300,000 last for milliseconds
+_SPINS = 1000  # OpenMP's own 300,000 last for milliseconds
 _NEVER = 10**9
 
 
