@@ -15,6 +15,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from lm.kernels.abi import SOURCES
+from lm.system import atomic
 from lm.system.cache import cache_folder
 from lm.system.errors import BackendError
 
@@ -46,13 +47,13 @@ def library_path(recipe: BuildPlan) -> Path:
 
 def build(recipe: BuildPlan) -> Path:
     path = library_path(recipe)
-    if path.exists():
+    if _is_whole(path):
         return path
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         # The system drops this lock when its holder dies, so a killed build blocks nobody.
         with FileLock(path.with_suffix(".lock")):
-            if not path.exists():
+            if not _is_whole(path):
                 name = recipe.name.replace("-", " ")
                 print(f"Compiling the fused {name} kernels (first use only)...", file=sys.stderr, flush=True)
                 start = time.perf_counter()
@@ -64,6 +65,18 @@ def build(recipe: BuildPlan) -> Path:
             "set WORDLM_CACHE to a folder you can write, or use backend=cudnn"
         ) from error
     return path
+
+
+def _checksum(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).hexdigest().encode()
+
+
+def _is_whole(path: Path) -> bool:
+    """Loading a library that was cut short would crash the process."""
+    try:
+        return path.with_suffix(".sha256").read_bytes() == _checksum(path)
+    except OSError:
+        return False
 
 
 def _compile(plan: BuildPlan, path: Path) -> None:
@@ -89,3 +102,5 @@ def _compile(plan: BuildPlan, path: Path) -> None:
         linked = f"{folder}/library.so"
         run([*plan.link, *objects, "-o", linked, *plan.libraries])
         os.replace(linked, path)
+    with atomic.replacing(path.with_suffix(".sha256")) as file:
+        file.write(_checksum(path))

@@ -107,3 +107,10 @@ def test_a_weights_gradient_comes_from_the_pool_too():
     buffers.release()
     address = buffers.empty((500, 500), torch.zeros(1)).data_ptr()
     assert buffers.empty((500, 500), torch.nn.Parameter(torch.zeros(1))).data_ptr() == address
+
+
+def test_a_library_that_was_cut_short_is_built_again(toy):
+    path = build.build(toy)
+    whole = path.read_bytes()
+    path.write_bytes(whole[: len(whole) // 2])
+    assert len(build.build(toy).read_bytes()) == len(whole)
