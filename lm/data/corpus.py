@@ -52,13 +52,16 @@ def load_corpus(config: DataConfig, vocabulary: Vocabulary | None = None) -> Cor
 def _load(config: DataConfig, vocabulary: Vocabulary | None) -> Corpus:
     sources, file_hashes = find_sources(config)
     folder = _cache_entry(config, vocabulary, file_hashes)
+    if _is_whole(folder):  # it needs no lock, so a cache that is warm may be read-only
+        return _read_entry(folder, file_hashes)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder.with_suffix(".lock")).acquire()
     except OSError as error:
         raise UserError(
             f"cannot write {folder.parent} ({error.strerror}); set WORDLM_CACHE to another folder"
         ) from error
-    with FileLock(folder.with_suffix(".lock")):
+    with lock:
         if not _is_whole(folder):
             _write_entry(folder, sources, config, vocabulary)
         return _read_entry(folder, file_hashes)

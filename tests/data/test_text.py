@@ -269,3 +269,11 @@ def test_a_vocabulary_too_large_for_memory_is_refused(text, tmp_path, monkeypatc
     with pytest.raises(UserError, match="a vocabulary of over"):
         corpus_of(text)
     assert not list(tmp_path.rglob("*.ids"))
+
+
+def test_a_warm_cache_is_read_without_writing(text, tmp_path, monkeypatch):
+    monkeypatch.setenv("WORDLM_CACHE", str(tmp_path))
+    config = DataConfig(name="text", path=str(text))
+    hashes = load_corpus(config).token_hashes
+    monkeypatch.setattr("lm.data.corpus.FileLock", None)
+    assert load_corpus(config).token_hashes == hashes
