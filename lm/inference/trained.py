@@ -37,6 +37,7 @@ class TrainedModel:
         cls, run: str | os.PathLike[str], backend: str | None = None, device: str = "cpu", cell: CellLike | None = None
     ) -> "TrainedModel":
         """By default on the backend that trained it."""
+        hardware.use_one_thread_after_fork()
         folder = model_folder.locate(run)
         description = model_folder.describe(folder)
         model_folder.supply_cell(folder, description.architecture, cell)

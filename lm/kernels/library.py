@@ -11,7 +11,7 @@ from lm.kernels import cxx, nvcc, recording
 from lm.kernels.abi import STRUCTS
 from lm.kernels.build import BuildPlan, build, for_cell
 from lm.system.errors import BackendError
-from lm.system.hardware import thread_count
+from lm.system.hardware import thread_count, use_one_thread_after_fork
 
 Capability = tuple[int, int]  # of a GPU
 
@@ -22,6 +22,7 @@ class Library:
     def __init__(self, path: Path, cuda: bool) -> None:
         self.functions = ctypes.CDLL(str(path))
         self.cuda = cuda
+        use_one_thread_after_fork()
 
     def address_of(self, name: str) -> int | None:
         return ctypes.cast(getattr(self.functions, f"wordlm_{name}"), ctypes.c_void_p).value

@@ -1,5 +1,6 @@
 """Names the hardware, and sets how a GPU multiplies float32."""
 
+import functools
 import os
 import platform
 import re
@@ -18,6 +19,12 @@ def thread_count() -> int:
     if not hasattr(os, "sched_getaffinity") or _OPENMP_PINS_THREADS:
         return torch.get_num_threads()
     return min(torch.get_num_threads(), len(os.sched_getaffinity(0)))
+
+
+@functools.cache
+def use_one_thread_after_fork() -> None:
+    """A forked child has none of OpenMP's threads, and would wait for them for ever."""
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 def _cpu_name() -> str:

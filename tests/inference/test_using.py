@@ -173,3 +173,24 @@ def test_bad_text_gets_one_line_and_a_failing_status(run, tmp_path):
     assert err == f"error: {tmp_path / 'latin'}, line 1: not valid utf-8; {cure}\n"
     assert "does not exist" in refusal("score", run, tmp_path / "absent")
     assert "the text is empty" in refusal("evaluate", run, "--text", write_lines(tmp_path / "empty", []))
+
+
+FORKED = """
+import os, sys, torch, lm
+torch.set_num_threads(2)
+model = lm.load(sys.argv[1])
+busy = lambda: torch.ones(10**6).exp().sum()
+busy()
+if os.fork() == 0:
+    import signal
+    signal.alarm(30)
+    busy()
+    print(model.score("the cat").logprob, flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+def test_scoring_works_in_a_forked_child(run):
+    out, _ = finish(start("-c", FORKED, run))
+    assert float(out) == pytest.approx(lm.load(run).score("the cat").logprob)
