@@ -1,5 +1,6 @@
 """The run's progress: perplexity, words a second and time left. A bar on a terminal, and plain lines elsewhere."""
 
+import contextlib
 import math
 import sys
 import time
@@ -53,7 +54,8 @@ class Progress(ProgressBar):
             figures.append(f"{tqdm.format_interval(windows_left * seconds_per_window)} left")
 
         if self._bar is None:
-            print(", ".join([heading, *figures]), file=sys.stderr, flush=True)
+            with contextlib.suppress(OSError):  # the reader may have been stopped by the signal that stops the run
+                print(", ".join([heading, *figures]), file=sys.stderr, flush=True)
             self._due = now + _SECONDS_BETWEEN_LINES
         else:
             self._bar.n = done

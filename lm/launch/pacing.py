@@ -45,6 +45,9 @@ class Pacer(Callback):
         self._seconds_between_saves = 60 * checkpoint_minutes
         self._saved_at = 0.0
 
+    def on_validation_start(self, trainer: Trainer, module: LanguageModelModule) -> None:
+        self._trap.arm()
+
     def on_train_start(self, trainer: Trainer, module: LanguageModelModule) -> None:
         self._trap.arm()
         self.saved()

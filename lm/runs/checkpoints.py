@@ -42,6 +42,7 @@ def upgrade(checkpoint: Checkpoint, path: Path = Path("the checkpoint")) -> None
     if version == 1:
         # Each step was one window, and the settings and the vocabulary were left to the run folder.
         saved["progress"]["total_windows"] = saved["progress"]["step"]
+        saved["progress"]["training_seconds"] = saved["progress"]["seconds"]
         saved["accumulated"] = None
         saved["config"] = None
         saved["words"] = None

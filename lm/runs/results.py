@@ -1,6 +1,7 @@
 """Reads a run's results.json."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,15 @@ from lm.system.errors import UserError, newer_format
 
 FORMAT_VERSION = 1  # of the run folder as a whole
 LOCK = ".lock"
+# What loggers get of results.json. HParams opens on the first five tags, and there capitals sort first.
+FIGURE_TAGS = (
+    "Result/valid_ppl",
+    "Result/test_ppl",
+    "Result/words_per_sec",
+    "Run/epochs",
+    "Run/seconds",
+    "Run/steps",
+)
 
 
 def read_results(run: Path) -> dict[str, Any]:
@@ -22,3 +32,8 @@ def read_results(run: Path) -> dict[str, Any]:
     if version > FORMAT_VERSION:
         raise newer_format(path, version, FORMAT_VERSION)
     return results
+
+
+def tagged_figures(results: Mapping[str, Any]) -> dict[str, float]:
+    figures = {tag: results.get(tag.partition("/")[2]) for tag in FIGURE_TAGS}
+    return {tag: value for tag, value in figures.items() if value is not None}

@@ -24,6 +24,7 @@ from lm.system.errors import UserError
 from lm.training import averaging, loop_state
 from lm.training.averaging import AVERAGE, AVERAGED_STEPS
 from lm.training.config import Config
+from lm.training.datamodule import TextDataModule
 from lm.training.recent import RecentSteps, WindowLoss
 from lm.training.schedule import TrainingProgress
 
@@ -56,6 +57,7 @@ def save(module: LanguageModelModule, checkpoint: Checkpoint) -> None:
     """Every process must call this."""
     _put_weights_in_place(module, checkpoint)
     random = module.random_state or RandomState.of(module.device)
+    times = {"seconds": module.seconds, "training_seconds": module.training_seconds}
     checkpoint["epoch"] = module.progress.epoch
     checkpoint["wordlm"] = {
         "format_version": FORMAT_VERSION,
@@ -63,7 +65,7 @@ def save(module: LanguageModelModule, checkpoint: Checkpoint) -> None:
         "words": "\n".join(module.corpus.vocabulary.words),
         "counts": torch.from_numpy(module.corpus.counts),
         "trained": module.weight_names,
-        "progress": dataclasses.asdict(module.progress) | {"seconds": module.seconds},
+        "progress": dataclasses.asdict(module.progress) | times,
         "epoch_sums": [module.steps.epoch_loss, module.steps.epoch_tokens],
         "valid_ppl": module.valid_ppl,
         "results": module.results,
@@ -143,6 +145,9 @@ def resume(module: LanguageModelModule, checkpoint: Checkpoint) -> None:
     trainer = module.trainer
     device = trainer.strategy.root_device
     module.progress = TrainingProgress(**saved["progress"])
+    data = getattr(trainer, "datamodule", None)
+    if "tokens" not in saved["progress"] and isinstance(data, TextDataModule):  # format 1 did not count them
+        module.progress.tokens = data.tokens_before(module.progress.epoch, module.progress.window)
     module.valid_ppl = saved["valid_ppl"]
     module.results = saved["results"] | module.corpus_results()
     module.random_state = RandomState(saved["cpu_random"], saved["cuda_random"])

@@ -77,6 +77,17 @@ class TextDataModule(LightningDataModule):
         steps = len(self.corpus.ids["train"]) // batches.batch_size
         return window_edges(steps, batches.bptt, batches.vary_bptt, self.config.generator_seed, epoch)
 
+    def tokens_before(self, epoch: int, window: int) -> int:
+        """How many a run has trained on when it reaches that place."""
+        limit = 1.0 if self.trainer is None else self.trainer.limit_train_batches
+        steps = self.epoch_edges(epoch)[window]
+        for earlier in range(epoch):
+            edges = self.epoch_edges(earlier)
+            windows = len(edges) - 1
+            used = min(limit, windows) if isinstance(limit, int) else int(limit * windows)
+            steps += edges[used]
+        return steps * self.config.model.batch_size
+
     def _place(self) -> tuple[int, int]:
         """This process's rank, and how many there are."""
         if self.trainer is None:

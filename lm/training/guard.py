@@ -38,6 +38,12 @@ def check_finite(steps: list[Step], losses: list[float], weights: list[Tensor], 
         )
 
 
+def check_perplexity(kind: str, perplexity: float | None, step: int) -> None:
+    """A loss can be finite, and still too large to have a perplexity."""
+    if perplexity is not None and not math.isfinite(perplexity):
+        raise Diverged(f"diverged: non-finite {kind} perplexity at step {step}; lower model.lr or model.clip")
+
+
 def _layer_to_blame(norms: list[float], weights: list[Tensor], layers: list[str]) -> str:
     """A bad weight spoils every gradient; a bad gradient spoils those further from the loss."""
     for layer, weight in zip(layers, weights, strict=True):

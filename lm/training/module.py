@@ -28,7 +28,7 @@ from lm.training.checkpointing import RandomState
 from lm.training.config import Config, Recipe
 from lm.training.datamodule import TextDataModule
 from lm.training.evaluation import LossTotal
-from lm.training.guard import Step
+from lm.training.guard import Step, check_perplexity
 from lm.training.initialisation import first_model, seeded_model, training_corpus
 from lm.training.objective import Objective
 from lm.training.passes import Passes
@@ -57,6 +57,7 @@ class LanguageModelModule(LightningModule):
         self.objective = Objective(self.recipe, self.corpus.counts)
         self._find_trained_weights()
         self.started = time.monotonic()
+        self._training_since: float | None = None
         self._may_import_optimizer = True
         self._step_rate = 0.0  # of the step that is being taken
         self._total = LossTotal(self.device)  # of the validation or the test that is running
@@ -77,6 +78,7 @@ class LanguageModelModule(LightningModule):
         self.test_ppl: float | None = None
         self.steps = RecentSteps()
         self.passes = Passes()
+        self._step_with_position: int | None = None  # the last whose position has been logged
         self.resumed_gradients: list[Tensor | None] = []
         self._forget_optimizer()
 
@@ -155,6 +157,20 @@ class LanguageModelModule(LightningModule):
         return self.progress.seconds + time.monotonic() - self.started
 
     @property
+    def training_seconds(self) -> float:
+        """That part of `seconds` which training and its validations took."""
+        if self._training_since is None:
+            return self.progress.training_seconds
+        return self.progress.training_seconds + time.monotonic() - self._training_since
+
+    @property
+    def epochs_done(self) -> float:
+        """With the fraction of the current one."""
+        if self.progress.window == 0:
+            return self.progress.epoch
+        return self.progress.epoch + self.progress.window / self.windows
+
+    @property
     def train_ppl(self) -> float | None:
         """Over the current epoch, or the last one if the next has not begun."""
         if self.steps.epoch_tokens:
@@ -163,6 +179,9 @@ class LanguageModelModule(LightningModule):
 
     def log_scalars(self, metrics: Mapping[str, float]) -> None:
         """Sends them to every logger at the current step, without `self.log`'s 0.3 ms for each value."""
+        if self._step_with_position != self.progress.step:
+            self._step_with_position = self.progress.step
+            metrics = {"progress/tokens": self.progress.tokens, "progress/epoch": self.epochs_done, **metrics}
         for logger in self.trainer.loggers:
             logger.log_metrics(dict(metrics), self.progress.step)
 
@@ -253,6 +272,7 @@ class LanguageModelModule(LightningModule):
         if self.random_state is not None:
             self.random_state.restore(self.device, self.config.generator_seed)
             self.random_state = None
+        self._training_since = time.monotonic()
 
     def _choose_fast_paths(self) -> None:
         trainer = self.trainer
@@ -267,6 +287,8 @@ class LanguageModelModule(LightningModule):
         self.passes.graph_steps = self.recipe.bptt if replays else None
 
     def on_train_end(self) -> None:
+        self.progress.training_seconds = self.training_seconds
+        self._training_since = None
         self.random_state = RandomState.of(self.device)
         self.model.sparse_gradients = False
         self.passes.drop_graph()
@@ -287,7 +309,9 @@ class LanguageModelModule(LightningModule):
             self.passes.move_on(self.model, window, starts_epoch=batch_idx == 0)
         value, loss = self.passes.forward(self.model, self.objective, window)
         if is_new:
-            self.steps.add_window(loss, window.targets.numel() * self.trainer.world_size)
+            tokens = window.targets.numel() * self.trainer.world_size
+            self.steps.add_window(loss, tokens)
+            self.progress.tokens += tokens
             self.progress.window = batch_idx + 1
             self.progress.total_windows += 1
             self.valid_ppl = None
@@ -399,7 +423,10 @@ class LanguageModelModule(LightningModule):
             return
         self.valid_ppl = perplexity(loss, tokens)
         self.results["valid_tokens"] = int(tokens)
-        self.progress.curve.append({"step": self.progress.step, "seconds": self.seconds, "valid_ppl": self.valid_ppl})
+        if loop_state.is_fitting(self.trainer):
+            check_perplexity("validation", self.valid_ppl, self.progress.step)
+        position = {"step": self.progress.step, "tokens": self.progress.tokens, "seconds": self.training_seconds}
+        self.progress.curve.append({**position, "valid_ppl": self.valid_ppl})
         self._log_validation(self.valid_ppl)
         if loop_state.validation_is_scheduled(self.trainer):
             self._pass_to_schedule(self.valid_ppl)

@@ -23,6 +23,8 @@ class TrainingProgress:
     stale_epochs: int = 0
     triggered: bool = False
     total_windows: int = 0  # of all epochs
+    tokens: int = 0  # trained on, by all processes
+    training_seconds: float = 0.0  # `seconds` without start-up and the test
     epoch_valid_ppl: float | None = None  # the validation that the end of the current epoch will answer
 
     @property
