@@ -53,7 +53,7 @@ def _verb(verbs: _Verbs, name: str, target: str, summary: str, json: bool = True
 def _model_verbs(verbs: _Verbs) -> None:
     def verb(name: str, summary: str, reads_text: bool = False) -> argparse.ArgumentParser:
         parser = _verb(verbs, name, f"lm.inference.commands:{name}", summary, json=reads_text)
-        parser.add_argument("run", metavar="RUN", help="a run folder, or its model/")
+        parser.add_argument("run", metavar="RUN", help="a run folder, its model/, or latest")
         parser.add_argument("--cell", metavar="PATH", help="the model's one-step module, if it is your own")
         if name != "export":
             parser.add_argument("--backend", choices=BACKENDS, help="default: the one that trained the model")
@@ -85,6 +85,18 @@ def _model_verbs(verbs: _Verbs) -> None:
 
     export = verb("export", "write a one-step ONNX model")
     export.add_argument("--onnx", metavar="FILE", required=True)
+
+
+def _compare_verb(verbs: _Verbs) -> None:
+    compare = _verb(verbs, "compare", "lm.runs.compare:compare", "the runs under some folders, best first")
+    compare.add_argument("folders", nargs="+", metavar="DIR", help="a run, a folder of runs, or latest")
+    compare.add_argument("--csv", action="store_true", help="print CSV")
+    styles = compare.add_mutually_exclusive_group()
+    styles.add_argument("--markdown", action="store_const", dest="style", const="markdown", help="print Markdown")
+    styles.add_argument("--latex", action="store_const", dest="style", const="latex", help="print LaTeX")
+    compare.set_defaults(style="text")
+    compare.add_argument("--plot", type=_picture, metavar="FILE", help="validation perplexity, with a band over seeds")
+    compare.add_argument("--x", choices=("seconds", "steps", "tokens"), help="the plot's axis; default: seconds")
 
 
 def _bench_verbs(verbs: _Verbs) -> None:
@@ -127,6 +139,8 @@ def _bench_verbs(verbs: _Verbs) -> None:
     text.add_argument("--tokens", type=_count, default=100_000_000)
     text.add_argument("--model", default="small", metavar="PRESET", help="the shape that scores")
 
+    _verb(kinds, "compare", "lm.bench.compare:main", "`compare` on 100 and on 1,000 runs")
+
 
 def parser() -> argparse.ArgumentParser:
     top = _Parser(prog="wordlm", description="Word-level recurrent language models.")
@@ -134,12 +148,7 @@ def parser() -> argparse.ArgumentParser:
     verbs = top.add_subparsers(required=True, metavar="VERB")
     verbs.add_parser("train", help="the same as train.py")
     _model_verbs(verbs)
-
-    compare = _verb(verbs, "compare", "lm.runs.compare:compare", "the runs under some folders, best first")
-    compare.add_argument("folders", nargs="+", metavar="DIR")
-    compare.add_argument("--csv", action="store_true", help="print CSV")
-    compare.add_argument("--plot", type=_picture, metavar="FILE", help="validation perplexity against time")
-
+    _compare_verb(verbs)
     _bench_verbs(verbs)
     selfcheck = _verb(verbs, "selfcheck", "lm.bench.selfcheck:main", "each backend's error against float64")
     selfcheck.add_argument("--device", default="auto", help="cpu or cuda; default: cuda if there is one")

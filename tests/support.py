@@ -141,3 +141,37 @@ def use_cell_builds(monkeypatch, plan, source, cuda):
     """Builds every cell's library with the toolchain of `plan`, whatever the device."""
     open_for = functools.cache(lambda cell: library.open_library(build.for_cell(plan, source, cell), cuda))
     monkeypatch.setattr(library, "cell_library_for", lambda cell, device: open_for(cell))
+
+
+def saboteur(name, **arguments):
+    """The overrides that add a callback of tests/training/saboteurs.py."""
+    given = {"_target_": f"tests.training.saboteurs.{name}", **arguments}
+    return [f"+callbacks.kill.{key}={int(value) if key == 'number' else value}" for key, value in given.items()]
+
+
+def compare(capsys, *words):
+    capsys.readouterr()
+    cli.main(["compare", *map(str, words)])
+    return capsys.readouterr().out
+
+
+def hparams_row(run):
+    """The settings, the status and the figures, as TensorBoard finds them."""
+    from tensorboard.plugins.hparams import api_pb2, metadata
+
+    logged = events(run)
+    content = logged.PluginTagToContent("hparams")
+    start = metadata.parse_session_start_info_plugin_data(content[metadata.SESSION_START_INFO_TAG])
+    end = metadata.parse_session_end_info_plugin_data(content[metadata.SESSION_END_INFO_TAG])
+    row = {key: getattr(value, value.WhichOneof("kind")) for key, value in start.hparams.items()}
+    for tag in logged.Tags()["scalars"]:
+        if tag.startswith(("Result/", "Run/")):
+            (row[tag],) = (point.value for point in logged.Scalars(tag))
+    return row | {"end": api_pb2.Status.Name(end.status)}
+
+
+def assert_board_is_true(run):
+    row, saved = hparams_row(run), results(run)
+    assert row["_status"] == saved["status"]
+    for tag in ("Result/valid_ppl", "Result/test_ppl", "Result/words_per_sec", "Run/steps", "Run/seconds"):
+        assert row.get(tag) == pytest.approx(saved[tag.partition("/")[2]]), tag

@@ -1,190 +1,144 @@
-"""`python -m lm compare`: runs side by side, best validation perplexity first."""
+"""`python -m lm compare`: runs side by side, best first."""
 
 import csv
 import json
-import math
 import os
-import statistics
 import sys
 from argparse import Namespace
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from filelock import FileLock, Timeout
-
-from lm.runs.results import LOCK, read_results
-from lm.runs.settings import for_tables, saved_settings
-from lm.runs.tables import format_table, plotting
+from lm.runs import tables
+from lm.runs.finding import Run, find_runs, named_folder
+from lm.runs.groups import CONFIDENCE, Difference, Group, by_setting, differing_keys, headline_keys
 from lm.system.errors import UserError
 
 _FIGURES = ("valid_ppl", "test_ppl", "words_per_sec", "seconds", "steps")
-# They change what is shown or stored, not what is learnt.
-_IGNORED = ("trainer.enable_progress_bar", "trainer.log_every_n_steps", "trainer.logger", "checkpoint_minutes")
+_OVER_SEEDS = ("valid_ppl", "test_ppl")
+_SEEDS_CAPTION = (
+    f"Mean and standard deviation over seeds, and the difference from the best with its {CONFIDENCE:.0%} interval"
+)
 
 
-@dataclass
-class Run:
-    path: Path
-    status: str
-    results: dict[str, Any]
-    settings: dict[str, Any]  # by dotted key
-
-    def figure(self, name: str) -> float | None:
-        value = self.results.get(name)
-        return value if isinstance(value, int | float) and not math.isnan(value) else None
+class _Style(NamedTuple):
+    table: Callable[[Sequence[str], Sequence[Sequence[object]]], str]
+    caption: str  # how a caption stands before its table
+    plus_minus: str
 
 
-def _is_being_written(path: Path) -> bool:
-    try:
-        with FileLock(path / LOCK, timeout=0):
-            return False
-    except (Timeout, OSError):
-        return True
-
-
-def _read(path: Path) -> Run:
-    try:
-        results = read_results(path)
-        settings = for_tables(saved_settings(path))
-    except (UserError, OSError) as error:
-        print(f"warning: cannot read {path}: {str(error).splitlines()[0]}", file=sys.stderr)
-        return Run(path, "unreadable", {}, {})
-    # A killed run had no chance to say so.
-    killed = results["status"] == "running" and not _is_being_written(path)
-    kept = {key: value for key, value in settings.items() if _affects_learning(key)}
-    return Run(path, "interrupted" if killed else results["status"], results, kept)
-
-
-def _affects_learning(key: str) -> bool:
-    if key.startswith("callbacks"):
-        return "patience" in key
-    return key not in _IGNORED and not key.startswith("logger")
-
-
-def find_runs(folders: Iterable[Path]) -> list[Run]:
-    """Finished runs by validation perplexity, then the others."""
-    paths: dict[Path, Path] = {}
-    for folder in folders:
-        found = sorted(file.parent for file in folder.rglob("results.json"))
-        if not found:
-            raise UserError(f"there are no runs under {folder}; give a run folder, or a folder of them such as outputs")
-        paths |= {path.resolve(): path for path in found}
-    runs = map(_read, paths.values())
-    return sorted(runs, key=lambda run: (run.status != "finished", run.figure("valid_ppl") or math.inf))
-
-
-def _differing(runs: Sequence[Run]) -> list[str]:
-    runs = [run for run in runs if run.settings]
-    keys = dict.fromkeys(key for run in runs for key in run.settings)
-    if _count_distinct(runs, "model.cell", "model.cell_equations") == _count_distinct(runs, "model.cell"):
-        keys.pop("model.cell_equations", None)  # no cell was edited between runs, so its name says all
-    return [key for key in keys if _count_distinct(runs, key) > 1]
-
-
-def _count_distinct(runs: Sequence[Run], *keys: str) -> int:
-    return len({repr([run.settings.get(key) for key in keys]) for run in runs})
-
-
-def _headline(runs: Sequence[Run]) -> list[str]:
-    """The differing keys, less those that merely follow from the choice of preset."""
-    keys = _differing(runs)
-    within: set[str] = set()
-    for preset in {run.settings.get("model.name") for run in runs}:
-        within.update(_differing([run for run in runs if run.settings.get("model.name") == preset]))
-    return [key for key in keys if key in within or key == "model.name" or not key.startswith("model.")]
+_STYLES = {
+    "text": _Style(tables.format_table, "{}\n", "+-"),
+    "markdown": _Style(tables.markdown_table, "{}:\n\n", "±"),
+    "latex": _Style(tables.latex_table, "% {}\n", "±"),
+}
 
 
 def rows(runs: Sequence[Run]) -> list[dict[str, Any]]:
-    """One for each run, with the mean and spread of the finished runs that differ from it only in seed."""
-    keys = _differing(runs)
-    result = []
-    for run in runs:
-        row = {"run": str(run.path), "status": run.status} | {name: run.figure(name) for name in _FIGURES}
-        twins = [r for r in runs if r.status == "finished" and r.settings | {"seed": 0} == run.settings | {"seed": 0}]
-        # A seed that was run twice counts once.
-        twins = list({twin.settings.get("seed"): twin for twin in twins}.values())
-        row["seeds"] = len(twins)
-        for name in ("valid_ppl", "test_ppl"):
-            values = [value for twin in twins if (value := twin.figure(name)) is not None]
-            row[f"{name}_mean"] = statistics.fmean(values) if values else None
-            row[f"{name}_std"] = statistics.stdev(values) if len(values) > 1 and max(values) < math.inf else None
-        result.append(
-            row | {"error": run.results.get("error"), "settings": {key: run.settings.get(key) for key in keys}}
-        )
-    return result
+    """One for each run, with the figures of the finished runs that differ from it only in seed."""
+    keys = differing_keys(runs)
+    groups = by_setting(runs)
+    over_seeds: dict[Path, dict[str, float | None]] = {}
+    for group in groups:
+        over_seeds |= dict.fromkeys((run.path for run in group.runs), _figures_of(group, groups[0]))
+    return [
+        {
+            "run": str(run.path),
+            "status": run.status,
+            **{name: run.figure(name) for name in _FIGURES},
+            **over_seeds[run.path],
+            "error": run.results.get("error"),
+            "settings": {key: run.settings.get(key) for key in keys},
+        }
+        for run in runs
+    ]
 
 
-def _number(value: float | None, digits: int = 2) -> str:
+def _figures_of(group: Group, best: Group) -> dict[str, float | None]:
+    figures: dict[str, float | None] = {"seeds": len(group.seeds)}
+    for name in _OVER_SEEDS:
+        figures[f"{name}_mean"] = group.mean(name)
+        figures[f"{name}_std"] = group.deviation(name)
+    for name in _OVER_SEEDS:
+        difference = group.difference_from(best, name) or (None, None, None)
+        figures |= zip((f"{name}_diff", f"{name}_diff_low", f"{name}_diff_high"), difference, strict=True)
+    return figures
+
+
+def _number(value: float | None, digits: int = 2, sign: str = "") -> str:
     if value is None:
         return "-"
-    if value < 1e9:
-        return f"{value:,.{digits}f}"
-    return f"{value:.2e}"
+    if abs(value) < 1e9:
+        return f"{value:{sign},.{digits}f}"
+    return f"{value:{sign}.2e}"
 
 
-def table(runs: Sequence[Run]) -> str:
-    keys = _headline(runs)
-    data = rows(runs)
-    root = os.path.commonpath([run.path.absolute().parent for run in runs])
-    body = [
-        [os.path.relpath(row["run"], root), row["status"]]
-        + [_number(row[name], 2 if name.endswith("ppl") else 0) for name in _FIGURES]
-        + [row["settings"][key] for key in keys]
-        for row in data
-    ]
-    parts = [format_table(["run", "status", *_FIGURES, *keys], body)]
-    if any(row["seeds"] > 1 for row in data):
-        keys = [key for key in keys if key != "seed"]
-        groups = {repr([row["settings"][key] for key in keys]): row for row in data if row["seeds"]}
-        body = [
-            [row["seeds"]]
-            + [f"{_number(row[f'{name}_mean'])} +- {_number(row[f'{name}_std'])}" for name in ("valid_ppl", "test_ppl")]
-            + [row["settings"][key] for key in keys]
-            for row in sorted(groups.values(), key=lambda row: row["valid_ppl_mean"] or math.inf)
-        ]
-        parts.append(
-            "Mean and standard deviation over seeds\n" + format_table(["seeds", "valid_ppl", "test_ppl", *keys], body)
-        )
+def _difference(difference: Difference | None) -> str:
+    if difference is None:
+        return "-"
+    value, low, high = (_number(part, sign="+") for part in difference)
+    if difference.low is None or difference.high is None:
+        return f"{value} (too few seeds)"
+    verdict = ", within noise" if difference.low <= 0 <= difference.high else ""
+    return f"{value} ({low} to {high}{verdict})"
+
+
+def table(runs: Sequence[Run], style: str = "text") -> str:
+    """The runs, and then their settings if any has several seeds."""
+    keys = headline_keys(runs)
+    parts = [_table_of_runs(runs, keys, _STYLES[style])]
+    groups = [group for group in by_setting(runs) if group.seeds]
+    if any(len(group.seeds) > 1 for group in groups):
+        parts.append(_table_of_settings(groups, [key for key in keys if key != "seed"], _STYLES[style]))
     return "\n\n".join(parts)
+
+
+def _table_of_runs(runs: Sequence[Run], keys: list[str], style: _Style) -> str:
+    root = os.path.commonpath([run.path.absolute().parent for run in runs])
+    body = []
+    for run in runs:
+        figures = [_number(run.figure(name), 2 if name in _OVER_SEEDS else 0) for name in _FIGURES]
+        body.append([os.path.relpath(run.path, root), run.status, *figures, *map(run.settings.get, keys)])
+    return style.table(["run", "status", *_FIGURES, *keys], body)
+
+
+def _table_of_settings(groups: list[Group], keys: list[str], style: _Style) -> str:
+    best = groups[0]
+    body = []
+    for group in groups:
+        spreads = []
+        differences = []
+        for name in _OVER_SEEDS:
+            spreads.append(f"{_number(group.mean(name))} {style.plus_minus} {_number(group.deviation(name))}")
+            differences.append("best" if group is best else _difference(group.difference_from(best, name)))
+        body.append([len(group.seeds), *spreads, *map(group.seeds[0].settings.get, keys), *differences])
+    header = ["seeds", *_OVER_SEEDS, *keys, *(f"{name}_diff" for name in _OVER_SEEDS)]
+    return style.caption.format(_SEEDS_CAPTION) + style.table(header, body)
 
 
 def _write_csv(data: list[dict[str, Any]]) -> None:
     flat = [{key: value for key, value in row.items() if key != "settings"} | row["settings"] for row in data]
-    writer = csv.DictWriter(sys.stdout, list(flat[0]), lineterminator="\n")
-    writer.writeheader()
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(map(tables.spreadsheet_text, flat[0]))
     for row in flat:
-        writer.writerow({key: _kept_as_text(value) for key, value in row.items()})
-
-
-def _kept_as_text(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
-    if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")):
-        return f"'{value}"
-    return value
-
-
-def _plot(runs: Sequence[Run], path: Path) -> None:
-    keys = _headline(runs)
-    with plotting(path, (7.5, 4.5)) as axes:
-        for run in runs:
-            if curve := [point for point in run.results.get("curve", []) if math.isfinite(point["valid_ppl"])]:
-                label = ", ".join(f"{key.rpartition('.')[2]}={run.settings.get(key)}" for key in keys) or run.path.name
-                axes.plot([p["seconds"] / 60 for p in curve], [p["valid_ppl"] for p in curve], marker=".", label=label)
-        axes.set(xlabel="minutes", ylabel="validation perplexity", xlim=(0, None))
-        axes.grid(alpha=0.3)
-        if axes.lines:
-            axes.legend(fontsize="small")
+        writer.writerow(map(tables.spreadsheet_text, row.values()))
 
 
 def compare(args: Namespace) -> None:
-    runs = find_runs(Path(folder).expanduser() for folder in args.folders)
+    style = getattr(args, "style", "text")  # the first release's callers have neither this nor `x`
+    x = getattr(args, "x", None)
+    if style != "text" and (args.json or args.csv):
+        raise UserError(f"--{style} cannot be combined with --json or --csv; choose one")
+    if x and not args.plot:
+        raise UserError("--x is the axis of a plot; add --plot FILE")
+    runs = find_runs(map(named_folder, args.folders))
     if args.plot:
-        _plot(runs, args.plot)
+        from lm.runs import curves
+
+        curves.plot(runs, args.plot, x or "seconds")
     if args.json:
         print(json.dumps(rows(runs), indent=2, default=str))
     elif args.csv:
         _write_csv(rows(runs))
     else:
-        print(table(runs))
+        print(table(runs, style))

@@ -5,7 +5,7 @@ import logging
 import platform
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -27,11 +27,12 @@ _FIGURES = ("words_per_sec", "train_ppl", "valid_ppl", "test_ppl", "test_tokens"
 class _AboveProgressBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not record.exc_info:  # tracebacks go to the file alone
-            tqdm.write(record.getMessage(), file=sys.stderr)
+            with suppress(OSError):  # a terminal that has hung up must not cost the checkpoint
+                tqdm.write(record.getMessage(), file=sys.stderr)
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, origin: str | None = None) -> None:
         self.path = path
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
@@ -43,6 +44,9 @@ class RunFolder:
             "seconds": 0.0,
             **dict.fromkeys(_FIGURES),
         }
+        if origin is not None:
+            self.results["origin"] = origin
+        self.on_report: Callable[[dict[str, Any]], None] | None = None
 
     def check_unused(self) -> None:
         if any((self.path / name).exists() for name in ("config.yaml", "model", "checkpoints")):
@@ -89,6 +93,8 @@ class RunFolder:
     def report(self, **results: Any) -> None:
         self.results |= results
         atomic.write_json(self.path / "results.json", self.results)
+        if self.on_report is not None:
+            self.on_report(self.results)
 
 
 @contextmanager

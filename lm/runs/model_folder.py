@@ -18,6 +18,7 @@ from lm.data.vocabulary import Vocabulary
 from lm.model import Architecture, LanguageModel
 from lm.rnn import naming
 from lm.rnn.definition import ModuleCell
+from lm.runs.finding import named_folder
 from lm.system import atomic, memory, schema
 from lm.system.errors import UserError, newer_format
 
@@ -75,7 +76,7 @@ def save(
 
 def locate(run: str | os.PathLike[str]) -> Path:
     """The model folder, given it or its run folder."""
-    path = Path(run).expanduser()
+    path = named_folder(run)
     for folder in (path / "model", path, path / ".model.old"):  # the last if killed while replacing
         if any((folder / name).is_file() for name in ("config.json", "weights.safetensors")):
             return folder

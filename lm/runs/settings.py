@@ -15,6 +15,9 @@ from lm.system.errors import UserError
 Settings = dict[str, Any]
 
 _SECTIONS = ("model", "data", "trainer")
+# They change what is shown or stored, not what is learnt.
+_INCIDENTAL = ("trainer.enable_progress_bar", "trainer.log_every_n_steps", "trainer.logger", "checkpoint_minutes")
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast, where PyYAML was built with it
 
 
 def conf_folder() -> Path:
@@ -47,7 +50,7 @@ def with_defaults(settings: Settings) -> Settings:
 def saved_settings(folder: Path) -> Settings:
     path = folder / "config.yaml"
     try:
-        saved = yaml.safe_load(path.read_bytes())
+        saved = yaml.load(path.read_bytes(), _LOADER)
     except yaml.YAMLError:
         saved = None
     if not isinstance(saved, dict):
@@ -78,3 +81,14 @@ def for_tables(settings: Settings) -> dict[str, Any]:
             model["cell_equations"] = hashlib.sha256(yaml.safe_dump(equations).encode()).hexdigest()[:8]
         settings = settings | {"model": model}
     return flatten(settings)
+
+
+def affects_learning(key: str) -> bool:
+    if key.startswith("callbacks"):
+        return "patience" in key
+    return key not in _INCIDENTAL and not key.startswith("logger")
+
+
+def learning_settings(settings: Settings) -> dict[str, Any]:
+    """Those by which runs are told apart, by dotted key."""
+    return {key: value for key, value in for_tables(settings).items() if key != "resume" and affects_learning(key)}

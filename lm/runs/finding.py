@@ -1,0 +1,83 @@
+"""Finds the runs under some folders, and reads them without writing anything."""
+
+import fcntl
+import math
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lm.runs.results import LOCK, read_results
+from lm.runs.settings import learning_settings, saved_settings
+from lm.system.errors import UserError
+
+OUTPUTS = Path("outputs")
+
+
+@dataclass
+class Run:
+    path: Path
+    status: str
+    results: dict[str, Any]
+    settings: dict[str, Any]  # by dotted key
+
+    def figure(self, name: str) -> float | None:
+        value = self.results.get(name)
+        return value if isinstance(value, int | float) and not math.isnan(value) else None
+
+
+def is_being_written(run: Path) -> bool:
+    try:
+        with (run / LOCK).open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except OSError:
+        return True
+    return False
+
+
+def read_run(path: Path) -> Run:
+    is_live = is_being_written(path)  # first, or a run that ended meanwhile would pass for a killed one
+    try:
+        results = read_results(path)
+        settings = learning_settings(saved_settings(path))
+    except (UserError, OSError) as error:
+        print(f"warning: cannot read {path}: {str(error).splitlines()[0]}", file=sys.stderr)
+        return Run(path, "unreadable", {}, {})
+    was_killed = results["status"] == "running" and not is_live  # and so had no chance to say so
+    return Run(path, "interrupted" if was_killed else results["status"], results, settings)
+
+
+def run_folders(folder: Path) -> Iterator[Path]:
+    for parent, folders, files in os.walk(folder):
+        folders.sort()
+        if "results.json" in files:
+            yield Path(parent)
+
+
+def find_runs(folders: Iterable[Path]) -> list[Run]:
+    """Finished runs by validation perplexity, then the others."""
+    paths: dict[Path, Path] = {}
+    for folder in folders:
+        found = list(run_folders(folder))
+        if not found:
+            raise UserError(f"there are no runs under {folder}; give a run folder, or a folder of them such as outputs")
+        paths |= {path.resolve(): path for path in found}
+    runs = map(read_run, paths.values())
+    return sorted(runs, key=lambda run: (run.status != "finished", run.figure("valid_ppl") or math.inf))
+
+
+def named_folder(name: str | os.PathLike[str]) -> Path:
+    """`latest` is the run under outputs/ that was last started or resumed, unless a folder has that very name."""
+    path = Path(name).expanduser()
+    if os.fspath(name) != "latest" or path.exists():
+        return path
+    runs = [run for run in run_folders(OUTPUTS) if (run / "config.yaml").is_file()]
+    if not runs:
+        raise UserError(f"latest names the newest run, but {OUTPUTS.absolute()} has none; give a run's folder")
+    newest = max(runs, key=lambda run: (run / "config.yaml").stat().st_mtime_ns)
+    print(f"latest is {newest}", file=sys.stderr)
+    return newest
