@@ -1,21 +1,33 @@
-"""TensorBoard's custom layout, its HParams table, and the configuration as text."""
+"""TensorBoard's custom layout, and the configuration as text."""
 
 import dataclasses
 
 import yaml
 from pytorch_lightning import Callback, Trainer
-from torch.utils.tensorboard.summary import hparams
 
 from lm.callbacks.board import fenced, writer_of
+from lm.runs import hparams
 from lm.training import LanguageModelModule
 
+
+def _chart(tag: str) -> list[object]:
+    """A colour stands for a run, so a chart has only one tag."""
+    return ["Multiline", [tag]]
+
+
 LAYOUT = {
-    "Perplexity": {"Train and validation": ["Multiline", ["perplexity/train", "perplexity/valid"]]},
-    "Throughput": {
-        "Words per second": ["Multiline", ["throughput/words_per_sec"]],
-        "GFLOP per second": ["Multiline", ["throughput/gflops"]],
+    "Perplexity": {
+        "Validation": _chart("perplexity/valid"),
+        "Training (an estimate, under a sampled softmax)": _chart("perplexity/train"),
     },
-    "Gradients": {"Norm by layer": ["Multiline", [r"grad_norm/(embedding|rnn_\d+|projection|shortcut|head)"]]},
+    "Throughput": {
+        "Words per second": _chart("throughput/words_per_sec"),
+        "GFLOP per second": _chart("throughput/gflops"),
+    },
+    "Gradients": {
+        "Norm": _chart("grad_norm/total"),
+        "Share of steps clipped": _chart("grad_norm/clipped_fraction"),
+    },
 }
 
 
@@ -28,17 +40,7 @@ class Dashboard(Callback):
         settings = yaml.safe_dump(dataclasses.asdict(module.config), sort_keys=False, allow_unicode=True)
         writer.add_text("config", fenced(settings), module.progress.step)
 
-        columns = module.config.hyperparameters() | {"trainer.precision": trainer.precision}
-        _, session_start, _ = hparams({key: _cell(value) for key, value in columns.items()}, {})
-        # Only the session's start: the table then shows the run's real scalars, and no placeholder.
-        assert writer.file_writer is not None
-        writer.file_writer.add_summary(session_start)
-
-
-def _cell(value: object) -> object:
-    """HParams holds only numbers, booleans and text."""
-    if value is None:
-        return "null"
-    if isinstance(value, int | float | str):
-        return value
-    return str(value)
+        if not any(hasattr(logger, "log_results") for logger in trainer.loggers):  # a run's own logger has a row
+            columns = module.config.hyperparameters() | {"trainer.precision": trainer.precision}
+            assert writer.file_writer is not None
+            writer.file_writer.add_summary(hparams.session_start(columns))

@@ -1,6 +1,9 @@
 """Histograms of the weights, and of their gradients before clipping."""
 
+from typing import Any
+
 from pytorch_lightning import Callback, Trainer
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lm.callbacks.board import writer_of
@@ -9,17 +12,40 @@ from lm.training import LanguageModelModule
 
 
 class Histograms(Callback):
+    """At the first step, every so many after it, and of the weights that training ends with."""
+
     def __init__(self, every_n_steps: int = 500) -> None:
         self._every = convert(Count, every_n_steps, "every_n_steps")
+        self._weights_are_current = True
+
+    def _is_due(self, step: int) -> bool:
+        return (step - 1) % self._every == 0
 
     def on_before_optimizer_step(self, trainer: Trainer, module: LanguageModelModule, optimizer: Optimizer) -> None:
-        writer = writer_of(trainer)
-        if writer is None or module.progress.step % self._every:
+        self._weights_are_current = False
+        step = module.progress.step + 1
+        if not self._is_due(step):
             return
         for name, weight in module.model.named_parameters():
-            tensors = {"weights": weight.detach()}
             if weight.grad is not None:
-                tensors["gradients"] = weight.grad.to_dense()
-            for kind, values in tensors.items():
-                if values.isfinite().all():
-                    writer.add_histogram(f"{kind}/{name}", values, module.progress.step + 1)
+                _log(trainer, f"gradients/{name}", weight.grad.to_dense(), step)
+
+    def on_train_batch_end(self, trainer: Trainer, module: LanguageModelModule, *_: Any) -> None:
+        if self._is_due(module.progress.step):
+            self._log_weights(trainer, module)
+
+    def on_train_end(self, trainer: Trainer, module: LanguageModelModule) -> None:
+        self._log_weights(trainer, module)
+
+    def _log_weights(self, trainer: Trainer, module: LanguageModelModule) -> None:
+        if self._weights_are_current:
+            return
+        self._weights_are_current = True
+        for name, weight in module.model.named_parameters():
+            _log(trainer, f"weights/{name}", weight.detach(), module.progress.step)
+
+
+def _log(trainer: Trainer, tag: str, values: Tensor, step: int) -> None:
+    writer = writer_of(trainer)
+    if writer is not None and values.isfinite().all():
+        writer.add_histogram(tag, values, step)

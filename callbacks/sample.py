@@ -1,6 +1,7 @@
 """A piece of generated text after each validation."""
 
 import math
+import textwrap
 
 from pytorch_lightning import Callback, Trainer
 
@@ -8,6 +9,8 @@ from lm.callbacks.board import fenced, writer_of
 from lm.inference.generate import Sampling, as_text, generate
 from lm.system.schema import Count, convert
 from lm.training import LanguageModelModule
+
+_WIDTH = 80  # TensorBoard does not wrap a code block
 
 
 class Sample(Callback):
@@ -20,4 +23,5 @@ class Sample(Callback):
             return
         ids = generate(module.model, [], self._words, Sampling(seed=0))  # its own generator: training's is untouched
         text = as_text(module.corpus.vocabulary.words[i] for i in ids)
-        writer.add_text("sample", fenced(text), module.progress.step)
+        lines = [textwrap.fill(line, _WIDTH, break_on_hyphens=False) for line in text.splitlines()]
+        writer.add_text("sample", fenced("\n".join(lines)), module.progress.step)

@@ -2,7 +2,7 @@
 
 import inspect
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from hydra.utils import instantiate
 from pytorch_lightning import Callback
 from pytorch_lightning.loggers import Logger
 
+from lm.runs.results import tagged_figures
 from lm.runs.settings import Settings
 from lm.system.errors import UserError
 
@@ -45,6 +46,16 @@ def open_loggers(section: Settings, folder: Path, resumed_step: int) -> Iterator
                 shutil.rmtree(path, ignore_errors=True)
             raise
         yield loggers
+
+
+def tell_results(loggers: Sequence[Logger], settings: Settings, results: dict[str, Any]) -> None:
+    """A logger that has a `log_results` sees each version of results.json. The others get the final figures."""
+    for logger in loggers:
+        log_results = getattr(logger, "log_results", None)
+        if log_results is not None:
+            log_results(settings, results)
+        elif results["status"] != "running":
+            logger.log_metrics(tagged_figures(results), results["steps"])
 
 
 def _build_logger(key: str, settings: Any, folder: Path, resumed_step: int) -> Logger:

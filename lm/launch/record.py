@@ -27,10 +27,14 @@ def recording(folder: RunFolder, settings: Settings, module: LanguageModelModule
             log.info(f"Interrupted at step {module.progress.step}. Continue with resume={folder.path}")
             raise
         except BaseException as error:
-            with contextlib.suppress(OSError):  # a full disk must not hide the first error
-                folder.report(status="failed", error=explain(error) or repr(error))
-                log.error("Failed", exc_info=error)
+            report_failure(folder, error)
             raise
+
+
+def report_failure(folder: RunFolder, error: BaseException) -> None:
+    with contextlib.suppress(OSError):  # a full disk must not hide the first error
+        folder.report(status="failed", error=explain(error) or repr(error))
+        log.error("Failed", exc_info=error)
 
 
 def report_start(
@@ -40,7 +44,13 @@ def report_start(
     if config.init_from:
         module.corpus.vocabulary.save(folder.checkpoints / "vocab.txt")
     machine = hardware.describe(device)
-    folder.report(backend=config.backend, device=device.type, hardware=machine, precision=options.precision_name)
+    folder.report(
+        backend=config.backend,
+        device=device.type,
+        hardware=machine,
+        precision=options.precision_name,
+        train_ppl_is_estimate=module.objective.sampler is not None,
+    )
     for line in module.corpus.summary() + notes:
         log.info(line)
     model = f"{config.model.name}: {module.results['parameters']:,} parameters"
@@ -52,15 +62,11 @@ def report_start(
 
 def report_progress(folder: RunFolder, module: LanguageModelModule, **figures: Any) -> None:
     progress = module.progress
-    epochs: float = progress.epoch
-    if progress.window:
-        epochs += round(progress.window / module.windows, 4)
     current = {
         "steps": progress.step,
-        "epochs": epochs,
+        "epochs": round(module.epochs_done, 4),
         "seconds": module.seconds,
         "train_ppl": module.train_ppl,
-        "train_ppl_is_estimate": module.objective.sampler is not None,
         "curve": progress.curve,
     }
     if progress.curve and not folder.model.exists():  # once there is a model, the figure is that model's

@@ -1,16 +1,26 @@
 import json
-import shutil
-import socket
-import time
-import urllib.request
 
 import pytest
+from pytorch_lightning import Callback
 
+import lm
 from lm.callbacks.board import fenced
-from tests.support import curve, events, results, start, train
+from tests.support import (
+    OVERFITTING,
+    arguments,
+    assert_board_is_true,
+    curve,
+    events,
+    hparams_row,
+    refusal,
+    results,
+    sentences,
+    train,
+)
 
 TAGS = [
     *(f"perplexity/{split}" for split in ("train", "valid", "test")),
+    *("progress/tokens", "progress/epoch"),
     *("loss/train", "lr", "throughput/words_per_sec", "throughput/gflops", "memory/peak_mib"),
     *(
         f"grad_norm/{name}"
@@ -21,7 +31,8 @@ TAGS = [
 
 def test_the_tags_are_all_there_and_layers_add_up(run):
     logged = events(run)
-    assert sorted(logged.Tags()["scalars"]) == sorted(TAGS)
+    copies = ("_overview/", "by_", "Result/", "Run/")
+    assert sorted(tag for tag in logged.Tags()["scalars"] if not tag.startswith(copies)) == sorted(TAGS)
     assert len(logged.Tensors("sample/text_summary")) == results(run)["epochs"]
     assert b"hidden_size: 16" in logged.Tensors("config/text_summary")[0].tensor_proto.string_val[0]
     layers = sum(logged.Scalars(tag)[0].value ** 2 for tag in TAGS[-6:])
@@ -36,6 +47,7 @@ def test_a_point_is_the_token_weighted_mean_of_its_steps(text, tmp_path):
 def test_histograms_projector_and_trace(text, tmp_path):
     run = train(tmp_path / "run", text, "callbacks=detailed", "trainer.max_steps=7")
     assert {"weights/embedding.weight", "gradients/embedding.weight"} <= set(events(run).Tags()["histograms"])
+    assert [event.step for event in events(run).Histograms("weights/head.bias")][-1] == 7
     assert "café" in next((run / "tensorboard").rglob("metadata.tsv")).read_text()
     assert any(
         event["name"] == "wordlm::scan_forward" for event in json.loads((run / "trace.json").read_text())["traceEvents"]
@@ -46,42 +58,46 @@ def test_text_cannot_leave_its_fence():
     assert fenced("*a* ```` b") == "`````\n*a* ```` b\n`````"
 
 
-@pytest.fixture
-def board(run):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
-    server = start("-m", "tensorboard.main", "--logdir", run.parent, "--host", "127.0.0.1", "--port", port)
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    try:
-        for _ in range(600):
-            try:
-                if b"perplexity/test" in opener.open(f"{url}/data/plugin/scalars/tags").read():
-                    break
-            except OSError:
-                assert server.poll() is None, server.communicate()
-            time.sleep(0.1)
-        yield url
-    finally:
-        server.kill()
-        server.communicate()
+def test_curves_against_tokens_and_epochs(run):
+    saved = results(run)
+    last = saved["curve"][-1]
+    assert curve(run, "progress/tokens")[-1] == (saved["steps"], last["tokens"])
+    assert curve(run, "by_tokens/perplexity/valid")[-1] == (last["tokens"], pytest.approx(last["valid_ppl"]))
+    assert [step for step, _ in curve(run, "by_epochs_x1000/perplexity/valid")] == list(range(1000, 7000, 1000))
+    assert last["tokens"] == 6 * (sum(len(line.split()) + 1 for line in sentences(80)) // 4 * 4)
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
-def test_the_dashboard_in_a_browser(board, run):
-    from playwright.sync_api import expect, sync_playwright
+def test_the_row_has_the_kept_models_figures_and_follows_a_resumed_run(text, tmp_path):
+    run = train(tmp_path / "run", text, *OVERFITTING, "callbacks=minimal")
+    assert results(run)["valid_ppl"] < curve(run, "perplexity/valid")[-1][1]
+    assert_board_is_true(run)
+    train(run, None, f"resume={run}", "model.epochs=7", "model.lr=0.01")
+    assert_board_is_true(run)
+    assert (hparams_row(run)["model.lr"], hparams_row(run)["end"]) == (0.01, "STATUS_SUCCESS")
+    assert not (run / "tensorboard/running").exists()
 
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        page.route(lambda url: not url.startswith(board), lambda route: route.abort())
 
-        def shows(tab, *texts):
-            page.goto(f"{board}/#{tab}")
-            for text in texts:
-                expect(page.get_by_text(text).locator("visible=true").first).to_be_visible(timeout=60_000)
+@pytest.mark.parametrize("validation", ["null", "0"])
+def test_an_infinite_perplexity_is_a_failure(validation, text, tmp_path):
+    run = tmp_path / "run"
+    assert "diverged" in refusal(
+        "train", *arguments(run, text, "model.lr=1e9", f"trainer.limit_val_batches={validation}")
+    )
+    assert (results(run)["status"], hparams_row(run)["end"]) == ("failed", "STATUS_FAILURE")
+    assert not (run / "model").exists()
 
-        shows("custom_scalars", "Train and validation", "Words per second", "Norm by layer", "run/tensorboard")
-        shows("hparams", "model.hidden_size", "perplexity/valid", "perplexity/test", "throughput/words_per_sec")
-        assert page.get_by_text("hp_metric").count() == 0
-        shows("text", "hidden_size: 16")
+
+def test_a_sampled_perplexity_is_labelled_and_a_sample_is_wrapped(text, tmp_path):
+    run = train(tmp_path / "run", text, "model.sampled_words=5", "trainer.max_steps=1", "callbacks.sample.words=200")
+    assert curve(run, "_overview/2_train_perplexity_sampled_estimate") == curve(run, "perplexity/train")
+    sample = events(run).Tensors("sample/text_summary")[0].tensor_proto.string_val[0].decode()
+    assert 60 < max(map(len, sample.splitlines())) <= 80
+
+
+def test_a_curves_seconds_leave_out_start_up(text, tmp_path):
+    class SlowStart(Callback):
+        def setup(self, trainer, module, stage):
+            module.started -= 1000
+
+    saved = lm.fit(*arguments(tmp_path / "run", text, "trainer.max_steps=2"), callbacks=[SlowStart()])
+    assert 0 < saved["curve"][0]["seconds"] < 1000 < saved["seconds"]

@@ -2,16 +2,19 @@
 
 import csv
 import json
+import signal
 import sys
 from collections import defaultdict
 
 import pytest
 
-from tests.support import arguments, curve, events, refusal, results, train
+from lm.runs.results import FIGURE_TAGS
+from tests.support import arguments, curve, events, refusal, results, saboteur, train
 
 
 def tensorboard_points(run):
-    return {tag: dict(curve(run, tag)) for tag in events(run).Tags()["scalars"]}
+    tags = [tag for tag in events(run).Tags()["scalars"] if not tag.startswith(("_overview/", "by_"))]
+    return {tag: dict(curve(run, tag)) for tag in tags}
 
 
 def csv_points(run):
@@ -83,11 +86,25 @@ def test_every_scalar_reaches_every_logger_and_resuming_loses_none(resumed):
     assert expected["perplexity/test"][6] == pytest.approx(results(resumed)["test_ppl"])
     assert {"lr", "grad_norm/total", "throughput/words_per_sec", "memory/peak_mib"} < set(expected)
     for read in (csv_points, mlflow_points, wandb_points):
-        assert read(resumed) == {tag: pytest.approx(points) for tag, points in expected.items()}, read.__name__
+        found = read(resumed)
+        if read is not csv_points:  # they cannot take back the figures of the first stop
+            found |= {tag: {6: found[tag][6]} for tag in FIGURE_TAGS}
+        assert found == {tag: pytest.approx(points) for tag, points in expected.items()}, read.__name__
 
     _, in_mlflow = mlflow_run(resumed)
     assert in_mlflow.info.status == "FINISHED"
     assert (in_mlflow.data.params["model.lr"], in_mlflow.data.tags["resumed.model.lr"]) == ("1.0", "0.5")
+
+
+def test_mlflow_tells_an_interrupted_run_from_a_failed_one(text, tmp_path):
+    stop = saboteur("SignalOnce", number=signal.SIGTERM, step=2, marker=tmp_path / "marker")
+    with pytest.raises(SystemExit):
+        train(tmp_path / "run", text, "logger=mlflow", *stop)
+    _, in_mlflow = mlflow_run(tmp_path / "run")
+    assert (in_mlflow.info.status, in_mlflow.data.metrics["Run/steps"]) == (
+        "KILLED",
+        results(tmp_path / "run")["steps"],
+    )
 
 
 def test_rows_after_the_last_checkpoint_are_replaced_on_resuming(text, tmp_path):

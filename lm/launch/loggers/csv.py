@@ -8,6 +8,7 @@ from typing import Any
 from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.loggers.csv_logs import ExperimentWriter
 
+from lm.runs.results import FIGURE_TAGS
 from lm.system import atomic
 
 _DEFAULTS: dict[str, Any] = {"name": "", "version": "csv", "flush_logs_every_n_steps": 1}
@@ -32,7 +33,7 @@ class _KeepingWriter(ExperimentWriter):
         super().__init__(log_dir)
         self._path = Path(self.metrics_file_path)
         if self._path.exists():
-            rows = [row for row in self._read() if _is_whole(row) and int(row["step"]) <= resumed_step]
+            rows = [row for row in self._read() if _still_holds(row, resumed_step)]
             self.metrics_keys = sorted({"step"}.union(*rows))
             self._write(rows)
 
@@ -55,5 +56,7 @@ class _KeepingWriter(ExperimentWriter):
         atomic.write_text(self._path, text.getvalue())
 
 
-def _is_whole(row: dict[str, str]) -> bool:
-    return None not in row and None not in row.values()
+def _still_holds(row: dict[str, str], resumed_step: int) -> bool:
+    is_whole = None not in row and None not in row.values()
+    has_final_figures = any(map(row.get, FIGURE_TAGS))
+    return is_whole and not has_final_figures and int(row["step"]) <= resumed_step

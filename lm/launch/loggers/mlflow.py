@@ -2,15 +2,19 @@
 
 import os
 from argparse import Namespace
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pytorch_lightning.loggers import MLFlowLogger
 
+from lm.runs.results import tagged_figures
+from lm.runs.settings import Settings
 from lm.system import atomic
 from lm.system.errors import UserError
 
 _LONGEST_VALUE = 250  # Lightning cuts a parameter to this
+_STATUSES = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
 
 
 class RunMLFlowLogger(MLFlowLogger):
@@ -45,9 +49,21 @@ class RunMLFlowLogger(MLFlowLogger):
             if str(given[key])[:_LONGEST_VALUE] != logged[key]:
                 self.experiment.set_tag(self.run_id, f"resumed.{key}", given[key])
 
+    def log_results(self, settings: Settings, results: Mapping[str, Any]) -> None:
+        if results["status"] != "running":
+            self.log_metrics(tagged_figures(results), results["steps"])
+            self.experiment.set_terminated(self.run_id, _STATUSES[results["status"]])
+
+    def finalize(self, status: str = "success") -> None:
+        """Lightning would end the run after each stage, and call an interrupted one failed."""
+        if self._checkpoint_callback:
+            self._scan_and_log_checkpoints(self._checkpoint_callback)
+
     def close(self, succeeded: bool) -> None:
         import mlflow
 
+        if self.experiment.get_run(self.run_id).info.status == "RUNNING":  # the run never started
+            self.experiment.set_terminated(self.run_id, "FAILED")
         mlflow.set_tracking_uri(self._callers_uri)  # Lightning has set it for the whole process
 
 

@@ -2,11 +2,14 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pytorch_lightning.loggers import WandbLogger
 
+from lm.runs.results import tagged_figures
+from lm.runs.settings import Settings
 from lm.system import atomic
 from lm.system.errors import UserError
 
@@ -21,6 +24,7 @@ class RunWandbLogger(WandbLogger):
             raise UserError("logger=wandb needs the `wandb` extra; run `pip install wandb`") from error
         if wandb.run is not None:
             raise UserError("a wandb run is in progress, and this one would be mixed into it; call wandb.finish()")
+        self._position: dict[str, float] = {}
         self._id_file = Path(save_dir) / "wandb" / "run_id.txt"
         defaults: dict[str, Any] = {"name": Path(save_dir).name, "id": self._saved_id()}
         project = project or os.environ.get("WANDB_PROJECT", "wordlm")
@@ -34,6 +38,16 @@ class RunWandbLogger(WandbLogger):
         if not re.fullmatch(r"[\w.-]+", saved):
             raise UserError(f"{self._id_file} is damaged; delete it to log to a new wandb run")
         return saved
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        """A chart's axis must be in the same row as its values."""
+        self._position |= {tag: value for tag, value in metrics.items() if tag.startswith("progress/")}
+        super().log_metrics({**self._position, **metrics}, step)
+
+    def log_results(self, settings: Settings, results: Mapping[str, Any]) -> None:
+        self.experiment.summary["status"] = results["status"]
+        if results["status"] != "running":
+            super().log_metrics(tagged_figures(results), results["steps"])
 
     def close(self, succeeded: bool) -> None:
         """Lightning leaves the run open, and the next one in this process would join it."""
