@@ -18,6 +18,8 @@ os.environ.setdefault("WORDLM_CACHE", str(Path(tempfile.gettempdir()) / f"wordlm
 # The loggers' tests stay on this machine.
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+for name in [name for name in os.environ if name.startswith("SLURM_")]:  # or a test could requeue the job that runs it
+    del os.environ[name]
 if sys.platform == "linux":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 

@@ -7,10 +7,13 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
+from pytorch_lightning.utilities import rank_zero_only
 
 from lm.kernels import buffers
+from lm.launch.processes import started_by_slurm
 from lm.launch.trainer_options import TrainerOptions
 from lm.system import hardware
 from lm.system.environment import environment_with
@@ -46,10 +49,21 @@ def borrowed_process(threads: int | None, options: TrainerOptions) -> Iterator[N
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
         stack.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
-        # torchrun has divided the cores already.
-        sharing = 1 if "LOCAL_WORLD_SIZE" in os.environ else options.processes
-        torch.set_num_threads(threads or max(1, hardware.thread_count() // sharing))
+        torch.set_num_threads(threads or _own_share_of_cores(options))
+        if options.world_size == 1:  # Lightning would take srun's other tasks for this run's, and mute their loggers
+            guard: Any = rank_zero_only
+            stack.callback(setattr, guard, "rank", guard.rank)
+            guard.rank = 0
         yield
+
+
+def _own_share_of_cores(options: TrainerOptions) -> int:
+    cores = hardware.thread_count()
+    if "LOCAL_WORLD_SIZE" in os.environ:  # torchrun has divided them already
+        return cores
+    if started_by_slurm() and "SLURM_CPUS_PER_TASK" in os.environ:
+        return min(cores, int(os.environ["SLURM_CPUS_PER_TASK"]))
+    return max(1, cores // options.processes)
 
 
 @contextmanager

@@ -1,29 +1,41 @@
-"""Starts the other processes of a run on several devices.
+"""This process's place in a run on several devices, and how the run's processes meet."""
 
-Lightning's launcher would run the whole command line again, and so a whole sweep. These processes
-are handed one run's resolved settings instead.
-"""
-
-import json
 import os
+import signal
 import socket
-import subprocess
-import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 
 import torch
+from torch import distributed
 
+from lm.launch import slurm
+from lm.launch.signals import SignalTrap
 from lm.launch.trainer_options import TrainerOptions
+from lm.launch.worker import report_ready
+from lm.launch.workers import is_lost_peer, supervised_workers
 from lm.runs.settings import Settings
-from lm.system import package
 from lm.system.environment import environment_with
 from lm.system.errors import UserError
 
+_MEETING_ON_ONE_NODE = timedelta(seconds=20)  # Slurm starts its tasks together
+_LONG_WAIT = timedelta(minutes=30)
+
 
 def started_by_slurm() -> bool:
-    return int(os.environ.get("SLURM_NTASKS", "1")) > 1 and "LOCAL_RANK" not in os.environ
+    return slurm.tasks() > 1 and "LOCAL_RANK" not in os.environ
+
+
+def _is_slurm_task(options: TrainerOptions) -> bool:
+    """Otherwise each task of `srun` is a run of its own."""
+    return options.world_size > 1 and started_by_slurm()
+
+
+def _variables(options: TrainerOptions) -> dict[str, str]:
+    return slurm.place_variables() if _is_slurm_task(options) else {}
 
 
 def rank(options: TrainerOptions) -> int:
@@ -32,41 +44,114 @@ def rank(options: TrainerOptions) -> int:
         return 0
     if "LOCAL_WORLD_SIZE" in os.environ:
         return int(os.environ["RANK"])
-    if started_by_slurm():
-        return int(os.environ["SLURM_PROCID"])
-    return int(os.environ.get("NODE_RANK", "0")) * options.processes + int(os.environ.get("LOCAL_RANK", "0"))
+    variables = os.environ | _variables(options)
+    return int(variables.get("NODE_RANK", "0")) * options.processes + int(variables.get("LOCAL_RANK", "0"))
 
 
 def check_cluster(options: TrainerOptions) -> None:
+    if _is_slurm_task(options):
+        fits = (slurm.tasks(), slurm.nodes()) == (options.world_size, options.num_nodes)
+        if not fits or not slurm.are_tasks_even():
+            raise UserError(
+                f"srun has started {slurm.tasks()} tasks on {slurm.nodes()} nodes, which does not fit "
+                f"trainer.devices={options.processes} and trainer.num_nodes={options.num_nodes}; "
+                f"change those, or use srun --nodes={options.num_nodes} --ntasks-per-node={options.processes}"
+            )
+        return
     missing = [name for name in ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK") if name not in os.environ]
-    if options.num_nodes > 1 and missing and "LOCAL_RANK" not in os.environ and not started_by_slurm():
-        raise UserError(f"trainer.num_nodes={options.num_nodes} needs {', '.join(missing)}; set them, or use torchrun")
+    if options.num_nodes > 1 and missing and "LOCAL_RANK" not in os.environ:
+        raise UserError(
+            f"trainer.num_nodes={options.num_nodes} needs {', '.join(missing)}; set them, or use torchrun or srun"
+        )
 
 
 @contextmanager
-def worker_processes(options: TrainerOptions, settings: Settings, folder: Path) -> Iterator[None]:
+def early_meeting(options: TrainerOptions) -> Iterator[Callable[[], None]]:
+    """Connects processes that nothing supervises before any can refuse the run, so that the others notice if one does.
+
+    It gives a function that waits for them all.
+    """
+    is_slurm_task = _is_slurm_task(options)
+    is_one_a_node = options.num_nodes > 1 and options.processes == 1 and "LOCAL_RANK" not in os.environ
+    if not (is_slurm_task or is_one_a_node):
+        yield lambda: None
+        return
+    patience = _MEETING_ON_ONE_NODE if is_slurm_task and options.num_nodes == 1 else _LONG_WAIT
+    with environment_with(**_variables(options)), _process_group():
+        _meet(options, patience)
+        yield _wait_for_all
+
+
+def _meet(options: TrainerOptions, patience: timedelta) -> None:
+    own_rank = rank(options)
+    address = os.environ["MASTER_ADDR"]
+    port = int(os.environ["MASTER_PORT"])
+    try:
+        with _ctrl_c_kills():
+            store = distributed.TCPStore(address, port, options.world_size, own_rank == 0, patience)
+    except distributed.DistError as error:
+        raise UserError(
+            f"the run's processes could not meet at {address}:{port}; see the others' errors, or set MASTER_PORT"
+        ) from error
+    store.set_timeout(_LONG_WAIT)
+    backend = "gloo" if options.device_type == "cpu" else "cpu:gloo,cuda:nccl"
+    distributed.init_process_group(backend, store=store, rank=own_rank, world_size=options.world_size)
+
+
+def _wait_for_all() -> None:
+    distributed.all_reduce(torch.zeros(1))
+
+
+@contextmanager
+def _ctrl_c_kills() -> Iterator[None]:
+    """Python's handler cannot run while torch waits, and nothing has been written yet."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
+@contextmanager
+def _process_group() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if is_lost_peer(error):
+            raise UserError("another process of this run has stopped; see its error") from error
+        raise
+    finally:
+        if distributed.is_initialized():
+            distributed.destroy_process_group()
+
+
+@contextmanager
+def worker_processes(
+    options: TrainerOptions,
+    settings: Settings,
+    folder: Path,
+    trap: SignalTrap | None = None,
+    on_stuck: Callable[[Exception], None] | None = None,
+) -> Iterator[None]:
     """Makes this process the first on its machine, unless torchrun or Slurm has started them all."""
     if not options.distributed:
         yield
         return
-    is_started_by_others = "LOCAL_RANK" in os.environ or (options.world_size > 1 and started_by_slurm())
-    variables = {} if is_started_by_others else _meeting_place() | {"LOCAL_RANK": "0"}
-    workers = []
-    with environment_with(**variables):  # it also undoes what Lightning adds, for a sweep's next trial
-        try:
-            if not is_started_by_others:
-                for local_rank in range(1, options.processes):
-                    workers.append(_start_worker(local_rank, settings, folder))
-            yield
-        except BaseException:
-            for worker in workers:
-                worker.kill()
-            raise
-        finally:
-            if torch.distributed.is_initialized():
-                torch.distributed.destroy_process_group()
-            for worker in workers:
-                worker.wait()
+    variables = _variables(options)
+    count = 0
+    if "LOCAL_RANK" not in os.environ | variables:
+        variables = _meeting_place() | {"LOCAL_RANK": "0"}
+        count = options.processes - 1
+    with (
+        environment_with(**variables),  # it also undoes what Lightning adds, for a sweep's next trial
+        _process_group(),
+        supervised_workers(count, settings, folder, trap or SignalTrap(), on_stuck),
+    ):
+        report_ready()
+        yield
 
 
 def _meeting_place() -> dict[str, str]:
@@ -77,14 +162,6 @@ def _meeting_place() -> dict[str, str]:
         "MASTER_ADDR": os.environ.get("MASTER_ADDR", "127.0.0.1"),
         "MASTER_PORT": os.environ.get("MASTER_PORT", free_port),
     }
-
-
-def _start_worker(local_rank: int, settings: Settings, folder: Path) -> subprocess.Popen[bytes]:
-    """It finds modules where this process does, so it finds the user's callbacks and optimizer too."""
-    search = [str(package.FOLDER.parent), *map(os.path.abspath, sys.path)]
-    environment = os.environ | {"LOCAL_RANK": str(local_rank), "PYTHONPATH": os.pathsep.join(search)}
-    command = [sys.executable, "-P", "-m", "lm.launch.worker", str(folder), json.dumps(settings)]
-    return subprocess.Popen(command, env=environment)
 
 
 def own_device(options: TrainerOptions) -> torch.device:

@@ -17,7 +17,6 @@ from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-from lm.launch import processes
 from lm.launch.pacing import LogAtLastStep, ProcessTimer, ValidateAtEpochEnd
 from lm.launch.signals import Interrupted
 from lm.launch.trainer_options import TrainerOptions, parse_trainer, portion
@@ -96,9 +95,8 @@ def build_trainer(
     if not options.enable_progress_bar:
         callbacks = [callback for callback in callbacks if not isinstance(callback, ProgressBar)]
     plugins: list[Any] = [] if checkpoint_io is None else [checkpoint_io]
-    started_by_others = "LOCAL_WORLD_SIZE" in os.environ or (options.world_size > 1 and processes.started_by_slurm())
-    if not started_by_others:
-        plugins.append(LightningEnvironment())  # or Lightning would take a lone run in a Slurm job for a cluster's
+    if "LOCAL_WORLD_SIZE" not in os.environ:  # torchrun's
+        plugins.append(LightningEnvironment())  # Lightning's reading of Slurm takes any job for one of `srun`
     arguments: dict[str, Any] = {
         "accelerator": options.device_type,
         "devices": options.devices if isinstance(options.devices, list) else options.processes,

@@ -1,16 +1,18 @@
 """Callbacks that end a run at a chosen step."""
 
 import os
+import signal
+from pathlib import Path
 
 from pytorch_lightning import Callback
 
 
 class Signal(Callback):
-    def __init__(self, number, step):
-        self.number, self.step = number, step
+    def __init__(self, number, step, rank=0):
+        self.number, self.step, self.rank = number, step, rank
 
     def on_train_batch_end(self, trainer, module, *_):
-        if module.progress.step == self.step and trainer.is_global_zero:
+        if module.progress.step == self.step and trainer.global_rank == self.rank:
             trainer.logger.experiment.flush()
             os.kill(os.getpid(), self.number)
 
@@ -22,3 +24,29 @@ class Crash(Callback):
     def on_train_batch_end(self, trainer, module, *_):
         if module.progress.step == self.step:
             raise RuntimeError("sabotage")
+
+
+class SignalOnce(Callback):
+    """Signals a run, or that trial of a sweep, unless the file `marker` says that it has been done."""
+
+    def __init__(self, number, step, marker, trial=""):
+        self.number, self.step, self.marker, self.trial = number, step, Path(marker), trial
+
+    def on_train_batch_end(self, trainer, module, *_):
+        is_chosen = Path(trainer.default_root_dir).name.startswith(str(self.trial))
+        if is_chosen and module.progress.step == self.step and not self.marker.exists():
+            self.marker.touch()
+            os.kill(os.getpid(), self.number)
+
+
+class FailingWorker(Callback):
+    """The second process refuses to start, or with `step` is killed there."""
+
+    def __init__(self, step=None):
+        self.step = step
+        if step is None and "1" in (os.environ.get("LOCAL_RANK"), os.environ.get("SLURM_LOCALID")):
+            raise ValueError("not in this process")
+
+    def on_train_batch_end(self, trainer, module, *_):
+        if module.progress.step == self.step and trainer.global_rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)

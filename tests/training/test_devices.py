@@ -1,12 +1,27 @@
 """Two CPU processes, talking over loopback."""
 
-import signal
+import multiprocessing
 import socket
 
 import pytest
 
-from tests.support import ROOT, arguments, assert_same_weights, curve, finish, losses, results, start, train
-from tests.training.test_resume import signalled
+from lm.launch.signals import NUMBERS
+from lm.launch.worker import LINK_VARIABLE
+from tests.support import (
+    ROOT,
+    arguments,
+    assert_board_is_true,
+    assert_same_weights,
+    checkpoint,
+    curve,
+    finish,
+    losses,
+    refusal,
+    results,
+    saboteur,
+    start,
+    train,
+)
 
 RECIPE = [
     "model.dropout=0.3",
@@ -14,6 +29,7 @@ RECIPE = [
     "model.weight_drop=0.2",
     "model.sampled_words=9",
     "model.tied=true",
+    "threads=1",
 ]
 
 
@@ -35,7 +51,7 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
-def test_two_processes_equal_one_and_resume_exactly(alone, text, tmp_path):
+def test_two_processes_equal_one_and_resume_exactly_after_each_signal(alone, text, tmp_path, monkeypatch):
     whole, cut = tmp_path / "whole", tmp_path / "cut"
     _, screen = finish(start(ROOT / "train.py", *arguments(whole, text, *RECIPE, "trainer=ddp")))
     assert all(line in (whole / "train.log").read_text() for line in screen.splitlines())
@@ -44,12 +60,62 @@ def test_two_processes_equal_one_and_resume_exactly(alone, text, tmp_path):
         len(line.split()) + 1 for line in (text / "valid.txt").read_text().splitlines()
     )
     assert len(list((whole / "tensorboard").glob("events*"))) == len(list((alone / "tensorboard").glob("events*")))
-    finish(
-        start(ROOT / "train.py", *arguments(cut, text, *RECIPE, "trainer.devices=2", *signalled(signal.SIGTERM, 30))),
-        143,
-    )
-    finish(start(ROOT / "train.py", f"resume={cut}", "+callbacks.kill=null"))
+    assert_board_is_true(whole)
+
+    # As in a batch script without srun. The signals go to each process in turn.
+    for name, value in {"SLURM_NTASKS": "2", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}.items():
+        monkeypatch.setenv(name, value)
+    command = arguments(cut, text, *RECIPE, "trainer.devices=2")
+    for turn, number in enumerate(NUMBERS):
+        step = 8 * turn + 7
+        with pytest.raises(SystemExit, match=str(128 + number)):
+            train(None, None, *command, *saboteur("Signal", number=number, step=step, rank=turn % 2))
+        assert results(cut)["status"] == "interrupted" and step <= checkpoint(cut)["global_step"] <= step + 1
+        command = [f"resume={cut}"]
+    train(None, None, *command, "+callbacks.kill=null")
     assert_same_weights(whole, cut)
+
+
+@pytest.mark.parametrize(("step", "words"), [("null", "not in this process"), (3, "killed by signal 9")])
+def test_a_workers_failure_becomes_the_runs(step, words, text, tmp_path):
+    run = tmp_path / "run"
+    message = refusal("train", *arguments(run, text, "trainer.devices=2", *saboteur("FailingWorker", step=step)))
+    assert "process 1" in message and words in message
+    assert results(run)["status"] == "failed" and words in results(run)["error"]
+    assert_board_is_true(run)
+
+
+def test_a_worker_ends_with_the_first_process(tmp_path):
+    """Here while it is still importing, so that nothing of torch's can have told it."""
+    link, far_end = multiprocessing.Pipe()
+    variables = {LINK_VARIABLE: str(far_end.fileno())}
+    worker = start("-m", "lm.launch.worker", tmp_path, "{}", env=variables, pass_fds=[far_end.fileno()])
+    link.close()
+    assert finish(worker, 1) == ("", "")
+
+
+def srun(*words):
+    job = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_NTASKS": "2", "MASTER_PORT": free_port()}
+    return [start(*words, env=job | {"SLURM_PROCID": task, "SLURM_LOCALID": task}) for task in "01"]
+
+
+def test_two_tasks_of_srun_need_no_count_for_each_node(alone, text, tmp_path):
+    for task in srun(ROOT / "train.py", *arguments(tmp_path / "run", text, *RECIPE, "trainer.devices=2")):
+        finish(task)
+    assert_like(tmp_path / "run", alone)
+
+
+def test_a_task_of_srun_that_refuses_stops_the_other(text, tmp_path):
+    overrides = arguments(tmp_path / "run", text, "trainer.devices=2", *saboteur("FailingWorker"))
+    first, second = (finish(task, 1)[1] for task in srun(ROOT / "train.py", *overrides))
+    assert "another process of this run has stopped" in first and "not in this process" in second
+    assert not (tmp_path / "run").exists()
+
+
+def test_tasks_that_do_not_fit_the_devices_are_refused(text, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_ID", "0")
+    monkeypatch.setenv("SLURM_NTASKS", "3")
+    assert "--ntasks-per-node=2" in refusal("train", *arguments(tmp_path / "run", text, "trainer.devices=2"))
 
 
 def test_torchrun(alone, text, tmp_path):
