@@ -12,7 +12,7 @@ defaults:
 
 seed: 1
 minutes: null           # a budget for the whole run, which chooses the width, epochs, rate and regularisers
-resume: null            # a run folder to continue
+resume: null            # a run or a sweep to continue, or latest
 init_from: null         # a run whose model gives the first weights, the shape and the vocabulary
 threads: null           # for each process; by default the cores are shared out
 tf32: true              # on a GPU, float32 products use TF32 on every backend
@@ -111,15 +111,19 @@ trainer:
 
 hydra:
   run:
-    dir: outputs/${now:%Y-%m-%d_%H-%M-%S.%f}${label:${hydra.overrides.task}}
+    # new_folder is the time, or under Slurm the job, and then the suffix.
+    dir: ${new_folder:outputs,${short_label:${hydra.overrides.task}},${hydra.overrides.task}}
   sweep:
-    dir: outputs/${now:%Y-%m-%d_%H-%M-%S.%f}_sweep
+    dir: ${new_folder:outputs,_sweep,${hydra.overrides.task}}
     subdir: ${hydra.job.num}${label:${hydra.overrides.task},${hydra.job.config.override_dirname.exclude_keys}}
   output_subdir: null
   job:
     name: train
     chdir: false
   callbacks:
+    record:
+      _target_: lm.launch.sweeps.SweepRecord
+      resumed: false
     summary:
       _target_: lm.launch.entry.SweepSummary
   help:
@@ -130,7 +134,7 @@ hydra:
         python train.py minutes=10                        a recipe scaled to take that long
         python train.py backend=fused model=medium        a published recipe
         python train.py data=text data.path=my.txt        your own text
-        python train.py resume=outputs/RUN                continue a run
+        python train.py resume=outputs/RUN                continue a run or a sweep
         python train.py -m model.dropout=0.1,0.2 seed=1,2 a sweep
 
       Choose from each group with GROUP=OPTION:

@@ -1,7 +1,7 @@
 # @package _global_
 # One Slurm job for each trial: python train.py -m experiment=slurm hydra.launcher.partition=NAME seed=1,2
 defaults:
-  - override /hydra/launcher: submitit_slurm
+  - override /hydra/launcher: requeued_slurm
 
 trainer:
   enable_progress_bar: false

@@ -7,7 +7,8 @@ from typing import Any
 
 from pytorch_lightning import Callback
 
-from lm.launch.composing import compose_run
+from lm.launch import origins
+from lm.launch.composing import compose_request, compose_run, run_settings
 from lm.launch.run import train
 from lm.launch.signals import Interrupted
 from lm.launch.trainer_options import parse_config
@@ -23,9 +24,14 @@ def compose(overrides: Sequence[str]) -> Config:
 
 
 def fit(overrides: Sequence[str], callbacks: Sequence[Callback], started: float) -> dict[str, Any]:
+    request = compose_request(overrides)
+    origin = None if request.composed.resume else origins.job_origin(request.overrides)
+    earlier = origins.earlier_attempt(request.folder, origin)
+    if earlier is not None and origins.is_over(earlier):
+        return earlier.results
     try:
-        settings, folder = compose_run(overrides, started)
-        results = train(settings, folder, started, callbacks)
+        settings = run_settings(request, started, continues=earlier is not None)
+        results = train(settings, request.folder, started, callbacks, origin and origin.name)
     except Interrupted as interruption:
         if interruption.number == signal.SIGINT:
             raise KeyboardInterrupt from None

@@ -1,5 +1,6 @@
 """Prepares a command line for Hydra, and refuses unknown keys and choices in one line."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,11 +10,13 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 
-from lm.runs.settings import Settings, conf_folder, read_conf
+from lm.runs.finding import named_folder
+from lm.runs.settings import Settings, affects_learning, conf_folder, read_conf
 from lm.system import schema
 from lm.system.errors import UserError
 
 PATH_KEYS = ("data.path", "resume", "init_from", "hydra.run.dir", "hydra.sweep.dir")
+_SHORT_LABEL = 40
 _GROUPS = ("backend", "model", "data", "trainer", "callbacks", "logger", "experiment")
 _OTHER_CONFIG_FLAGS = ("--config-path", "-cp", "--config-name", "-cn", "--config-dir", "-cd")
 _FLAGS_WITH_VALUES = ("--cfg", "-c", "--package", "-p", *_OTHER_CONFIG_FLAGS)
@@ -48,7 +51,7 @@ def quote(path: str) -> str:
 
 
 def prepare(argv: Sequence[str]) -> CommandLine:
-    line = _flags_first(argv)
+    line = flags_first(argv)
     line.overrides = [_protect(override, line.multirun) for override in line.overrides]
     parsed = [_parse(override) for override in line.overrides]
     if not any(flag.startswith(_OTHER_CONFIG_FLAGS) for flag in line.flags):
@@ -68,7 +71,7 @@ def prepare(argv: Sequence[str]) -> CommandLine:
     return line
 
 
-def _flags_first(argv: Sequence[str]) -> CommandLine:
+def flags_first(argv: Sequence[str]) -> CommandLine:
     """Hydra refuses a flag between overrides."""
     line = CommandLine()
     words = iter(argv)
@@ -88,10 +91,10 @@ def _path_in(override: Override) -> Path:
 
 
 def _check_resumable(folder: Path, line: CommandLine, names_folder: bool) -> None:
-    if line.multirun:
-        raise UserError("resume= continues one run; drop -m, and resume each unfinished trial by its folder")
     if not (folder / "config.yaml").is_file():
-        raise UserError(f"resume={folder} is not a run folder: it has no config.yaml")
+        raise UserError(f"resume={folder} is not a run folder: it has no config.yaml; give a run's or a sweep's")
+    if line.multirun:
+        raise UserError(f"resume={folder} is one run; drop -m, or give the folder of its sweep")
     if names_folder and line.folder.resolve() != folder.resolve():
         raise UserError("resume= continues in the run's own folder; drop hydra.run.dir, or use init_from=")
 
@@ -112,8 +115,36 @@ def _quote_paths(key: str, value: str, multirun: bool) -> str:
     is_sweep = multirun and key in ("data.path", "init_from") and not Path(value).expanduser().exists()
     quoted = []
     for path in value.split(",") if is_sweep else [value]:
-        quoted.append(quote(str(Path(path).expanduser()) if path.startswith("~/") else path))
+        quoted.append(quote(_settled_path(key, path, multirun)))
     return ",".join(quoted)
+
+
+def _settled_path(key: str, path: str, multirun: bool) -> str:
+    if key in ("resume", "init_from") and path == "latest":
+        path = str(named_folder(path))
+    if path.startswith("~/"):
+        path = str(Path(path).expanduser())
+    if multirun and key in ("data.path", "init_from"):  # a sweep may be resumed from another folder
+        return os.path.abspath(path)
+    return path
+
+
+def varies(override: str) -> bool:
+    return _parse(_protect(override, multirun=True)).is_sweep_override()
+
+
+def are_alike(first: str, second: str) -> bool:
+    """Whether two overrides of a sweep have the same value, however each is quoted."""
+    values = [_parse(_protect(override, multirun=True)).value() for override in (first, second)]
+    return values[0] == values[1]
+
+
+def path_given(key: str, overrides: Sequence[str]) -> Path | None:
+    for override in reversed(overrides):
+        if key_of(override) == key:
+            parsed = _parse(_protect(override, multirun=False))
+            return None if parsed.value() is None else _path_in(parsed)
+    return None
 
 
 def _parse(override: str) -> Override:
@@ -184,3 +215,14 @@ def label(overrides: Sequence[str], excluded: Sequence[str] = ()) -> str:
         short_value = Path(value).name if key in PATH_KEYS else re.sub(r"(\.\d{5})\d+", r"\1", value)
         suffix += "_" + re.sub(r"[^A-Za-z0-9._-]+", "-", f"{key.rpartition('.')[2]}-{short_value}")
     return suffix[:120]
+
+
+def short_label(overrides: Sequence[str]) -> str:
+    """For a name that fits TensorBoard's list of runs. People add what they vary at the end, so the last are kept."""
+    suffix = ""
+    for override in reversed(overrides):
+        part = label([override]) if affects_learning(key_of(override)) else ""
+        if suffix and len(part + suffix) > _SHORT_LABEL:
+            break
+        suffix = part + suffix
+    return suffix[:_SHORT_LABEL]

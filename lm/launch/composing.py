@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import hydra
 from hydra.core.global_hydra import GlobalHydra
@@ -13,13 +13,15 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from lm.launch import arguments
+from lm.launch import arguments, origins, sweeps
 from lm.runs.settings import Settings, conf_folder
 from lm.system.errors import UserError
 
 
 def register_resolvers() -> None:
     OmegaConf.register_new_resolver("label", arguments.label, replace=True)
+    OmegaConf.register_new_resolver("short_label", arguments.short_label, replace=True)
+    OmegaConf.register_new_resolver("new_folder", origins.new_folder, replace=True, use_cache=True)
 
 
 @contextmanager
@@ -33,22 +35,37 @@ def one_line_hydra_errors() -> Iterator[None]:
         raise UserError(f"{first_line}; {cure}") from error
 
 
+class Request(NamedTuple):
+    """What Hydra makes of a command line, or of one trial of it."""
+
+    composed: DictConfig
+    overrides: list[str]  # without Hydra's own
+    folder: Path
+
+
 def compose_run(overrides: Sequence[str], started: float | None = None) -> tuple[Settings, Path]:
     """The settings and the folder of one run, without Hydra's command line."""
-    started = time.monotonic() if started is None else started
+    request = compose_request(overrides)
+    return run_settings(request, time.monotonic() if started is None else started), request.folder
+
+
+def compose_request(overrides: Sequence[str]) -> Request:
     for override in overrides:
         if not isinstance(override, str):
             raise UserError(f"{override!r} is not an override; give each as a string of its own, as in 'seed=2'")
         if override.startswith("-"):
             raise UserError(f"{override} is a flag of train.py; give only key=value here, and loop in Python to sweep")
+    if "-m" in sweeps.expand_resume(overrides):
+        raise UserError("resume= names a sweep, or a trial of one; finish it with train.py, or give one run's folder")
     line = arguments.prepare(overrides)
     register_resolvers()
     with one_line_hydra_errors(), _own_hydra():
         composed = hydra.compose("config", line.overrides, return_hydra_config=True)
         folder = Path(composed.hydra.run.dir).absolute()
+        own: Any = OmegaConf.to_container(composed.hydra.overrides.task, resolve=False)
         with open_dict(composed):
             del composed["hydra"]
-        return run_settings(composed, line.overrides, folder, started), folder
+        return Request(composed, own, folder)
 
 
 @contextmanager
@@ -63,12 +80,17 @@ def _own_hydra() -> Iterator[None]:
         GlobalHydra.instance().hydra = callers
 
 
-def run_settings(composed: DictConfig, overrides: Sequence[str], folder: Path, started: float) -> Settings:
-    """Resolved, with whole paths, and with what `resume=`, `init_from=` or `minutes=` brings."""
+def run_settings(request: Request, started: float, continues: bool = False) -> Settings:
+    """Resolved, with whole paths, and with what `resume=`, `init_from=` or `minutes=` brings.
+
+    With `continues`, the same request has begun the run that is in its folder.
+    """
     from lm.launch import cells, resuming  # they import torch, which --help does not need
     from lm.launch.budget import planning
 
-    resolved: Any = OmegaConf.to_container(composed, resolve=True)
+    composed, overrides, folder = request
+    with one_line_hydra_errors():
+        resolved: Any = OmegaConf.to_container(composed, resolve=True)
     settings: Settings = resolved
     _make_absolute(settings, "init_from")
     if isinstance(settings.get("data"), dict):
@@ -77,8 +99,12 @@ def run_settings(composed: DictConfig, overrides: Sequence[str], folder: Path, s
     if not isinstance(settings.get("model"), dict):
         raise UserError("model must be a mapping of keys to values; choose a preset, as in model=small")
     given_cell = settings["model"].get("cell")
-    if settings["resume"] is not None:
-        settings = resuming.resumed_settings(folder, settings, resuming.keys_set_by(overrides))
+    if settings["resume"] is not None or continues:
+        keys = resuming.keys_set_by(overrides)
+        if settings["resume"] is None:
+            settings["resume"] = str(folder)
+            keys = ["resume", *filter(sweeps.may_change, keys)]
+        settings = resuming.resumed_settings(folder, settings, keys)
         cells.confirm_saved_cell(settings["model"], given_cell, folder)
     elif settings["init_from"] is not None:
         resuming.adopt_architecture(settings, overridden)

@@ -21,9 +21,10 @@ from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from lm.launch import arguments, composing
+from lm.launch import arguments, composing, origins, studies, sweeps
 from lm.launch.signals import Interrupted
-from lm.runs.compare import find_runs, table
+from lm.runs.compare import table
+from lm.runs.finding import find_runs
 from lm.runs.folder import RunFolder, removing_unused
 from lm.runs.settings import Settings, conf_folder
 from lm.system import startup
@@ -35,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     atexit.register(gc.freeze)  # or Python's last collection adds a second to every run
     os.environ.update(startup.before_torch())
     with one_line_errors():
-        line = arguments.prepare(sys.argv[1:] if argv is None else argv)
+        line = arguments.prepare(sweeps.expand_resume(sys.argv[1:] if argv is None else argv))
         composing.register_resolvers()
         logging.getLogger("matplotlib").setLevel(logging.WARNING)  # Hydra would print its every remark
         warnings.filterwarnings("ignore", module=r"(optuna|hydra_plugins)\..*")
@@ -61,14 +62,21 @@ def _command_line(words: list[str]) -> Iterator[None]:
 
 
 def job(composed: DictConfig) -> float:
-    """One run or trial. Returns the validation perplexity, which Optuna minimises."""
+    """One run or trial. Returns the figure that Optuna minimises."""
     context = HydraConfig.get()
     sweeping = context.mode == RunMode.MULTIRUN
     started = time.monotonic()
     if not sweeping:  # a single run's time includes starting Python
         started -= time.time() - psutil.Process().create_time()
-    runtime: Any = OmegaConf.to_container(context.runtime, resolve=False)  # a path may contain ${
-    folder = Path(runtime["output_dir"])
+    unresolved: Any = OmegaConf.to_container(context, resolve=False)  # a path may contain ${
+    folder = Path(unresolved["runtime"]["output_dir"])
+    request = composing.Request(composed, unresolved["overrides"]["task"], folder)
+    origin = origins.job_origin(request.overrides)
+    if sweeping:
+        origin = origins.trial_origin(context.job.num, unresolved["job"]["override_dirname"])
+    earlier = None if composed.get("resume") else origins.earlier_attempt(folder, origin)
+    if earlier is not None and origins.is_over(earlier):
+        return studies.objective(earlier.results)
     settings = None
 
     with startup.without_full_collections():
@@ -77,32 +85,39 @@ def job(composed: DictConfig) -> float:
         gc.freeze()
 
     try:
-        settings = composing.run_settings(composed, list(context.overrides.task), folder, started)
-        return float(train(settings, folder, started)["valid_ppl"] or math.inf)
+        settings = composing.run_settings(request, started, continues=earlier is not None)
+        return studies.objective(train(settings, folder, started, origin=origin and origin.name))
     except Interrupted as interruption:
+        if sweeping:
+            with contextlib.suppress(OSError):
+                print(f"Finish the sweep with resume={context.sweep.dir}", file=sys.stderr)
         sys.exit(interruption.exit_code)
     except Exception as error:
         if not sweeping:
             with one_line_errors():  # here, or Hydra would add lines of its own
                 raise
-        _record_failure(folder, settings, error)
+        _record_failure(RunFolder(folder, origin and origin.name), settings or {}, error)
         return math.inf
     finally:
         with contextlib.suppress(OSError):
             folder.rmdir()
 
 
-def _record_failure(folder: Path, settings: Settings | None, error: Exception) -> None:
-    """A trial that was refused still gets a row in the sweep's table."""
+def _record_failure(run: RunFolder, settings: Settings, error: Exception) -> None:
+    """A trial that was refused still gets a row in the sweep's table, and in HParams."""
     message = explain(error)
     if message is None:
         traceback.print_exception(error)
         message = repr(error)
-    print(f"error: trial {folder.name}: {message}", file=sys.stderr)
-    if not (folder / "config.yaml").exists():
-        run = RunFolder(folder)
-        run.write_config(settings or {})
-        run.report(status="failed", error=message)
+    print(f"error: trial {run.path.name}: {message}", file=sys.stderr)
+    if (run.path / "config.yaml").exists() or not sweeps.is_first_process():
+        return
+    run.write_config(settings)
+    run.report(status="failed", error=message)
+    if "tensorboard" in (settings.get("logger") or {}):
+        from lm.runs import hparams
+
+        hparams.write_row(run.path / "tensorboard", settings, run.results)
 
 
 class SweepSummary(Callback):

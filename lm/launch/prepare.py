@@ -21,6 +21,7 @@ from lm.model import LanguageModel
 from lm.rnn.definition import DefinedCell, ModuleCell
 from lm.runs.checkpoints import Checkpoint, read_checkpoint
 from lm.runs.folder import RunFolder
+from lm.runs.settings import saved_settings
 from lm.system import hardware, memory
 from lm.system.errors import UserError, first_line, line_in
 from lm.training.config import Config
@@ -116,7 +117,8 @@ def _checkpoint_to_resume(config: Config, folder: RunFolder) -> Checkpoint | Non
         raise UserError("trainer.fast_dev_run would replace the run's model and results; try it in a new run")
     last = folder.checkpoints / "last.ckpt"
     if not last.exists():
-        if folder.results["steps"] or folder.model.exists():
+        had_checkpoints = saved_settings(folder.path).get("trainer", {}).get("enable_checkpointing")
+        if folder.model.exists() or (folder.results["steps"] and had_checkpoints):
             raise UserError(
                 f"{last} is missing, so the run cannot resume; use init_from={folder.path} to go on from its model"
             )

@@ -1,9 +1,10 @@
 """Assembles one run, trains it, saves the model and tests it."""
 
 import contextlib
+import functools
 import gc
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,58 +14,91 @@ from pytorch_lightning.loggers.logger import DummyLogger
 
 from lm.launch import processes, record
 from lm.launch.checkpoint_io import AtomicCheckpointIO
-from lm.launch.components import open_loggers
+from lm.launch.components import open_loggers, tell_results
 from lm.launch.pacing import Pacer
 from lm.launch.prepare import check_callbacks, prepare
 from lm.launch.process_state import borrowed_process
 from lm.launch.saving import RunCheckpoints
-from lm.launch.signals import SignalTrap
+from lm.launch.signals import Interrupted, SignalTrap
 from lm.launch.trainer import build_trainer, leading_callbacks, loop_arguments, own_errors
 from lm.launch.trainer_options import TrainerOptions, parse_config, parse_trainer
 from lm.runs import model_folder
 from lm.runs.folder import RunFolder, log
 from lm.runs.settings import Settings, saved_settings, with_defaults
 from lm.training import Config, LanguageModelModule, TextDataModule
+from lm.training.guard import check_perplexity
 
 
 def train(
-    settings: Settings, path: Path, started: float | None = None, callbacks: Sequence[Callback] = ()
+    settings: Settings,
+    path: Path,
+    started: float | None = None,
+    callbacks: Sequence[Callback] = (),
+    origin: str | None = None,
 ) -> dict[str, Any]:
-    """Runs the resolved `settings` in the folder `path`, and returns what results.json holds."""
+    """Runs the resolved `settings` in the folder `path`, and returns what results.json holds.
+
+    By `origin`, the sweep or the job that asks for the run will know it again.
+    """
     started = time.monotonic() if started is None else started
     settings = with_defaults(settings)
     config = parse_config(settings)
     settings["trainer"] = config.trainer
     options, _ = parse_trainer(config.trainer)
     processes.check_cluster(options)
-    folder = RunFolder(path)
+    folder = RunFolder(path, origin)
     is_first = processes.rank(options) == 0
     resuming = config.resume is not None
-    with borrowed_process(config.threads, options), contextlib.ExitStack() as stack:
+    trap = SignalTrap()
+    with _requeueing(trap, is_first), borrowed_process(config.threads, options), contextlib.ExitStack() as stack:
+        wait_for_all = stack.enter_context(processes.early_meeting(options))
         if is_first and resuming:
             stack.enter_context(folder.locked(resuming=True))
         elif is_first:
             folder.check_unused()
-        run = _Run(config, options, folder, started, callbacks)
+        run = _Run(config, options, folder, started, callbacks, trap)
+        wait_for_all()
         if is_first and not resuming:  # only now that nothing has refused it
             stack.enter_context(folder.locked(resuming=False))
         loggers = stack.enter_context(run.loggers(is_first))
-        stack.callback(run.trap.disarm)
-        run.trap.arm()
+        trap.arm()
         if is_first:
+            folder.on_report = functools.partial(tell_results, loggers, settings)
             stack.enter_context(record.recording(folder, settings, run.module))
             record.report_start(folder, run.module, options, run.device, run.notes)
-        with processes.worker_processes(options, settings, path), own_errors():
+        on_stuck = functools.partial(record.report_failure, folder) if is_first else None
+        with processes.worker_processes(options, settings, path, trap, on_stuck), own_errors():
+            wait_for_all()
             run.train_and_test(loggers)
-    run.trap.raise_if_received()  # too late to stop anything here, but the caller's loop should stop
     return folder.results
+
+
+@contextlib.contextmanager
+def _requeueing(trap: SignalTrap, is_first: bool) -> Iterator[None]:
+    """Gives the signals back to the caller, and with them a scheduler's warning."""
+    try:
+        try:
+            yield
+        finally:
+            trap.disarm()
+        trap.raise_if_received()  # too late to stop anything here, but the caller's loop should stop
+    except Interrupted as interruption:
+        if is_first:
+            trap.pass_warning_on(interruption)
+        raise
 
 
 class _Run:
     """Building one makes every check, and writes nothing."""
 
     def __init__(
-        self, config: Config, options: TrainerOptions, folder: RunFolder, started: float, extra: Sequence[Callback]
+        self,
+        config: Config,
+        options: TrainerOptions,
+        folder: RunFolder,
+        started: float,
+        extra: Sequence[Callback],
+        trap: SignalTrap,
     ) -> None:
         self.config = config
         self.options = options
@@ -86,8 +120,7 @@ class _Run:
             self.resumed_from = folder.checkpoints / "last.ckpt"
             self._note_position(prepared.checkpoint["wordlm"]["progress"])
 
-        self.trap = SignalTrap()
-        pacer = Pacer(self.trap, config.checkpoint_minutes)
+        pacer = Pacer(trap, config.checkpoint_minutes)
         self.is_dry_run = bool(config.trainer.get("fast_dev_run"))
         write = options.enable_checkpointing and not self.is_dry_run
         self.checkpoints = RunCheckpoints(pacer, folder.checkpoints, self._report, write)
@@ -120,6 +153,9 @@ class _Run:
         trainer.fit(module, self.data, ckpt_path=self.resumed_from)
         if module.valid_ppl is None and trainer.enable_validation:  # the run ended between two validations
             trainer.validate(module, self.data, verbose=False)
+        if module.valid_ppl is None:
+            check_perplexity("training", module.train_ppl, module.progress.step)
+        check_perplexity("validation", module.valid_ppl, module.progress.step)
         if trainer.is_global_zero:
             self._save_model()
         if self.options.limit_test_batches != 0:

@@ -1,11 +1,14 @@
-"""Ctrl-C and SIGTERM. Lightning's handlers exit without a checkpoint; ours only note the signal for the step's end."""
+"""The signals that stop a run. Lightning's handlers exit without a checkpoint; ours only note the signal."""
 
 import signal
 import threading
 from types import FrameType
 from typing import Any
 
-_NUMBERS = (signal.SIGINT, signal.SIGTERM)
+from lm.launch import slurm
+
+_WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # a scheduler's, before it ends a job
+NUMBERS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, *_WARNINGS)
 
 
 class Interrupted(Exception):
@@ -24,7 +27,9 @@ class SignalTrap:
         """Must be called again after Lightning starts a stage, which is when it sets its own handlers."""
         if threading.current_thread() is not threading.main_thread():
             return
-        for number in _NUMBERS:
+        for number in NUMBERS:
+            if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:  # under nohup
+                continue
             previous = signal.signal(number, self._note)
             self._callers_handlers.setdefault(number, previous)
 
@@ -37,5 +42,17 @@ class SignalTrap:
         if self.received:
             raise Interrupted(self.received)
 
+    def pass_warning_on(self, interruption: Interrupted) -> None:
+        """Once the run is saved and the trap disarmed, a job that was warned goes back into the queue."""
+        number = self.received if self.received in _WARNINGS else interruption.number
+        if number not in _WARNINGS:
+            return
+        callers_handler = signal.getsignal(number)
+        if callable(callers_handler):  # submitit's requeues the job
+            callers_handler(number, None)
+        else:
+            slurm.requeue()
+
     def _note(self, number: int, frame: FrameType | None) -> None:
-        self.received = number
+        if self.received not in _WARNINGS:  # a preempted job gets SIGTERM too
+            self.received = number

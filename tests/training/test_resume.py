@@ -13,6 +13,7 @@ from lm.runs.compare import find_runs
 from tests.support import (
     ROOT,
     arguments,
+    assert_board_is_true,
     assert_same_weights,
     checkpoint,
     curve,
@@ -20,6 +21,7 @@ from tests.support import (
     losses,
     refusal,
     results,
+    saboteur,
     sentences,
     snapshot,
     start,
@@ -48,14 +50,6 @@ RECIPES = {
 }
 
 
-def signalled(number, step):
-    return [
-        "+callbacks.kill._target_=tests.training.saboteurs.Signal",
-        f"+callbacks.kill.number={int(number)}",
-        f"+callbacks.kill.step={step}",
-    ]
-
-
 @pytest.mark.parametrize("name", RECIPES)
 def test_stopping_anywhere_and_resuming_equals_an_unbroken_run(name, text, tmp_path):
     overrides = [*RECIPES[name], "model.keep=last"]
@@ -75,10 +69,18 @@ def test_stopping_anywhere_and_resuming_equals_an_unbroken_run(name, text, tmp_p
         assert checkpoint(whole)["wordlm"]["progress"]["triggered"]
 
 
-@pytest.mark.parametrize(("number", "step"), [(signal.SIGTERM, 30), (signal.SIGINT, 24), (signal.SIGKILL, 30)])
-def test_a_killed_run_resumes_bit_for_bit(number, step, text, tmp_path):
-    whole, cut = train(tmp_path / "whole", text, *DROPOUT), tmp_path / "cut"
-    overrides = arguments(cut, text, *DROPOUT, *signalled(number, step))
+@pytest.fixture(scope="module")
+def whole(text, tmp_path_factory):
+    return train(tmp_path_factory.mktemp("whole") / "run", text, *DROPOUT)
+
+
+@pytest.mark.parametrize(
+    ("name", "step"),
+    [("SIGTERM", 30), ("SIGINT", 24), ("SIGHUP", 3), ("SIGUSR1", 25), ("SIGUSR2", 47), ("SIGKILL", 30)],
+)
+def test_a_killed_run_resumes_bit_for_bit(name, step, whole, text, tmp_path):
+    number, cut = signal.Signals[name], tmp_path / "cut"
+    overrides = arguments(cut, text, *DROPOUT, *saboteur("Signal", number=number, step=step))
     if number == signal.SIGKILL:
         finish(start(ROOT / "train.py", *overrides), -number)
         assert checkpoint(cut)["global_step"] < max(losses(cut))
@@ -86,16 +88,28 @@ def test_a_killed_run_resumes_bit_for_bit(number, step, text, tmp_path):
         with pytest.raises(SystemExit, match=str(128 + number)):
             train(None, None, *overrides)
         assert results(cut)["status"] == "interrupted" and step <= checkpoint(cut)["global_step"] <= step + 1
+        assert_board_is_true(cut)
     assert find_runs([cut])[0].status == "interrupted"
     assert "outside wordlm" in refusal("train", f"resume={cut}")
     train(cut, None, f"resume={cut}", "+callbacks.kill=null")
     assert_same_weights(whole, cut)
-    for tag in ("loss/train", "perplexity/valid"):
-        assert curve(cut, tag) == curve(whole, tag)
+    assert_board_is_true(cut)
+    on_other_axes = ["by_tokens/perplexity/train", "by_tokens/perplexity/valid", "by_epochs_x1000/perplexity/train"]
+    for tag in ("loss/train", "perplexity/valid", "progress/tokens", "progress/epoch", *on_other_axes):
+        assert curve(cut, tag) == curve(whole, tag), tag
 
 
-def test_checkpoints_are_written_by_the_clock_in_mid_epoch(text, tmp_path):
-    whole, cut = train(tmp_path / "whole", text, *DROPOUT), tmp_path / "cut"
+def test_a_run_under_nohup_goes_on_after_a_hang_up(text, tmp_path):
+    handler = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        run = train(tmp_path / "run", text, "trainer.max_steps=4", *saboteur("Signal", number=signal.SIGHUP, step=2))
+    finally:
+        signal.signal(signal.SIGHUP, handler)
+    assert (results(run)["status"], results(run)["steps"]) == ("finished", 4)
+
+
+def test_checkpoints_are_written_by_the_clock_in_mid_epoch(whole, text, tmp_path):
+    cut = tmp_path / "cut"
     crash = ["+callbacks.kill._target_=tests.training.saboteurs.Crash", "+callbacks.kill.step=9"]
     with pytest.raises(RuntimeError, match="sabotage"):
         train(cut, text, *DROPOUT, "checkpoint_minutes=1e-9", *crash)

@@ -1,0 +1,59 @@
+"""Makes an Optuna search repeatable, so that a resumed sweep can replay it."""
+
+import math
+import random
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, read_write
+
+from lm.runs.finding import read_run, run_folders
+from lm.system.errors import UserError
+
+_BY_HAND = "resume each unfinished trial by its folder"
+
+
+def objective(results: Mapping[str, Any]) -> float:
+    """What Optuna minimises."""
+    if results.get("status") != "finished":
+        return math.inf
+    return float(results["valid_ppl"] or math.inf)
+
+
+def settle_seed(sweeper: DictConfig) -> int | None:
+    """Draws the sampler's seed if it has none, and returns it. A grid has no sampler."""
+    sampler = sweeper.get("sampler")
+    if sampler is None or "seed" not in sampler:
+        return None
+    if sampler.seed is None:
+        _set_seed(sampler, random.SystemRandom().randrange(2**31))
+    return int(sampler.seed)
+
+
+def _set_seed(sampler: DictConfig, seed: int) -> None:
+    with read_write(sampler):
+        sampler.seed = seed
+
+
+def prepare_replay(sweeper: DictConfig, seed: int | None, folder: Path) -> None:
+    if "sampler" not in sweeper:
+        return
+    if seed is None:
+        raise UserError(f"the sampler of {folder} has no seed, so its search cannot be repeated; {_BY_HAND}")
+    _set_seed(sweeper.sampler, seed)
+    if sweeper.storage is not None:
+        _empty_study(sweeper.storage, sweeper.study_name, folder)
+
+
+def _empty_study(storage: Any, name: str | None, folder: Path) -> None:
+    """The replay fills it again from the trials' folders."""
+    import optuna
+
+    if name not in [summary.study_name for summary in optuna.get_all_study_summaries(storage)]:
+        return
+    own_values = {objective(read_run(path).results) for path in run_folders(folder)}
+    for trial in optuna.load_study(name, storage).trials:
+        if trial.value is not None and trial.value not in own_values:
+            raise UserError(f"the study {name} has trials from outside {folder}, so it cannot be replayed; {_BY_HAND}")
+    optuna.delete_study(name, storage)
