@@ -165,7 +165,7 @@ def hparams_row(run):
     end = metadata.parse_session_end_info_plugin_data(content[metadata.SESSION_END_INFO_TAG])
     row = {key: getattr(value, value.WhichOneof("kind")) for key, value in start.hparams.items()}
     for tag in logged.Tags()["scalars"]:
-        if tag.startswith(("Result/", "Run/")):
+        if tag.startswith("Run-"):
             (row[tag],) = (point.value for point in logged.Scalars(tag))
     return row | {"end": api_pb2.Status.Name(end.status)}
 
@@ -173,5 +173,5 @@ def hparams_row(run):
 def assert_board_is_true(run):
     row, saved = hparams_row(run), results(run)
     assert row["_status"] == saved["status"]
-    for tag in ("Result/valid_ppl", "Result/test_ppl", "Result/words_per_sec", "Run/steps", "Run/seconds"):
+    for tag in ("Run-result/valid_ppl", "Run-test/test_ppl", "Run-result/words_per_sec", "Run-total/steps", "Run-total/seconds"):
         assert row.get(tag) == pytest.approx(saved[tag.partition("/")[2]]), tag

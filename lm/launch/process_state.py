@@ -18,8 +18,10 @@ from lm.launch.trainer_options import TrainerOptions
 from lm.system import hardware
 from lm.system.environment import environment_with
 
-# They list the hardware, give tips and report each stage. The profilers' logger, with its reports, is left alone.
+# Most list the hardware, give tips and report each stage. The profilers' logger, with its reports, is left alone.
 _TALKATIVE_LOGGERS = (
+    "wordlm",  # the first process makes it speak again when it opens the run's log
+    "tensorboard",
     "pytorch_lightning.utilities.rank_zero",
     "pytorch_lightning.accelerators.cuda",
     "lightning_fabric.utilities.rank_zero",
@@ -41,7 +43,7 @@ def borrowed_process(threads: int | None, options: TrainerOptions) -> Iterator[N
     with ExitStack() as stack:
         stack.enter_context(environment_with())
         stack.enter_context(torch.random.fork_rng(devices=[]))
-        stack.enter_context(_quiet_lightning())
+        stack.enter_context(_quiet_libraries())
         for hook in ("excepthook", "exit"):  # wandb sets its own
             stack.callback(setattr, sys, hook, getattr(sys, hook))
         stack.callback(buffers.release)
@@ -67,7 +69,7 @@ def _own_share_of_cores(options: TrainerOptions) -> int:
 
 
 @contextmanager
-def _quiet_lightning() -> Iterator[None]:
+def _quiet_libraries() -> Iterator[None]:
     with ExitStack() as stack:
         for name in _TALKATIVE_LOGGERS:
             logger = logging.getLogger(name)

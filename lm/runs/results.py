@@ -9,14 +9,14 @@ from lm.system.errors import UserError, newer_format
 
 FORMAT_VERSION = 1  # of the run folder as a whole
 LOCK = ".lock"
-# What loggers get of results.json. HParams opens on the first five tags, and there capitals sort first.
+# What loggers get of results.json. HParams opens on the first five tags, and there "Run-" sorts before "Run/".
 FIGURE_TAGS = (
-    "Result/valid_ppl",
-    "Result/test_ppl",
-    "Result/words_per_sec",
-    "Run/epochs",
-    "Run/seconds",
-    "Run/steps",
+    "Run-result/valid_ppl",
+    "Run-result/words_per_sec",
+    "Run-test/test_ppl",
+    "Run-total/epochs",
+    "Run-total/seconds",
+    "Run-total/steps",
 )
 
 

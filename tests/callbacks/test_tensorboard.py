@@ -31,7 +31,7 @@ TAGS = [
 
 def test_the_tags_are_all_there_and_layers_add_up(run):
     logged = events(run)
-    copies = ("_overview/", "by_", "Result/", "Run/")
+    copies = ("Run/", "by_", "Run-")
     assert sorted(tag for tag in logged.Tags()["scalars"] if not tag.startswith(copies)) == sorted(TAGS)
     assert len(logged.Tensors("sample/text_summary")) == results(run)["epochs"]
     assert b"hidden_size: 16" in logged.Tensors("config/text_summary")[0].tensor_proto.string_val[0]
@@ -89,7 +89,7 @@ def test_an_infinite_perplexity_is_a_failure(validation, text, tmp_path):
 
 def test_a_sampled_perplexity_is_labelled_and_a_sample_is_wrapped(text, tmp_path):
     run = train(tmp_path / "run", text, "model.sampled_words=5", "trainer.max_steps=1", "callbacks.sample.words=200")
-    assert curve(run, "_overview/2_train_perplexity_sampled_estimate") == curve(run, "perplexity/train")
+    assert curve(run, "Run/2_train_perplexity_sampled_estimate") == curve(run, "perplexity/train")
     sample = events(run).Tensors("sample/text_summary")[0].tensor_proto.string_val[0].decode()
     assert 60 < max(map(len, sample.splitlines())) <= 80
 

@@ -100,8 +100,8 @@ def srun(*words):
 
 
 def test_two_tasks_of_srun_need_no_count_for_each_node(alone, text, tmp_path):
-    for task in srun(ROOT / "train.py", *arguments(tmp_path / "run", text, *RECIPE, "trainer.devices=2")):
-        finish(task)
+    first, second = srun(ROOT / "train.py", *arguments(tmp_path / "run", text, *RECIPE, "trainer.devices=2"))
+    assert "Epoch 1" in "".join(finish(first)) and "Epoch" not in "".join(finish(second))
     assert_like(tmp_path / "run", alone)
 
 

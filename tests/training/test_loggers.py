@@ -13,7 +13,7 @@ from tests.support import arguments, curve, events, refusal, results, saboteur, 
 
 
 def tensorboard_points(run):
-    tags = [tag for tag in events(run).Tags()["scalars"] if not tag.startswith(("_overview/", "by_"))]
+    tags = [tag for tag in events(run).Tags()["scalars"] if not tag.startswith(("Run/", "by_"))]
     return {tag: dict(curve(run, tag)) for tag in tags}
 
 
@@ -101,7 +101,7 @@ def test_mlflow_tells_an_interrupted_run_from_a_failed_one(text, tmp_path):
     with pytest.raises(SystemExit):
         train(tmp_path / "run", text, "logger=mlflow", *stop)
     _, in_mlflow = mlflow_run(tmp_path / "run")
-    assert (in_mlflow.info.status, in_mlflow.data.metrics["Run/steps"]) == (
+    assert (in_mlflow.info.status, in_mlflow.data.metrics["Run-total/steps"]) == (
         "KILLED",
         results(tmp_path / "run")["steps"],
     )

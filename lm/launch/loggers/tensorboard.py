@@ -20,11 +20,11 @@ _DEFAULTS: dict[str, Any] = {
     "flush_secs": 5,
     "max_queue": 1000,
 }
-# The board opens on the first group of tags, and there an underscore sorts first.
+# Time Series opens on the first group of tags. There capitals sort first, and "Run/" before the results' "Run-".
 _OVERVIEW = {
-    "perplexity/valid": "_overview/1_valid_perplexity",
-    "perplexity/train": "_overview/2_train_perplexity",
-    "throughput/words_per_sec": "_overview/3_words_per_sec",
+    "perplexity/valid": "Run/1_valid_perplexity",
+    "perplexity/train": "Run/2_train_perplexity",
+    "throughput/words_per_sec": "Run/3_words_per_sec",
 }
 # TensorBoard's only axis of progress is a whole number, so these groups have tokens or epochs in place of the step.
 _AXES = {"by_tokens": ("progress/tokens", 1), "by_epochs_x1000": ("progress/epoch", 1000)}
