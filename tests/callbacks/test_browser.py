@@ -107,7 +107,10 @@ def test_the_dashboard_in_a_browser(board, sweep):
         assert float(rows[name]["model.lr"]) == pytest.approx(run.settings["model.lr"])
         for tag in ("Run-result/valid_ppl", "Run-result/words_per_sec", "Run-test/test_ppl"):
             shown, key = rows[name][tag], tag.partition("/")[2]
-            assert (float(shown) if shown else None) == pytest.approx(run.results[key], rel=1e-4)
+            if run.results[key] is None:
+                assert shown == ""
+            else:
+                assert float(shown) == pytest.approx(run.results[key], rel=1e-4)
 
 
 def read_rows(table):
