@@ -11,6 +11,7 @@ from scipy import stats
 from lm.runs import curves, tables
 from lm.runs.finding import find_runs
 from lm.runs.folder import RunFolder
+from lm.runs.groups import by_setting
 from tests.support import compare, refusal, snapshot
 
 FIGURES = {0.1: [80.0, 81.0, 82.5], 0.2: [80.5, 83.0, 81.9, 82.2], 0.3: [90.0, 90.5], 0.4: [95.0]}
@@ -93,3 +94,15 @@ def test_what_compare_cannot_do_is_refused(sweep):
     assert "add --plot" in refusal("compare", sweep, "--x", "steps")
     assert "choose one" in refusal("compare", sweep, "--latex", "--json")
     assert "nothing to plot" in refusal("compare", sweep, "--plot", sweep / "plot.png")
+
+
+def test_a_change_of_speed_splits_a_setting_only_if_it_is_being_compared(tmp_path):
+    def seeds_of_settings(*runs):
+        for seed, backend in runs:
+            run = RunFolder(tmp_path / f"{seed}_{backend}")
+            run.write_config({"seed": seed, "backend": backend})
+            run.report(status="finished", valid_ppl=80.0 + seed)
+        return [len(group.seeds) for group in by_setting(find_runs([tmp_path]))]
+
+    assert seeds_of_settings((1, "fused"), (2, "cudnn"), (3, "cudnn")) == [3]
+    assert seeds_of_settings((1, "cudnn")) == [1, 3]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from lm.runs import tables
 from lm.runs.finding import Run, find_runs, named_folder
-from lm.runs.groups import CONFIDENCE, Difference, Group, by_setting, differing_keys, headline_keys
+from lm.runs.groups import CONFIDENCE, Difference, Group, by_setting, differing_keys, headline_keys, setting_keys
 from lm.system.errors import UserError
 
 _FIGURES = ("valid_ppl", "test_ppl", "words_per_sec", "seconds", "steps")
@@ -89,7 +89,8 @@ def table(runs: Sequence[Run], style: str = "text") -> str:
     parts = [_table_of_runs(runs, keys, _STYLES[style])]
     groups = [group for group in by_setting(runs) if group.seeds]
     if any(len(group.seeds) > 1 for group in groups):
-        parts.append(_table_of_settings(groups, [key for key in keys if key != "seed"], _STYLES[style]))
+        of_settings = setting_keys(runs)
+        parts.append(_table_of_settings(groups, [key for key in keys if key in of_settings], _STYLES[style]))
     return "\n\n".join(parts)
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from lm.runs.finding import Run
-from lm.runs.groups import by_setting, headline_keys
+from lm.runs.groups import by_setting, headline_keys, setting_keys
 from lm.runs.tables import plotting, printable
 from lm.system.errors import UserError
 
@@ -72,13 +72,14 @@ def _label(run: Run, keys: Sequence[str]) -> str:
 def _lines(runs: Sequence[Run], x: str) -> list[tuple[str, Band]]:
     """One for each setting's finished runs, then one for each unfinished run."""
     keys = headline_keys(runs)
+    of_settings = setting_keys(runs)
     runs = [run for run in runs if len(curve_of(run, x).x)]
     lines = []
     for group in by_setting(runs):
         seeds = group.seeds
         if not seeds:
             continue
-        label = _label(seeds[0], [key for key in keys if key != "seed"])
+        label = _label(seeds[0], [key for key in keys if key in of_settings])
         if len(seeds) > 1:
             label = f"{label} ({len(seeds)} seeds)".strip()
         lines.append((label or seeds[0].path.name, band_of(_at_shared_steps(seeds, x))))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lm.runs.finding import Run
+from lm.runs.settings import SPEED_KEYS
 
 CONFIDENCE = 0.95
 
@@ -100,9 +101,18 @@ def _margin(errors: list[float], counts: list[int]) -> float:
     return joint_error * float(stdtrit(freedom, (1 + CONFIDENCE) / 2))
 
 
+def setting_keys(runs: Sequence[Run]) -> list[str]:
+    """Those that make a setting. A key of speed does only if it is being compared: a resumed sweep may change one."""
+    keys = [key for key in differing_keys(runs) if key != "seed"]
+    learning = [key for key in keys if key not in SPEED_KEYS]
+    if _count_distinct(runs, "seed", *learning) == _count_distinct(runs, "seed", *keys):
+        return learning
+    return keys
+
+
 def by_setting(runs: Sequence[Run]) -> list[Group]:
     """Best first."""
-    keys = [key for key in differing_keys(runs) if key != "seed"]
+    keys = setting_keys(runs)
     alike = defaultdict(list)
     for run in runs:
         alike[_values(run, keys) if run.settings else None].append(run)

@@ -17,6 +17,7 @@ Settings = dict[str, Any]
 _SECTIONS = ("model", "data", "trainer")
 # They change what is shown or stored, not what is learnt.
 _INCIDENTAL = ("trainer.enable_progress_bar", "trainer.log_every_n_steps", "trainer.logger", "checkpoint_minutes")
+SPEED_KEYS = ("backend", "threads", "trainer.devices")
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast, where PyYAML was built with it
 
 
