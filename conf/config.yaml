@@ -124,6 +124,8 @@ hydra:
     record:
       _target_: lm.launch.sweeps.SweepRecord
       resumed: false
+    parallel:
+      _target_: lm.launch.parallel.GentleJoblib
     summary:
       _target_: lm.launch.entry.SweepSummary
   help:

@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import gc
 import logging
-import math
 import os
 import sys
 import time
@@ -21,7 +20,7 @@ from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from lm.launch import arguments, composing, origins, studies, sweeps
+from lm.launch import arguments, composing, origins, parallel, studies, sweeps
 from lm.launch.signals import Interrupted
 from lm.runs.compare import table
 from lm.runs.finding import find_runs
@@ -75,32 +74,48 @@ def job(composed: DictConfig) -> float:
     if sweeping:
         origin = origins.trial_origin(context.job.num, unresolved["job"]["override_dirname"])
     earlier = None if composed.get("resume") else origins.earlier_attempt(folder, origin)
-    if earlier is not None and origins.is_over(earlier):
+    is_search = sweeping and "sampler" in context.sweeper
+    if is_search and (told := studies.told_figure(folder)) is not None and earlier is not None:
+        return told
+    if earlier is not None and origins.is_over(earlier, is_search):
         return studies.objective(earlier.results)
-    settings = None
+    if earlier is not None and origins.was_refused(earlier):
+        if sweeps.is_first_process():
+            origins.forget(earlier)
+        earlier = None
 
+    with parallel.trial_is_running:
+        results = _attempt(request, started, origin and origin.name, earlier is not None, sweeping)
+    figure = studies.objective(results)
+    if is_search and results and sweeps.is_first_process():
+        studies.note_told_figure(folder, figure)
+    return figure
+
+
+def _attempt(
+    request: composing.Request, started: float, origin: str | None, continues: bool, sweeping: bool
+) -> dict[str, Any]:
+    """The run's results; none for a trial that fails."""
     with startup.without_full_collections():
         from lm.launch.run import train  # it imports Lightning, which --help does not need
 
         gc.freeze()
 
+    settings = None
     try:
-        settings = composing.run_settings(request, started, continues=earlier is not None)
-        return studies.objective(train(settings, folder, started, origin=origin and origin.name))
+        settings = composing.run_settings(request, started, continues)
+        return train(settings, request.folder, started, origin=origin)
     except Interrupted as interruption:
-        if sweeping:
-            with contextlib.suppress(OSError):
-                print(f"Finish the sweep with resume={context.sweep.dir}", file=sys.stderr)
         sys.exit(interruption.exit_code)
     except Exception as error:
         if not sweeping:
             with one_line_errors():  # here, or Hydra would add lines of its own
                 raise
-        _record_failure(RunFolder(folder, origin and origin.name), settings or {}, error)
-        return math.inf
+        _record_failure(RunFolder(request.folder, origin), settings or {}, error)
+        return {}
     finally:
         with contextlib.suppress(OSError):
-            folder.rmdir()
+            request.folder.rmdir()
 
 
 def _record_failure(run: RunFolder, settings: Settings, error: Exception) -> None:
@@ -128,5 +143,8 @@ class SweepSummary(Callback):
         if any(folder.glob("*/results.json")):
             runs = find_runs([folder])
             print(table(runs))
+            if any(run.status == "interrupted" for run in runs) or sys.exception() is not None:
+                with contextlib.suppress(OSError):
+                    print(f"Finish the sweep with resume={folder}", file=sys.stderr)
             if sys.exception() is None and not any(run.status == "finished" for run in runs):
                 sys.exit(1)

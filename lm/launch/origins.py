@@ -1,6 +1,7 @@
 """How a command that runs again, in a resumed sweep or a requeued job, finds the run that it began."""
 
 import hashlib
+import shutil
 import sys
 from collections.abc import Sequence
 from datetime import datetime
@@ -53,12 +54,27 @@ def earlier_attempt(folder: Path, origin: Origin | None) -> Run | None:
     return run if run.results.get("origin") == origin.name and is_taken_up_again(folder) else None
 
 
-def is_over(earlier: Run) -> bool:
-    """One that failed stays so, since a search has gone on from that."""
-    if earlier.status not in ("finished", "failed"):
+def was_refused(earlier: Run) -> bool:
+    """Whether it failed before its first step, by a cause that the user may have mended."""
+    has_begun = earlier.results.get("steps") or earlier.results.get("diverged")
+    return earlier.status == "failed" and not has_begun and not any(earlier.path.glob("checkpoints/*.ckpt"))
+
+
+def is_over(earlier: Run, is_search: bool) -> bool:
+    """A run that diverged would do so again, and a search has gone on from a failure. Other failures are retried."""
+    has_failed_for_good = earlier.results.get("diverged") or (is_search and not was_refused(earlier))
+    if earlier.status != "finished" and not (earlier.status == "failed" and has_failed_for_good):
         return False
     print(f"{earlier.path} has {earlier.status} already", file=sys.stderr)
     return True
+
+
+def forget(refused: Run) -> None:
+    """Its saved settings may hold the very cause."""
+    for name in ("tensorboard", "checkpoints"):
+        shutil.rmtree(refused.path / name, ignore_errors=True)
+    for name in ("config.yaml", "results.json"):
+        (refused.path / name).unlink()
 
 
 def new_folder(parent: str, suffix: str, overrides: ListConfig) -> str:

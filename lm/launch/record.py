@@ -14,6 +14,7 @@ from lm.runs.settings import Settings
 from lm.system import hardware
 from lm.system.errors import explain
 from lm.training import LanguageModelModule
+from lm.training.guard import Diverged
 
 
 @contextlib.contextmanager
@@ -33,7 +34,7 @@ def recording(folder: RunFolder, settings: Settings, module: LanguageModelModule
 
 def report_failure(folder: RunFolder, error: BaseException) -> None:
     with contextlib.suppress(OSError):  # a full disk must not hide the first error
-        folder.report(status="failed", error=explain(error) or repr(error))
+        folder.report(status="failed", error=explain(error) or repr(error), diverged=isinstance(error, Diverged))
         log.error("Failed", exc_info=error)
 
 

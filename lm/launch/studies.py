@@ -9,8 +9,10 @@ from typing import Any
 from omegaconf import DictConfig, read_write
 
 from lm.runs.finding import read_run, run_folders
+from lm.system import atomic
 from lm.system.errors import UserError
 
+_TOLD = "objective.txt"
 _BY_HAND = "resume each unfinished trial by its folder"
 
 
@@ -19,6 +21,18 @@ def objective(results: Mapping[str, Any]) -> float:
     if results.get("status") != "finished":
         return math.inf
     return float(results["valid_ppl"] or math.inf)
+
+
+def note_told_figure(trial: Path, figure: float) -> None:
+    """results.json changes if the trial is trained further, and the replay needs what Optuna was told."""
+    atomic.write_text(trial / _TOLD, f"{figure!r}\n")
+
+
+def told_figure(trial: Path) -> float | None:
+    try:
+        return float((trial / _TOLD).read_text())
+    except (FileNotFoundError, ValueError):
+        return None
 
 
 def settle_seed(sweeper: DictConfig) -> int | None:
@@ -52,7 +66,7 @@ def _empty_study(storage: Any, name: str | None, folder: Path) -> None:
 
     if name not in [summary.study_name for summary in optuna.get_all_study_summaries(storage)]:
         return
-    own_values = {objective(read_run(path).results) for path in run_folders(folder)}
+    own_values = {told_figure(path) or objective(read_run(path).results) for path in run_folders(folder)}
     for trial in optuna.load_study(name, storage).trials:
         if trial.value is not None and trial.value not in own_values:
             raise UserError(f"the study {name} has trials from outside {folder}, so it cannot be replayed; {_BY_HAND}")

@@ -17,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from lm.launch import arguments, origins, slurm, studies
 from lm.launch.arguments import key_of
 from lm.runs.finding import is_being_written, run_folders
-from lm.runs.settings import affects_learning
+from lm.runs.settings import SPEED_KEYS, affects_learning
 from lm.system import atomic
 from lm.system.errors import UserError, newer_format, one_line_errors
 
@@ -31,7 +31,6 @@ _NOT_RECORDED = (  # each start sets them anew
     "hydra.callbacks.record.resumed",
     "hydra.job.config.override_dirname.exclude_keys",
 )
-_SPEED_KEYS = ("backend", "threads", "trainer.devices")
 # Hydra's other keys can import code, set variables or run a shell. A launcher's values go into a batch script.
 _PLAIN_HYDRA_OVERRIDE = re.compile(
     r"\+*(hydra/(launcher|sweeper|sweeper/sampler)=\w+"
@@ -47,7 +46,7 @@ def is_sweep(folder: Path) -> bool:
 
 def may_change(key: str) -> bool:
     """Whether trials with different values still belong in one table."""
-    return key.startswith("hydra") or key in _SPEED_KEYS or not affects_learning(key)
+    return key.startswith("hydra") or key in SPEED_KEYS or not affects_learning(key)
 
 
 def expand_resume(argv: Sequence[str]) -> list[str]:
@@ -91,7 +90,10 @@ def _checked_change(saved: str | None, given: str) -> str:
     key = key_of(given)
     varies = arguments.varies(given) or (saved is not None and arguments.varies(saved))
     if not may_change(key) or varies:
-        raise UserError(f"resume= finishes a sweep as it began, so {key} cannot change; drop it, or start a new sweep")
+        raise UserError(
+            f"resume= finishes a sweep as it began, so {key} cannot change; "
+            "drop it, give resume= one trial's folder, or start a new sweep"
+        )
     return given
 
 

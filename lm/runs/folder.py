@@ -82,6 +82,7 @@ class RunFolder:
             leftover.unlink()
         self.write_config(settings)
         self.results.pop("error", None)
+        self.results.pop("diverged", None)
         self.report(status="running", versions=_versions(), commit=_commit())
         with _logging_to(self.path / "train.log"):
             yield

@@ -5,7 +5,9 @@ import os
 import shutil
 import signal
 import statistics
+import time
 
+import psutil
 import pytest
 import yaml
 
@@ -157,5 +159,35 @@ def test_a_killed_search_resumes_to_the_unbroken_one(text, tmp_path):
     study = optuna.load_study("wordlm", storage)
     assert sorted(trial.value for trial in study.trials) == [row[3] for row in table_of(whole)]
 
+    train(None, None, f"resume={next(whole.glob('1_*'))}", "model.epochs=9")
+    train(None, None, f"resume={whole}")
+    assert len(table_of(whole)) == 5
+
     study.tell(study.ask(), 123.0)
     assert "trials from outside" in refusal("train", f"resume={cut}", kill[0])
+
+
+def test_trials_that_were_refused_run_once_the_cause_is_mended(text, tmp_path):
+    with pytest.raises(SystemExit):
+        cli.main(["train", *sweep(tmp_path / "sweep", text, "seed=1,2", "trainer.devices=3")])
+    train(None, None, f"resume={tmp_path / 'sweep'}", "trainer.devices=1")
+    assert [run.status for run in find_runs([tmp_path])] == ["finished", "finished"]
+
+
+@pytest.mark.parametrize("send", [os.killpg, os.kill], ids=["Ctrl-C", "SIGKILL of the parent"])
+def test_parallel_trials_save_and_end_with_their_sweep(send, text, tmp_path):
+    overrides = ["experiment=parallel", "hydra.launcher.n_jobs=3", "seed=1,2", "model.epochs=10000", "trainer.max_steps=null"]
+    parent = start(ROOT / "train.py", *sweep(tmp_path / "sweep", text, *overrides), start_new_session=True)
+    try:
+        while len(list(tmp_path.glob("sweep/*/checkpoints/last.ckpt"))) < 2:
+            assert parent.poll() is None, parent.communicate()
+            time.sleep(0.1)
+        workers = psutil.Process(parent.pid).children()
+        send(parent.pid, signal.SIGINT if send is os.killpg else signal.SIGKILL)
+        _, screen = finish(parent, 130 if send is os.killpg else -signal.SIGKILL)  # the workers hold its pipes too
+    finally:
+        for process in psutil.Process(parent.pid).children() if parent.poll() is None else []:
+            process.kill()
+        parent.kill()
+    assert [results(trial)["status"] for trial in tmp_path.glob("sweep/?_*")] == ["interrupted", "interrupted"]
+    assert len(workers) >= 3 and "Traceback" not in screen
