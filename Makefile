@@ -4,7 +4,7 @@ OWN_ENVIRONMENT := $(filter .venv/bin/python,$(PYTHON))
 FOR_TRAINING := $(if $(OWN_ENVIRONMENT),.venv/.training)
 FOR_EVERYTHING := $(if $(OWN_ENVIRONMENT),.venv/.installed)
 
-.PHONY: setup train board test lint cuda-check gpu-check
+.PHONY: setup train board test test-slow lint cuda-check gpu-check
 
 setup: $(FOR_EVERYTHING)
 
@@ -26,6 +26,9 @@ board: $(FOR_TRAINING)
 
 test: setup
 	$(PYTHON) -m pytest -n 2 --dist worksteal $(ARGS)
+
+test-slow: setup
+	$(PYTHON) -m pytest -n 2 --dist worksteal -m slow $(ARGS)
 
 lint: setup
 	$(PYTHON) -m ruff check .

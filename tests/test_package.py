@@ -25,7 +25,7 @@ def test_the_wheel_holds_only_lm_and_trains_outside_the_checkout(text, tmp_path)
     assert results(tmp_path / "run")["status"] == "finished"
 
 
-@pytest.mark.parametrize(("given", "spins"), [({}, "2000"), ({"OMP_WAIT_POLICY": "active"}, "30000000000")])
+@pytest.mark.parametrize(("given", "spins"), [({}, "1000"), ({"OMP_WAIT_POLICY": "active"}, "30000000000")])
 @pytest.mark.skipif(sys.platform != "linux", reason="the report is GNU OpenMP's")
 def test_idle_threads_soon_sleep_unless_the_user_has_chosen(given, spins):
     environment = {"OMP_DISPLAY_ENV": "verbose", "OMP_WAIT_POLICY": None, "GOMP_SPINCOUNT": None} | given

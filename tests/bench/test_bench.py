@@ -66,6 +66,7 @@ def test_bench_layers_refuses_a_cell_that_a_backend_lacks():
     assert "use --backends unrolled" in refusal("bench", "layers", "--cell", "mogrifier")
 
 
+@pytest.mark.slow
 def test_bench_train(tmp_path, capsys):
     options = (
         "--models small --contenders plain fused fused-bare --vocab-size 50 --seconds 0.1 --set model.hidden_size=8"
@@ -84,6 +85,7 @@ def test_bench_train(tmp_path, capsys):
     assert (tmp_path / "out.png").read_bytes().startswith(PNG_SIGNATURE)
 
 
+@pytest.mark.slow
 def test_bench_text(capsys, monkeypatch):
     from lm.data import published
 

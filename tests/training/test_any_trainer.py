@@ -17,7 +17,7 @@ from tests.support import OVERFITTING, arguments, checkpoint, sentences, write_l
 pytestmark = [
     pytest.mark.filterwarnings("error::lightning_fabric.utilities.warnings.PossibleUserWarning"),
     pytest.mark.filterwarnings("error:You have overridden"),
-    pytest.mark.filterwarnings("ignore:GPU available"),
+    pytest.mark.filterwarnings("ignore:(GPU available|The `srun` command)"),
 ]
 
 NARROW_AWD = ["model=awd", "model.embedding_size=8", "model.bptt=10", "model.epochs=3", "model.keep=last"]

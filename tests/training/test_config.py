@@ -38,7 +38,7 @@ def test_the_default_run_is_quick_on_penn_treebank_in_a_named_folder(tmp_path, m
     monkeypatch.chdir(tmp_path)
     train(None, None, "trainer.max_steps=2", "+trainer.limit_val_batches=1", "trainer.limit_test_batches=1")
     (run,) = (tmp_path / "outputs").iterdir()
-    assert "_max_steps-2" in run.name and results(run)["vocab_size"] == 10_000
+    assert run.name.endswith("_limit_test_batches-1") and results(run)["vocab_size"] == 10_000
     assert yaml.safe_load((run / "config.yaml").read_text())["model"]["name"] == "quick"
 
 

@@ -51,6 +51,7 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
+@pytest.mark.slow
 def test_two_processes_equal_one_and_resume_exactly_after_each_signal(alone, text, tmp_path, monkeypatch):
     whole, cut = tmp_path / "whole", tmp_path / "cut"
     _, screen = finish(start(ROOT / "train.py", *arguments(whole, text, *RECIPE, "trainer=ddp")))
@@ -77,6 +78,7 @@ def test_two_processes_equal_one_and_resume_exactly_after_each_signal(alone, tex
 
 
 @pytest.mark.parametrize(("step", "words"), [("null", "not in this process"), (3, "killed by signal 9")])
+@pytest.mark.slow
 def test_a_workers_failure_becomes_the_runs(step, words, text, tmp_path):
     run = tmp_path / "run"
     message = refusal("train", *arguments(run, text, "trainer.devices=2", *saboteur("FailingWorker", step=step)))
@@ -99,12 +101,14 @@ def srun(*words):
     return [start(*words, env=job | {"SLURM_PROCID": task, "SLURM_LOCALID": task}) for task in "01"]
 
 
+@pytest.mark.slow
 def test_two_tasks_of_srun_need_no_count_for_each_node(alone, text, tmp_path):
     first, second = srun(ROOT / "train.py", *arguments(tmp_path / "run", text, *RECIPE, "trainer.devices=2"))
     assert "Epoch 1" in "".join(finish(first)) and "Epoch" not in "".join(finish(second))
     assert_like(tmp_path / "run", alone)
 
 
+@pytest.mark.slow
 def test_a_task_of_srun_that_refuses_stops_the_other(text, tmp_path):
     overrides = arguments(tmp_path / "run", text, "trainer.devices=2", *saboteur("FailingWorker"))
     first, second = (finish(task, 1)[1] for task in srun(ROOT / "train.py", *overrides))
@@ -118,6 +122,7 @@ def test_tasks_that_do_not_fit_the_devices_are_refused(text, tmp_path, monkeypat
     assert "--ntasks-per-node=2" in refusal("train", *arguments(tmp_path / "run", text, "trainer.devices=2"))
 
 
+@pytest.mark.slow
 def test_torchrun(alone, text, tmp_path):
     launcher = [
         "-m",
@@ -130,6 +135,7 @@ def test_torchrun(alone, text, tmp_path):
     assert_like(tmp_path / "run", alone)
 
 
+@pytest.mark.slow
 def test_two_nodes(alone, text, tmp_path):
     cluster = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     command = [ROOT / "train.py", *arguments(tmp_path / "run", text, *RECIPE, "trainer.num_nodes=2")]

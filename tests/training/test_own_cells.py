@@ -194,6 +194,7 @@ def test_a_built_in_cell_learns_and_exports(name, text, tmp_path):
         assert_exports(run)
 
 
+@pytest.mark.slow
 def test_two_processes_share_a_users_module(file, text, tmp_path):
     options = ["model.cell=mycells.Plain", "backend=unrolled", "trainer.max_steps=4"]
     finish(start("-m", "lm", "train", *arguments(tmp_path / "two", text, *options, "trainer.devices=2"), cwd=tmp_path))

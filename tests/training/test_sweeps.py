@@ -69,6 +69,7 @@ def test_optuna_finds_the_lowest_validation_perplexity(text, tmp_path):
     [["experiment=parallel"], ["experiment=slurm", "hydra/launcher=submitit_local"], ["trainer.devices=2"]],
     ids=["parallel", "submitit", "ddp"],
 )
+@pytest.mark.slow
 def test_each_launcher_runs_each_trial_once_with_its_own_settings(overrides, text, tmp_path):
     if "experiment=slurm" in overrides:  # submitit's warning, after which it runs the trial again
         overrides = [*overrides, *saboteur("SignalOnce", number=signal.SIGUSR2, step=3, marker=tmp_path / "m", trial=0)]
@@ -142,6 +143,7 @@ def test_a_grid_of_the_first_release_resumes_from_hydras_record(text, tmp_path):
     assert table_of(tmp_path) == whole
 
 
+@pytest.mark.slow
 def test_a_killed_search_resumes_to_the_unbroken_one(text, tmp_path):
     import optuna
 
@@ -175,8 +177,15 @@ def test_trials_that_were_refused_run_once_the_cause_is_mended(text, tmp_path):
 
 
 @pytest.mark.parametrize("send", [os.killpg, os.kill], ids=["Ctrl-C", "SIGKILL of the parent"])
+@pytest.mark.slow
 def test_parallel_trials_save_and_end_with_their_sweep(send, text, tmp_path):
-    overrides = ["experiment=parallel", "hydra.launcher.n_jobs=3", "seed=1,2", "model.epochs=10000", "trainer.max_steps=null"]
+    overrides = [
+        "experiment=parallel",
+        "hydra.launcher.n_jobs=3",
+        "seed=1,2",
+        "model.epochs=10000",
+        "trainer.max_steps=null",
+    ]
     parent = start(ROOT / "train.py", *sweep(tmp_path / "sweep", text, *overrides), start_new_session=True)
     try:
         while len(list(tmp_path.glob("sweep/*/checkpoints/last.ckpt"))) < 2:
