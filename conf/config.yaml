@@ -79,13 +79,17 @@ model:
 
 data:
   name: ptb
-  path: null            # a file, split 90/5/5, or a folder with train, valid and test files
+  path: null            # a file, a folder of documents or a glob, split 90/5/5; or a folder with train, valid and test
   encoding: utf-8       # a byte-order mark overrides it
-  tokenizer: whitespace # or basic_english, moses, toktok, spacy, revtok, subword
+  column: null          # the text is this column of a CSV, TSV or JSON Lines file
+  keyed: false          # each line starts with an id, as in Kaldi's files
+  tokenizer: whitespace # or words, sentencepiece; or torchtext's basic_english, moses, toktok, spacy, revtok, subword
+  tokenizer_model: null # a SentencePiece file; by default one of max_vocab pieces, or 8000, is trained
   lowercase: false
   keep_blank_lines: false  # count a blank line as one <eos>
   max_vocab: null       # <eos> and <unk> included
   min_count: 1          # rarer words become <unk>
+  grow_vocab: false     # with init_from, add this text's words to that model's
 
 # Lightning's arguments. Others of them can be given too; docs/training.md lists the few that cannot.
 trainer:
@@ -135,7 +139,8 @@ hydra:
         python train.py                                   a good model in a few minutes
         python train.py minutes=10                        a recipe scaled to take that long
         python train.py backend=fused model=medium        a published recipe
-        python train.py data=text data.path=my.txt        your own text
+        python train.py data=prose data.path=book.txt     your own text, as it is
+        python train.py data=text data.path=my.txt        your own text, with one sentence a line
         python train.py resume=outputs/RUN                continue a run or a sweep
         python train.py -m model.dropout=0.1,0.2 seed=1,2 a sweep
 

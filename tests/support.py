@@ -6,6 +6,7 @@ import os
 import random
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -56,6 +57,16 @@ def sentences(count, seed=0):
         + "".join(f" {generator.choice(others)}" for _ in range(generator.randrange(3)))
         for _ in range(count)
     ]
+
+
+def book(paragraphs):
+    """Hard-wrapped, with curly quotes."""
+    texts = []
+    for seed in range(paragraphs):
+        first, second, third = (line.replace(" <unk>", "") for line in sentences(3, seed))
+        text = f"{first.capitalize()}. “Don\u2019t say {second},” said Mr. {seed}. {third.capitalize()}!"
+        texts.append(textwrap.fill(text, 50))
+    return "\n\n".join(texts)
 
 
 def write_lines(path, lines):
@@ -173,5 +184,11 @@ def hparams_row(run):
 def assert_board_is_true(run):
     row, saved = hparams_row(run), results(run)
     assert row["_status"] == saved["status"]
-    for tag in ("Run-result/valid_ppl", "Run-test/test_ppl", "Run-result/words_per_sec", "Run-total/steps", "Run-total/seconds"):
+    for tag in (
+        "Run-result/valid_ppl",
+        "Run-test/test_ppl",
+        "Run-result/words_per_sec",
+        "Run-total/steps",
+        "Run-total/seconds",
+    ):
         assert row.get(tag) == pytest.approx(saved[tag.partition("/")[2]]), tag

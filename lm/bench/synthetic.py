@@ -1,10 +1,14 @@
 """Random text with Zipf's word frequencies, for benchmarks."""
 
+import itertools
+import re
 from pathlib import Path
 
 import numpy as np
 
 _BLOCK = 1_000_000
+_SENTENCE_WORDS = 20
+_WRAPPED_LINE = re.compile(r"(.{1,72})(?: |$)")
 
 
 def write_text(path: Path, tokens: int, words: int, line_length: int = 20, seed: int = 0) -> None:
@@ -22,3 +26,19 @@ def write_text(path: Path, tokens: int, words: int, line_length: int = 20, seed:
             separators = np.where(ends_line, "\n", " ").astype(object)
             pieces = np.stack([names[ranks], separators], axis=1)
             file.write("".join(pieces.ravel().tolist()))
+
+
+def write_prose(path: Path, tokens: int, words: int) -> None:
+    """Hard-wrapped paragraphs of five sentences, with commas and curly quotes."""
+    plain = path.with_suffix(".plain")
+    write_text(plain, tokens * _SENTENCE_WORDS // (_SENTENCE_WORDS + 3), words, _SENTENCE_WORDS)
+    with plain.open(encoding="utf-8") as lines, path.open("w", encoding="utf-8") as file:
+        while sentences := [line.split() for line in itertools.islice(lines, 5)]:
+            text = " ".join(map(_punctuated, sentences))
+            file.write(_WRAPPED_LINE.sub("\\1\n", text) + "\n")
+    plain.unlink()
+
+
+def _punctuated(words: list[str]) -> str:
+    quoted = " ".join(words[:5]).capitalize()
+    return f"\u201c{quoted},\u201d {' '.join(words[5:])}."

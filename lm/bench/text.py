@@ -20,10 +20,12 @@ from lm.data.corpus import load_corpus
 from lm.data.vocabulary import EOS_ID
 from lm.inference.trained import TrainedModel
 from lm.runs import model_folder
+from lm.runs.settings import read_conf
 from lm.runs.tables import format_table
 from lm.system import memory, schema
 
 _WORDS = 500_000
+_PROSE_WORDS = 100_000
 _LINE_TOKENS = 2_000_000  # a little over 10 MB
 _COLUMNS = ("tokens", "megabytes", "vocabulary", "seconds", "tokens_per_sec", "extra_mib")
 
@@ -35,12 +37,14 @@ class _Scoring(TypedDict):
     speedup: float
 
 
-def _tokenise(path: Path) -> dict[str, float]:
+def _tokenise(path: Path, prose: bool) -> dict[str, float]:
     """Runs in a new process, for its peak memory."""
     os.environ["WORDLM_CACHE"] = str(path.parent / "cache")
     idle_mib = memory.peak_mib()
     start = time.perf_counter()
-    corpus = load_corpus(DataConfig(name="text", path=str(path)))
+    corpus = load_corpus(
+        schema.parse(DataConfig, read_conf("data/prose" if prose else "data/text") | {"path": str(path)})
+    )
     seconds = time.perf_counter() - start
     tokens = sum(map(len, corpus.ids.values()))
     return {
@@ -53,13 +57,16 @@ def _tokenise(path: Path) -> dict[str, float]:
     }
 
 
-def _measure_tokenising(tokens: int, line_length: int) -> dict[str, float]:
+def _measure_tokenising(tokens: int, line_length: int = 20, prose: bool = False) -> dict[str, float]:
     print(f"Writing and tokenising {tokens:,} tokens", file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         path = Path(folder) / "corpus.txt"
         words = min(_WORDS, tokens // 20 + 1)
-        synthetic.write_text(path, tokens, words, line_length)
-        return pool.submit(_tokenise, path).result()
+        if prose:
+            synthetic.write_prose(path, tokens, min(words, _PROSE_WORDS))
+        else:
+            synthetic.write_text(path, tokens, words, line_length)
+        return pool.submit(_tokenise, path, prose).result()
 
 
 def _test_sentences() -> list[str]:
@@ -117,9 +124,11 @@ def main(args: Namespace) -> None:
     scoring = _measure_scoring(args.model)
     long_line = min(_LINE_TOKENS, args.tokens) + 100
     rows = {
-        "a tenth": _measure_tokenising(args.tokens // 10 + 100, line_length=20),
-        "whole": _measure_tokenising(args.tokens + 100, line_length=20),
+        "a tenth": _measure_tokenising(args.tokens // 10 + 100),
+        "whole": _measure_tokenising(args.tokens + 100),
         "one line": _measure_tokenising(long_line, line_length=long_line),
+        "prose, a tenth": _measure_tokenising(args.tokens // 50 + 1000, prose=True),
+        "prose": _measure_tokenising(args.tokens // 5 + 1000, prose=True),
     }
     summary = (
         f"Scoring {scoring['sentences']:,} Penn Treebank sentences with {args.model}: "

@@ -3,20 +3,47 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+from lm.system.errors import UserError
 from lm.system.schema import Count, Limit
 
 SPLITS = ("train", "valid", "test")
+TokenizerName = Literal[
+    "whitespace", "words", "sentencepiece", "basic_english", "moses", "toktok", "spacy", "revtok", "subword"
+]
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
     """conf/config.yaml explains the fields."""
 
-    name: Literal["ptb", "wikitext2", "text"]
+    name: Literal["ptb", "wikitext2", "text", "prose"]
     path: str | None = None
     encoding: str = "utf-8"
-    tokenizer: Literal["whitespace", "basic_english", "moses", "toktok", "spacy", "revtok", "subword"] = "whitespace"
+    column: str | None = None
+    keyed: bool = False
+    tokenizer: TokenizerName = "whitespace"
+    tokenizer_model: str | None = None
     lowercase: bool = False
     keep_blank_lines: bool = False
     max_vocab: Annotated[int, Limit("a whole number of 3 or more", lambda n: n >= 3)] | None = None
     min_count: Count = 1
+    grow_vocab: bool = False
+
+    def __post_init__(self) -> None:
+        if self.column is not None and self.keyed:
+            raise UserError("data.column is for a table, and data.keyed for lines that start with an id; drop one")
+        if self.tokenizer_model is not None and not self.has_pieces:
+            raise UserError("data.tokenizer_model names a SentencePiece file; add data.tokenizer=sentencepiece")
+
+    @property
+    def is_published(self) -> bool:
+        return self.name in ("ptb", "wikitext2")
+
+    @property
+    def is_prose(self) -> bool:
+        return self.name == "prose"
+
+    @property
+    def has_pieces(self) -> bool:
+        """Whether a SentencePiece model, and not the words' counts, gives the vocabulary."""
+        return self.tokenizer == "sentencepiece"

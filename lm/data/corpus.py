@@ -5,7 +5,7 @@ import hashlib
 import json
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -13,14 +13,16 @@ from filelock import FileLock
 
 from lm.data.config import SPLITS, DataConfig
 from lm.data.encoding import ID, SplitSummary, encode_corpus
+from lm.data.measure import TextMeasure
 from lm.data.published import digest
-from lm.data.sources import find_sources
-from lm.data.vocabulary import Vocabulary
+from lm.data.sources import Source, find_sources
+from lm.data.splitters import pieces
+from lm.data.vocabulary import EXTRA_FILES, Vocabulary
 from lm.system import atomic
 from lm.system.cache import cache_folder
 from lm.system.errors import UserError
 
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 _FILES = ("vocab.txt", "counts.ids", "splits.json", *(f"{split}.ids" for split in SPLITS))
 
 
@@ -32,25 +34,27 @@ class Corpus:
     unknown: dict[str, int]
     token_hashes: dict[str, str]
     file_hashes: dict[str, str]
+    literal_unknown: dict[str, int] = field(default_factory=dict)
+    measures: dict[str, TextMeasure] = field(default_factory=dict)  # of validation and the test
+
+    def unknown_rates(self) -> dict[str, float]:
+        return {split: self.unknown[split] / max(len(ids), 1) for split, ids in self.ids.items()}
 
     def summary(self) -> list[str]:
         return [
             f"{split:<5} {len(ids):>13,} tokens   vocabulary {len(self.vocabulary):,}"
-            f"   unknown {self.unknown[split] / max(len(ids), 1):.2%}"
+            f"   unknown {self.unknown_rates()[split]:.2%}"
             for split, ids in self.ids.items()
         ]
 
 
 def load_corpus(config: DataConfig, vocabulary: Vocabulary | None = None) -> Corpus:
     """With `vocabulary`, words get its ids in place of those that the training split would give."""
-    corpus = _load(config, None)
-    if vocabulary is None or vocabulary.words == corpus.vocabulary.words:
-        return corpus
-    return _load(config, vocabulary)
-
-
-def _load(config: DataConfig, vocabulary: Vocabulary | None) -> Corpus:
     sources, file_hashes = find_sources(config)
+    if vocabulary is not None and config.tokenizer_model is None:  # that file may have gone
+        own = _cache_entry(config, None, file_hashes)
+        if _is_whole(own) and (corpus := _read_entry(own, file_hashes)).vocabulary.is_same(vocabulary):
+            return corpus
     folder = _cache_entry(config, vocabulary, file_hashes)
     if _is_whole(folder):  # it needs no lock, so a cache that is warm may be read-only
         return _read_entry(folder, file_hashes)
@@ -68,14 +72,18 @@ def _load(config: DataConfig, vocabulary: Vocabulary | None) -> Corpus:
 
 
 def _cache_entry(config: DataConfig, vocabulary: Vocabulary | None, file_hashes: dict[str, str]) -> Path:
-    options = dataclasses.asdict(config) | {"path": None}
-    vocabulary_hash = None if vocabulary is None else vocabulary.digest()
-    key = json.dumps([_CACHE_VERSION, file_hashes, options, vocabulary_hash], sort_keys=True)
+    options = dataclasses.asdict(config) | {"path": None, "tokenizer_model": None}
+    given: object = None
+    if vocabulary is not None:
+        given = [vocabulary.digest(), vocabulary.extra_hashes()]
+    elif config.tokenizer_model is not None:
+        given = digest(pieces.read_model(Path(config.tokenizer_model)))
+    key = json.dumps([_CACHE_VERSION, file_hashes, options, given], sort_keys=True)
     return cache_folder() / "corpora" / hashlib.sha256(key.encode()).hexdigest()[:24]
 
 
 def _write_entry(
-    folder: Path, sources: Mapping[str, Path | bytes], config: DataConfig, vocabulary: Vocabulary | None
+    folder: Path, sources: Mapping[str, Source], config: DataConfig, vocabulary: Vocabulary | None
 ) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
@@ -91,13 +99,21 @@ def _write_entry(
 def _read_entry(folder: Path, file_hashes: dict[str, str]) -> Corpus:
     splits: dict[str, SplitSummary] = json.loads((folder / "splits.json").read_bytes())
     return Corpus(
-        vocabulary=Vocabulary.load(folder / "vocab.txt"),
+        vocabulary=Vocabulary.load(folder / "vocab.txt", _extra_files(folder)),
         ids={split: _map_ids(folder / f"{split}.ids", splits[split]["tokens"]) for split in SPLITS},
         counts=np.fromfile(folder / "counts.ids", "<i8"),
         unknown={split: splits[split]["unknown"] for split in SPLITS},
         token_hashes={split: splits[split]["hash"] for split in SPLITS},
         file_hashes=file_hashes,
+        literal_unknown={split: splits[split]["literal_unknown"] for split in SPLITS},
+        measures={
+            split: TextMeasure(**summary["measure"]) for split, summary in splits.items() if "measure" in summary
+        },
     )
+
+
+def _extra_files(folder: Path) -> list[str]:
+    return [name for name in EXTRA_FILES if (folder / name).exists()]
 
 
 def _map_ids(path: Path, tokens: int) -> np.ndarray:
@@ -107,7 +123,7 @@ def _map_ids(path: Path, tokens: int) -> np.ndarray:
 
 
 def _hashes(folder: Path) -> dict[str, str]:
-    return {name: digest(folder / name) for name in _FILES}
+    return {name: digest(folder / name) for name in [*_FILES, *_extra_files(folder)]}
 
 
 def _is_whole(folder: Path) -> bool:

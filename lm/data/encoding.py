@@ -4,20 +4,23 @@ The text is read once, numbering words as they first appear. The vocabulary is t
 the training split's counts, and the numbers are translated into its ids.
 """
 
+import dataclasses
 import hashlib
 import itertools
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, TypedDict
+from typing import IO, Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 from tqdm import tqdm
 
+from lm.data.choosing import choose_vocabulary, piece_vocabulary
 from lm.data.config import SPLITS, DataConfig
-from lm.data.reading import read_text
-from lm.data.sources import WHOLE
+from lm.data.measure import TextMeasure, measure_text
+from lm.data.sources import WHOLE, Source
+from lm.data.text import FEWEST_LINES, CorpusText, corpus_text, text_between
 from lm.data.tokenizer import Tokenizer
 from lm.data.vocabulary import EOS, EOS_ID, UNK, UNK_ID, Vocabulary
 from lm.system import memory
@@ -27,71 +30,103 @@ ID = np.dtype("<i4")
 _BLOCK = 1 << 22
 _RESERVED = 2  # <eos> and <unk>
 _BYTES_PER_WORD = 200  # what choosing the vocabulary adds for each distinct word
-_FEWEST_LINES = 20  # for 5% of them to be a line
 
 
 class SplitSummary(TypedDict):
     tokens: int
     unknown: int
+    literal_unknown: int  # those of `unknown` that the text writes as <unk>
     hash: str
+    measure: NotRequired[dict[str, Any]]  # a TextMeasure, for validation and the test
+
+
+class _Numbered(NamedTuple):
+    words: list[str]
+    spans: dict[str, range]  # of each split, in the file of numbers
+    piece_sizes: list[int]
 
 
 def encode_corpus(
-    sources: Mapping[str, Path | bytes], config: DataConfig, vocabulary: Vocabulary | None, folder: Path
+    sources: Mapping[str, Source], config: DataConfig, vocabulary: Vocabulary | None, folder: Path
 ) -> dict[str, SplitSummary]:
-    """Writes SPLIT.ids, counts.ids and vocab.txt. Returns each split's size, unknowns and hash."""
-    with tempfile.TemporaryFile(dir=folder) as file:
-        words, spans = _number_words(sources, config, file)
-        if WHOLE in spans:
-            spans = _split_by_lines(file, spans[WHOLE])
-        counts = np.zeros(len(words), np.int64)
-        for block in _blocks(file, spans["train"]):
-            counts += np.bincount(block, minlength=len(words))
-        vocabulary = vocabulary or _choose_vocabulary(words, counts, config)
-        ids = np.array(vocabulary.encode(words), ID)
+    """Writes SPLIT.ids, counts.ids and the vocabulary's files. Returns each split's size, unknowns and hash."""
+    with corpus_text(sources, config, folder) as text, tempfile.TemporaryFile(dir=folder) as file:
+        if vocabulary is None and config.has_pieces:
+            vocabulary = piece_vocabulary(text, config)
+        tokenizer = Tokenizer(config, None if vocabulary is None else vocabulary.tokenizer_model)
+        numbered = _number_words(text, tokenizer, file)
+        counts = np.zeros(len(numbered.words), np.int64)
+        for block in _blocks(file, numbered.spans["train"]):
+            counts += np.bincount(block, minlength=len(counts))
+        vocabulary = vocabulary or choose_vocabulary(numbered.words, counts, config)
+        ids = np.array(vocabulary.encode(numbered.words), ID)
         vocabulary.save(folder / "vocab.txt")
         counts_by_id = np.bincount(ids, counts, len(vocabulary))
         counts_by_id.astype("<i8").tofile(folder / "counts.ids")
-        return {split: _write_split(file, span, ids, folder / f"{split}.ids") for split, span in spans.items()}
+        splits = {name: _write_split(file, span, ids, folder / f"{name}.ids") for name, span in numbered.spans.items()}
+        for split in ("valid", "test"):
+            splits[split]["measure"] = dataclasses.asdict(_measure(text, split, numbered, tokenizer, vocabulary))
+        return splits
+
+
+def measure_training_split(sources: Mapping[str, Source], config: DataConfig, vocabulary: Vocabulary) -> TextMeasure:
+    """It is seldom wanted, so `encode_corpus` leaves it out."""
+    tokenizer = Tokenizer(config, vocabulary.tokenizer_model)
+    with corpus_text(sources, config, None) as text, tempfile.TemporaryFile() as file:
+        return _measure(text, "train", _number_words(text, tokenizer, file), tokenizer, vocabulary)
+
+
+def _measure(
+    text: CorpusText, split: str, numbered: _Numbered, tokenizer: Tokenizer, vocabulary: Vocabulary
+) -> TextMeasure:
+    span = numbered.spans[split]
+    if WHOLE in text.sources:
+        pieces = text_between(text.pieces(WHOLE), numbered.piece_sizes, tokenizer, span)
+    else:
+        pieces = text.pieces(split)
+    return dataclasses.replace(measure_text(pieces, tokenizer, vocabulary), tokens=len(span))
 
 
 def _write_split(file: IO[bytes], span: range, ids: np.ndarray, path: Path) -> SplitSummary:
     """`ids` has the vocabulary's id for each word number in `file`."""
     unknown = 0
+    literal = 0
     digest = hashlib.sha256()
     with path.open("wb") as out:
         for numbers in _blocks(file, span):
             block = ids[numbers]
             unknown += int(np.count_nonzero(block == UNK_ID))
+            literal += int(np.count_nonzero(numbers == UNK_ID))
             digest.update(block.data)
             out.write(block.data)
-    return SplitSummary(tokens=len(span), unknown=unknown, hash=digest.hexdigest())
+    return SplitSummary(tokens=len(span), unknown=unknown, literal_unknown=literal, hash=digest.hexdigest())
 
 
-def _number_words(
-    sources: Mapping[str, Path | bytes], config: DataConfig, file: IO[bytes]
-) -> tuple[list[str], dict[str, range]]:
-    tokenizer = Tokenizer(config)
+def _number_words(text: CorpusText, tokenizer: Tokenizer, file: IO[bytes]) -> _Numbered:
     numbers = defaultdict(itertools.count(_RESERVED).__next__, {EOS: EOS_ID, UNK: UNK_ID})
-    splits = (WHOLE,) if WHOLE in sources else SPLITS
+    splits = (WHOLE,) if WHOLE in text.sources else SPLITS
     spans = {}
+    piece_sizes = []
     total = 0
     with tqdm(desc="Tokenising", unit=" tokens", unit_scale=True, delay=2, leave=False, disable=None) as progress:
         for split in splits:
             first = total
             has_words = False
-            for tokens in tokenizer.stream(read_text(sources[split], config.encoding)):
+            for tokens in tokenizer.stream(text.pieces(split)):
                 block = np.fromiter(map(numbers.__getitem__, tokens), ID, len(tokens))
                 file.write(block.data)
+                piece_sizes.append(len(block))
                 total += len(block)
                 has_words = has_words or bool(block.any())  # <eos> is 0
                 progress.update(len(block))
                 what = f"a vocabulary of over {len(numbers):,} words"
-                memory.require(len(numbers) * _BYTES_PER_WORD, what, "use less text, or data.tokenizer=basic_english")
+                memory.require(len(numbers) * _BYTES_PER_WORD, what, "use less text, or data.tokenizer=sentencepiece")
             if not has_words:
-                raise UserError(f"{sources[split]!s} is empty; give a file with some words in it")
+                raise UserError(f"{text.name(split)} is empty; give a file with some words in it")
             spans[split] = range(first, total)
-    return list(numbers), spans
+    if WHOLE in spans:
+        spans = _split_by_lines(file, spans[WHOLE])
+    return _Numbered(list(numbers), spans, piece_sizes)
 
 
 def _blocks(file: IO[bytes], span: range) -> Iterator[np.ndarray]:
@@ -103,7 +138,7 @@ def _blocks(file: IO[bytes], span: range) -> Iterator[np.ndarray]:
 def _split_by_lines(file: IO[bytes], span: range) -> dict[str, range]:
     """90/5/5 by contiguous lines; by tokens when there are too few lines for that."""
     lines = sum(int(np.count_nonzero(block == EOS_ID)) for block in _blocks(file, span))
-    if lines >= _FEWEST_LINES:
+    if lines >= FEWEST_LINES:
         train_end, valid_end = _ends_of_lines(file, span, [lines * 90 // 100, lines * 95 // 100])
     else:
         train_end = len(span) * 90 // 100
@@ -123,13 +158,3 @@ def _ends_of_lines(file: IO[bytes], span: range, line_numbers: list[int]) -> lis
                 positions.append(first + int(ends[index]) + 1)
         lines_before += len(ends)
     return positions
-
-
-def _choose_vocabulary(words: list[str], counts: np.ndarray, config: DataConfig) -> Vocabulary:
-    by_frequency = np.argsort(-counts[_RESERVED:], kind="stable") + _RESERVED
-    kept = by_frequency[counts[by_frequency] >= config.min_count]
-    if config.max_vocab is not None:
-        kept = kept[: config.max_vocab - _RESERVED]
-    if not len(kept) and config.min_count > 1:
-        raise UserError(f"no word occurs data.min_count={config.min_count} times in the training text; lower it")
-    return Vocabulary([EOS, UNK, *(words[number] for number in kept)])

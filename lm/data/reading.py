@@ -6,7 +6,7 @@ import itertools
 import re
 import sys
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -43,7 +43,7 @@ def read_text(source: Path | bytes | None, encoding: str = "utf-8", option: str 
     Pieces end at a line's end or, within a very long line, at a space. The last line is always
     ended. `option` is how the user would name another encoding.
     """
-    name = _name_of(source)
+    name = name_of(source)
     pending = ""
     line_ended = True
     for text in _decode(_blocks(source, name), name, encoding, option):
@@ -64,8 +64,12 @@ def read_lines(
     source: Path | bytes | None, encoding: str = "utf-8", option: str = "data.encoding="
 ) -> Iterator[list[str]]:
     """Whole lines, as many at a time as have arrived."""
+    return whole_lines(read_text(source, encoding, option))
+
+
+def whole_lines(pieces: Iterable[str]) -> Iterator[list[str]]:
     start: list[str] = []
-    for piece in read_text(source, encoding, option):
+    for piece in pieces:
         start.append(piece)
         if piece.endswith("\n"):
             yield "".join(start).split("\n")[:-1]
@@ -81,7 +85,7 @@ def clean(text: str) -> str:
     return unicodedata.normalize("NFC", text.replace("\x1a", ""))
 
 
-def _name_of(source: Path | bytes | None) -> str:
+def name_of(source: Path | bytes | None) -> str:
     if source is None:
         return "standard input"
     if isinstance(source, bytes):

@@ -1,58 +1,145 @@
 """Finds the text that a data configuration names."""
 
+import glob
+import mimetypes
 import re
 from collections.abc import Mapping
+from contextlib import redirect_stderr
+from io import StringIO
 from pathlib import Path
 
 from lm.data import published
 from lm.data.config import DataConfig
-from lm.system.errors import UserError
+from lm.data.reading import read_text
+from lm.system.errors import UserError, warn
 
-WHOLE = "all"  # the key of a single file, which is split after it is read
+WHOLE = "all"  # the key of text that is split after it is read
+Source = Path | bytes | tuple[Path, ...]
 
 _NAMES = {"train": {"train", "training"}, "valid": {"valid", "val", "dev", "validation"}, "test": {"test"}}
 _EXTENSIONS = {"txt", "text", "tokens", "raw", "gz"}
-# An archive is often kept beside the text unpacked from it, so these count only where a split has no other file.
+# An archive or a table is often kept beside the text taken from it, so these count only where a split has no other.
 _ARCHIVE_EXTENSIONS = {"bz2", "xz", "zst"}
+_TABLE_EXTENSIONS = {"csv", "tsv", "jsonl", "json"}
+_LITTER = re.compile(r"\..*|~\$.*|.*~|__MACOSX|Thumbs\.db|desktop\.ini")  # of systems and editors
+_OFFICE_EXTENSIONS = (".docx", ".xlsx", ".pptx", ".odt", ".ods", ".epub", ".rtf", ".webp")  # Python's table lacks them
 
 
-def find_sources(config: DataConfig) -> tuple[Mapping[str, Path | bytes], dict[str, str]]:
+def find_sources(config: DataConfig) -> tuple[Mapping[str, Source], dict[str, str]]:
     """The text of each split, or of WHOLE, and its SHA-256."""
     if config.path is None:
-        if config.name == "text":
-            raise UserError("data=text needs data.path=FILE_OR_FOLDER")
+        if not config.is_published:
+            raise UserError(f"data={config.name} needs data.path=FILE_OR_FOLDER")
         fetch = published.penn_treebank if config.name == "ptb" else published.wikitext2
         return fetch(), published.HASHES[config.name]
     path = Path(config.path)
-    if not path.is_dir() and not path.is_file():
-        problem = "is not a regular file" if path.exists() else "does not exist"
-        raise UserError(f"data.path={path} {problem}; give a text file, or a folder with train, valid and test files")
-    sources = _find_splits(path) if path.is_dir() else {WHOLE: path}
-    hashes = {split: published.digest(source) for split, source in sources.items()}
-    if config.name != "text" and hashes != published.HASHES[config.name]:
+    sources = _sources_at(path, config)
+    hashes = {split: _digest(source) for split, source in sources.items()}
+    if config.is_published and hashes != published.HASHES[config.name]:
         raise UserError(f"{path} does not hold the published {config.name} files; use data=text for your own text")
     return sources, hashes
 
 
-def _names_split(path: Path, split: str, extensions: set[str]) -> bool:
-    """Reads train.txt, ptb.train.txt, wiki.train.tokens, Train.TXT, news_train.txt.gz and the like."""
+def text_sample(config: DataConfig) -> str:
+    """The start of the user's first training file."""
+    assert config.path is not None
+    with redirect_stderr(StringIO()):  # `find_sources` has warned already
+        first_source = next(iter(_sources_at(Path(config.path), config).values()))
+    return next(read_text(files_of(first_source)[0], config.encoding), "")
+
+
+def files_of(source: Source) -> tuple[Path | bytes, ...]:
+    return source if isinstance(source, tuple) else (source,)
+
+
+def _digest(source: Source) -> str:
+    if isinstance(source, tuple):
+        return published.digest("".join(map(published.digest, source)).encode())
+    return published.digest(source)
+
+
+def _sources_at(path: Path, config: DataConfig) -> dict[str, Source]:
+    if path.is_file():
+        return {WHOLE: path}
+    if path.is_dir():
+        return _find_splits(path, config) or {WHOLE: _documents_in(path)}
+    if path.exists():
+        problem = "is not a regular file"
+    elif matches := _matches(path):
+        return {WHOLE: matches}
+    else:
+        problem = "matches no file" if glob.has_magic(str(path)) else "does not exist"
+    raise UserError(f"data.path={path} {problem}; give a text file, a folder or a glob")
+
+
+def _matches(pattern: Path) -> tuple[Path, ...]:
+    root = next(parent for parent in pattern.parents if parent.is_dir())  # its own name may hold a [
+    names = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)
+    return tuple(sorted(root / name for name in names if (root / name).is_file()))
+
+
+def _documents_in(folder: Path) -> tuple[Path, ...]:
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    files = [path for path in paths if not any(map(_LITTER.fullmatch, path.relative_to(folder).parts))]
+    kinds = mimetypes.MimeTypes()  # Python's own table, which is the same on every machine
+    documents = []
+    others = []
+    for path in files:
+        kind, _ = kinds.guess_type(path.name.lower())
+        is_text = kind is None or kind.startswith("text/") or kind == "application/json"
+        if is_text and path.suffix.lower() not in _OFFICE_EXTENSIONS:
+            documents.append(path)
+        else:
+            others.append(path)
+    if not documents:
+        raise UserError(
+            f"{folder} has no text files; add train.txt, valid.txt and test.txt, or documents as plain text"
+        )
+    if others:
+        warn(f"left out {len(others)} of the files in {folder}, such as {others[0].name}; save them as plain text")
+    return tuple(documents)
+
+
+def _name_parts(path: Path, extensions: set[str]) -> list[str]:
     parts = re.split(r"[._\- ]", path.name.lower())
     while len(parts) > 1 and parts[-1] in extensions:
         parts.pop()
-    return parts[-1] in _NAMES[split]
+    return parts
 
 
-def _find_splits(folder: Path) -> dict[str, Path]:
-    files = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
-    found = {}
-    for split in _NAMES:
-        candidates = [path for path in files if _names_split(path, split, _EXTENSIONS)]
-        if not candidates:
-            candidates = [path for path in files if _names_split(path, split, _EXTENSIONS | _ARCHIVE_EXTENSIONS)]
-        if not candidates:
-            raise UserError(f"{folder} has no {split} split; add {split}.txt, or give a single file as data.path")
-        if len(candidates) > 1:
-            names = " and ".join(path.name for path in candidates)
+def _candidates(entries: list[Path], split: str) -> list[Path]:
+    """Finds train.txt, ptb.train.txt, wiki.train.tokens, Train.TXT, news_train.txt.gz and the like, or else train/."""
+    extensions: set[str] = set()
+    for more in (_EXTENSIONS, _ARCHIVE_EXTENSIONS, _TABLE_EXTENSIONS):
+        extensions |= more
+        files = [path for path in entries if path.is_file() and _name_parts(path, extensions)[-1] in _NAMES[split]]
+        if files:
+            return files
+    return [path for path in entries if path.is_dir() and path.name.lower() in _NAMES[split]]
+
+
+def _find_splits(folder: Path, config: DataConfig) -> dict[str, Source] | None:
+    """None for a folder of documents, of which one may well be called night_train.txt."""
+    entries = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    candidates = {split: _candidates(entries, split) for split in _NAMES}
+    has_plain_name = any(path.name.lower().partition(".")[0] in _NAMES["train"] for path in candidates["train"])
+    are_most_entries = 2 * sum(map(len, candidates.values())) > len(entries)
+    are_complete = all(candidates.values()) and not config.is_prose
+    if not (has_plain_name or are_most_entries or are_complete):
+        return None
+    found: dict[str, Source] = {}
+    for split, paths in candidates.items():
+        if not paths:
+            raise UserError(f"{folder} has no {split} split; add {split}.txt, or give a file or a glob as data.path")
+        if len(paths) > 1:
+            names = " and ".join(path.name for path in paths)
             raise UserError(f"{folder} has more than one {split} split, {names}; keep only one")
-        found[split] = candidates[0]
+        found[split] = _text_of_split(paths[0])
     return found
+
+
+def _text_of_split(path: Path) -> Source:
+    if path.is_file():
+        return path
+    kaldis = path / "text"  # it stands beside wav.scp and others
+    return kaldis if kaldis.is_file() else _documents_in(path)

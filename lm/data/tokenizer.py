@@ -1,56 +1,67 @@
-"""Splits text into words. The only file that knows torchtext."""
+"""Turns text into tokens, and tokens back into text, as a data configuration asks."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import redirect_stdout
-from io import StringIO
+from collections.abc import Iterable, Iterator
 
 from lm.data.config import DataConfig
+from lm.data.splitters.base import Span, Splitter
+from lm.data.splitters.pieces import PieceSplitter
+from lm.data.splitters.torchtext import TorchtextSplitter
+from lm.data.splitters.words import WordSplitter
 from lm.data.vocabulary import EOS
-from lm.system.errors import UserError
 
-_NEEDS = {"moses": "sacremoses", "toktok": "nltk", "spacy": "spacy", "revtok": "revtok", "subword": "revtok"}
+
+def _splitter(name: str, model: bytes | None) -> Splitter:
+    if name == "whitespace":
+        return Splitter()
+    if name == "words":
+        return WordSplitter()
+    if name == "sentencepiece":
+        if model is None:
+            raise ValueError("a sentencepiece tokenizer needs its vocabulary's tokenizer_model")
+        return PieceSplitter(model)
+    return TorchtextSplitter(name)
 
 
 class Tokenizer:
-    def __init__(self, config: DataConfig) -> None:
+    def __init__(self, config: DataConfig, model: bytes | None = None) -> None:
         self._lowercase = config.lowercase
-        self._keep_blank_lines = config.keep_blank_lines
-        self._split = str.split if config.tokenizer == "whitespace" else _from_torchtext(config.tokenizer)
+        self._keep_blank_lines = config.keep_blank_lines and not config.is_prose
+        self._splitter = _splitter(config.tokenizer, model)
+        self.folds_case = config.lowercase or self._splitter.folds_case
 
     def words(self, line: str) -> list[str]:
-        return self._split(line.lower() if self._lowercase else line)
+        return self._splitter.split(line.lower() if self._lowercase else line)
+
+    def spans(self, line: str) -> list[Span] | None:
+        """Where in `line` each of its tokens is. torchtext's tokenizers do not know."""
+        if not self._lowercase:
+            return self._splitter.spans(line)
+        spans = self._splitter.spans(line.lower())
+        if spans is None:
+            return None
+        places = [place for place, character in enumerate(line) for _ in character.lower()]  # which may be longer
+        places.append(len(line))
+        return [(places[start], places[end]) for start, end in spans]
+
+    def join(self, tokens: Iterable[str]) -> Iterator[str]:
+        """The text that each token adds, with a line break for each <eos>."""
+        return self._splitter.join(tokens)
 
     def stream(self, pieces: Iterable[str]) -> Iterator[list[str]]:
         """The tokens of each piece from `read_text`, with <eos> at every line's end."""
+        split = self._splitter.split
         line_has_words = False
         for piece in pieces:
             tokens: list[str] = []
             if self._lowercase:
                 piece = piece.lower()
             *lines, unfinished = piece.split("\n")
-            for words in map(self._split, lines):
+            for words in map(split, lines):
                 if words or line_has_words or self._keep_blank_lines:
                     tokens += words
                     tokens.append(EOS)
                 line_has_words = False
-            if words := self._split(unfinished):
+            if words := split(unfinished):
                 tokens += words
                 line_has_words = True
             yield tokens
-
-
-def _from_torchtext(name: str) -> Callable[[str], list[str]]:
-    try:
-        from torchtext.data.utils import get_tokenizer
-
-        with redirect_stdout(StringIO()):  # it prints advice before it raises
-            tokenize = get_tokenizer(name, language="blank:en" if name == "spacy" else "en")
-    except ImportError as error:
-        package = _NEEDS.get(name, "torchtext==0.6.0")
-        raise UserError(f"data.tokenizer={name} needs {error.name}; run `pip install {package}`") from error
-
-    def split(line: str) -> list[str]:
-        tokens = tokenize(" ".join(line.split()))
-        return " ".join(tokens).split()  # tokens must hold no whitespace: vocab.txt has one a line
-
-    return split

@@ -29,6 +29,11 @@ class BackendError(RuntimeError):
     """A backend cannot run here. The message names the cause and a cure."""
 
 
+def warn(message: str) -> None:
+    """For input that works but may mislead. The message is one line that names the cause and the cure."""
+    print(f"warning: {message}", file=sys.stderr)
+
+
 def first_line(error: BaseException) -> str:
     """Of an error from the user's own code, with its type."""
     message = str(error).partition("\n")[0]

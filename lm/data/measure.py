@@ -1,0 +1,62 @@
+"""What bits per byte needs to know of a text, beyond the loss of its tokens."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from lm.data.scripts import straighten_quotes
+from lm.data.tokenizer import Tokenizer
+from lm.data.vocabulary import EOS, UNK, Vocabulary
+
+
+@dataclass
+class TextMeasure:
+    tokens: int = 0
+    bytes: int = 0  # a run of whitespace counts as one
+    spelled: int = 0  # unknown tokens, other than a literal <unk>
+    spelling_nats: float = 0.0
+    hash: str = ""  # of the characters that the tokens hold, so tokenizers that lose none share it
+
+    def bits_per_byte(self, perplexity: float) -> float:
+        nats = self.tokens * math.log(perplexity) + self.spelling_nats
+        return nats / math.log(2) / max(self.bytes, 1)
+
+
+class TextMeter:
+    """Encodes a text, and measures it on the way."""
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:
+        self.measure = TextMeasure()
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
+        self._characters = hashlib.sha256(b"folded" if tokenizer.folds_case else b"")
+
+    def encode(self, pieces: Iterable[str]) -> Iterator[np.ndarray]:
+        for tokens in self._tokenizer.stream(self._counting_bytes(pieces)):
+            self._add(tokens)
+            yield np.array(self._vocabulary.encode(tokens), np.int32)
+
+    def _counting_bytes(self, pieces: Iterable[str]) -> Iterator[str]:
+        for piece in pieces:
+            words = piece.split()
+            self.measure.bytes += len("".join(words).encode(errors="surrogatepass")) + len(words)
+            yield piece
+
+    def _add(self, tokens: list[str]) -> None:
+        nats = self._vocabulary.spelling_nats(tokens)
+        self.measure.tokens += len(tokens)
+        self.measure.spelled += sum(token not in self._vocabulary.ids for token in tokens)
+        self.measure.spelling_nats += float(nats.sum())
+        text = "".join(self._tokenizer.join(token for token in tokens if token not in (EOS, UNK)))
+        self._characters.update(straighten_quotes("".join(text.split())).encode(errors="surrogatepass"))
+        self.measure.hash = self._characters.hexdigest()
+
+
+def measure_text(pieces: Iterable[str], tokenizer: Tokenizer, vocabulary: Vocabulary) -> TextMeasure:
+    meter = TextMeter(tokenizer, vocabulary)
+    for _ in meter.encode(pieces):
+        pass
+    return meter.measure

@@ -1,0 +1,201 @@
+"""Reads a column of a CSV, TSV or JSON Lines file, as people and spreadsheets save them."""
+
+import csv
+import itertools
+import json
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from lm.data.reading import clean
+from lm.system.errors import UserError
+
+DELIMITERS = {"\t": "tab", ",": "comma", ";": "semicolon"}
+_NO_DELIMITER = "\x1f"  # for a table of one column
+_HEAD_LINES = 200  # the header is among these
+_LONGEST_CELL = 10_000_000
+
+
+class Row(NamedTuple):
+    line: int
+    cells: dict[str, Any]  # by column; all text, unless the file is JSON
+
+
+class _Header(NamedTuple):
+    delimiter: str
+    line: int  # on which it ends
+    names: list[str]
+    fit: float  # the share of the rows after it that are as wide
+
+
+def read_table(lines: Iterable[str], name: str, column: str, quoting: bool = True) -> Iterator[Row]:
+    """The rows that are not empty. `column` tells the header from a title, and the delimiter from punctuation."""
+    lines = iter(lines)
+    head = list(itertools.islice(lines, _HEAD_LINES))
+    first = next((line.strip() for line in head if line.strip()), None)
+    if first is None:
+        return iter(())
+    if first.startswith("{") or first.startswith(("[{", "[ {")) or first == "[":
+        return _json_rows(itertools.chain(head, lines), name)
+    header = _find_header(head, name, column, quoting)
+    return _delimited_rows(itertools.chain(head[header.line :], lines), name, header, quoting)
+
+
+def find_column(names: Iterable[str], column: str, place: str) -> str:
+    """The name as the table writes it."""
+    names = list(names)
+    matches = [column] if column in names else [name for name in names if _plain(name) == _plain(column)]
+    if len(matches) > 1:
+        raise UserError(f"{place} has the columns {' and '.join(matches)}; name one of them exactly")
+    if not matches:
+        raise _no_column(place, column, names)
+    return matches[0]
+
+
+def text_in(row: Row, column: str, name: str) -> str:
+    place = f"{name}, line {row.line}"
+    value = row.cells[find_column(row.cells, column, place)]
+    if isinstance(value, list | dict):
+        raise UserError(f"{place}: {column} holds a {type(value).__name__}, not text; name another column")
+    return "" if value is None else str(value)
+
+
+def _plain(name: str) -> str:
+    return " ".join(clean(name).casefold().split())
+
+
+def _no_column(place: str, column: str, names: Sequence[str]) -> UserError:
+    listed = ", ".join(name.strip()[:40] for name in names[:20])
+    return UserError(f"{place} has no column {column}; name one of: {listed}")
+
+
+def _json_rows(lines: Iterable[str], name: str) -> Iterator[Row]:
+    for number, line in enumerate(lines, start=1):
+        if not line.strip():
+            continue
+        try:
+            cells = json.loads(line)
+            if not isinstance(cells, dict):
+                raise ValueError("it is another kind of value")
+            json.dumps(cells, ensure_ascii=False).encode()  # an escape may stand for half a character
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", None) or getattr(error, "reason", error)
+            raise UserError(f"{name}, line {number}: not a JSON object ({cause}); write one object a line") from error
+        yield Row(number, cells)
+
+
+class _Records:
+    """Splits lines into cells. `line` is the one on which the last record ended."""
+
+    def __init__(self, lines: Iterable[str], delimiter: str, quoting: bool) -> None:
+        self.line = 0
+        self._lines = iter(lines)
+        self._again: deque[str] = deque()
+        self._delimiter = delimiter
+        self._quoting = quoting
+
+    def __iter__(self) -> Iterator[list[str]]:
+        csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+        while (line := self._next_line()) is not None:
+            self.line += 1
+            yield self._quoted_record(line) if self._quoting and '"' in line else line.split(self._delimiter)
+
+    def _next_line(self) -> str | None:
+        return self._again.popleft() if self._again else next(self._lines, None)
+
+    def _quoted_record(self, first: str) -> list[str]:
+        further: list[str] = []
+
+        def lines() -> Iterator[str]:
+            yield f"{first}\n"
+            while (line := self._next_line()) is not None:
+                further.append(line)
+                yield f"{line}\n"
+
+        try:
+            cells = next(csv.reader(lines(), delimiter=self._delimiter, strict=True, skipinitialspace=True))
+        except csv.Error:
+            if self._delimiter not in ("\t", _NO_DELIMITER):
+                raise
+            self._again.extendleft(reversed(further))  # many programs write TSV without quoting
+            return first.split(self._delimiter)
+        self.line += len(further)
+        return cells
+
+
+def _is_empty(cells: Sequence[str]) -> bool:
+    return not "".join(cells).strip()
+
+
+def _head_records(head: list[str], delimiter: str, quoting: bool) -> list[tuple[int, list[str]]]:
+    """As far as they can be read with this delimiter."""
+    records = _Records(head, delimiter, quoting)
+    found = []
+    try:
+        for cells in records:
+            if not _is_empty(cells):
+                found.append((records.line, cells))
+    except csv.Error:
+        pass
+    return found
+
+
+def _header_with(head: list[str], delimiter: str, column: str, quoting: bool) -> _Header | None:
+    records = _head_records(head, delimiter, quoting)
+    naming = [index for index, (_, cells) in enumerate(records) if _plain(column) in map(_plain, cells)]
+    if not naming:
+        return None
+    index = naming[0]
+    filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in records[index : index + 2]]
+    if index + 1 in naming and filled[0] == 1 < filled[1]:  # a title that is also the column's name
+        index += 1
+    line, names = records[index]
+    fits = [len(cells) == len(names) for _, cells in records[index + 1 :]]
+    return _Header(delimiter, line, names, sum(fits) / max(len(fits), 1))
+
+
+def _find_header(head: list[str], name: str, column: str, quoting: bool) -> _Header:
+    found = [header for delimiter in DELIMITERS if (header := _header_with(head, delimiter, column, quoting))]
+    if not found:
+        rows = [cells for delimiter in DELIMITERS for _, cells in _head_records(head, delimiter, quoting)[:5]]
+        raise _no_column(name, column, _likeliest_names(rows))
+    wide = sorted((header for header in found if len(header.names) > 1), key=lambda header: (-header.fit, header.line))
+    single = [header for header in found if len(header.names) == 1]
+    if single and (not wide or wide[0].fit < 0.5 <= max(header.fit for header in single)):
+        return single[0]._replace(delimiter=_NO_DELIMITER)
+    if len(wide) > 1 and (wide[0].fit, wide[0].line) == (wide[1].fit, wide[1].line):
+        both = " or ".join(f"{DELIMITERS[header.delimiter]}s" for header in wide[:2])
+        raise UserError(f"{name} could be separated by {both}; put the header's names in double quotes")
+    return wide[0]
+
+
+def _likeliest_names(rows: list[list[str]]) -> list[str]:
+    """For a message: the first of the widest rows whose cells are all short."""
+    short = [cells for cells in rows if max(map(len, cells)) <= 30] or rows or [[]]
+    return max(short, key=lambda cells: sum(bool(cell.strip()) for cell in cells))
+
+
+def _delimited_rows(lines: Iterable[str], name: str, header: _Header, quoting: bool) -> Iterator[Row]:
+    names = [cell.strip() for cell in header.names]
+    while not names[-1]:
+        names.pop()
+    names = [cell or f"column_{number}" for number, cell in enumerate(names, start=1)]
+    twice = [cell for cell in names if names.count(cell) > 1]
+    if twice:
+        raise UserError(f"{name} has two columns named {twice[0]}; rename one")
+    records = _Records(lines, header.delimiter, quoting)
+    try:
+        for cells in records:
+            line = header.line + records.line
+            if not _is_empty(cells[len(names) :]):
+                raise UserError(
+                    f"{name}, line {line}: more cells than the header has names; name each column, "
+                    f"and put text that holds a {DELIMITERS.get(header.delimiter, 'separator')} in double quotes"
+                )
+            if not _is_empty(cells):
+                yield Row(line, dict(itertools.zip_longest(names, cells[: len(names)], fillvalue="")))
+    except csv.Error as error:
+        raise UserError(
+            f"{name}, line {header.line + records.line}: a quoted cell does not end where it should ({error}); "
+            "put the whole cell in double quotes, and double those within it"
+        ) from error

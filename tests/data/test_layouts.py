@@ -1,0 +1,165 @@
+"""Prose, tables, ids and folders."""
+
+import json
+import textwrap
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lm.data import advice
+from lm.data.config import DataConfig
+from lm.data.corpus import load_corpus
+from lm.data.layout import Layout
+from lm.data.reading import read_text
+from lm.system.errors import UserError
+from tests.support import book, sentences, write_lines
+
+ROWS = [("1", "He wrote, it seems; late."), ("2", 'She said "no" twice.')]
+TABLES = {
+    "comma": 'item,sentence\n1,"He wrote, it seems; late."\n2,"She said ""no"" twice."\n',
+    "semicolon": 'sep=;\r\nitem;sentence\r\n1;"He wrote, it seems; late."\r\n2;"She said ""no"" twice."',
+    "raw tabs": 'item\tsentence\n1\tHe wrote, it seems; late.\n2\tShe said "no" twice.\n',
+    "untidy": '\ufeffMy items, by sentence\n\n item , SENTENCE ,\n,,\n1, "He wrote, it seems; late.",\n\n'
+    '2,"She said ""no"" twice.",\n,,\n',
+    "title like the column": 'Sentence\t\nitem\tsentence\n1\tHe wrote, it seems; late.\n2\tShe said "no" twice.\n',
+    "json": "\n\n".join(json.dumps({"item": item, "Sentence": text}) for item, text in ROWS),
+}
+
+
+def items(content, encoding="utf-8", **layout):
+    batches = Layout(**layout).items(read_text(content.encode(encoding)), "FILE")
+    return [item for batch in batches for item in batch]
+
+
+def prepared(pieces):
+    return "".join(Layout(prose=True).text(pieces, "FILE"))
+
+
+def token_hashes(path, name="text", **options):
+    return load_corpus(DataConfig(name=name, path=str(path), **options)).token_hashes
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("name", TABLES)
+def test_a_table_as_people_save_it_gives_the_clean_rows(name, encoding):
+    assert items(TABLES[name], encoding, column="sentence") == [(text, {"item": item}) for item, text in ROWS]
+
+
+def test_one_column_keeps_its_commas_and_a_tsv_its_odd_quotes():
+    assert [item.text for item in items('text\na, b; c\n"d, e"\n', column="text")] == ["a, b; c", "d, e"]
+    odd = ['"Go," he said', '"and then', "more"]
+    assert [item.text for item in items("text\tn\n" + "".join(f"{t}\t1\n" for t in odd), column="text")] == odd
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("id,words\n1,a\n", "has no column text; name one of: id, words"),
+        ("id,text\n1,a\n2,b, c\n", "line 3: more cells than the header"),
+        ('id,text\n1,"a\n2,b\n', "line 2: a quoted cell does not end"),
+        ("Text,TEXT\na,b\n", "columns Text and TEXT"),
+        ("text,text\na,b\n", "two columns named text"),
+        ('{"text": "a"}\n{"text": \n', "line 2: not a JSON object"),
+        ('{"text": "a"}\n{"other": "b"}\n', "line 2 has no column text"),
+        ('{"text": "\\ud800"}\n', "line 1: not a JSON object"),
+    ],
+)
+def test_an_ambiguous_table_is_refused_with_its_cause(content, words):
+    with pytest.raises(UserError, match=words):
+        items(content, column="text")
+
+
+def test_an_id_may_have_no_words():
+    assert items("a-1\tthe  cat \n\na-2\n", keyed=True) == [("the  cat", {"id": "a-1"}), ("", {"id": "a-2"})]
+
+
+def test_prose_is_unwrapped_and_split():
+    text = "Mr. Oake paid 3.5 for a well-\nknown boat. “It\u2019s\nlate,” he said.\n \n\n第一句\n话。第二句。\n"
+    expected = "Mr. Oake paid 3.5 for a well-known boat.\n“It\u2019s late,” he said.\n\n第一句话。\n第二句。\n\n"
+    assert prepared([text]) == expected
+
+
+@given(st.text())
+def test_prose_loses_nothing(text):
+    assert "".join(prepared([f"{text}\n"]).split()) == "".join(text.split())
+
+
+def test_a_long_paragraph_gives_the_same_sentences_however_it_arrives():
+    lines = [f"Number {number} is here, with a few more words." for number in range(1500)]
+    text = " ".join(lines)
+    assert prepared([textwrap.fill(text, 60) + "\n"]).splitlines() == [*lines, ""]
+    cut = text.index(" ", 20_000) + 1
+    assert prepared([text[:cut], text[cut:], "\n"]).splitlines() == [*lines, ""]
+
+
+def test_prose_holds_out_whole_paragraphs_from_across_the_text(tmp_path):
+    paragraphs = [f"Part {number} begins. It ends with {number}." for number in range(400)]
+    path = write_lines(tmp_path / "book.txt", ["\n\n".join(paragraphs + [f"Part {n} {n}." for n in range(400)])])
+    corpus = load_corpus(DataConfig(name="prose", path=str(path), tokenizer="words"))
+    for split in ("valid", "test"):
+        text = " ".join(corpus.vocabulary.words[index] for index in corpus.ids[split])
+        assert text.count("begins") == text.count("ends") > 10 and text.count("Part") > text.count("begins") + 10
+        assert 0.04 < len(corpus.ids[split]) / sum(map(len, corpus.ids.values())) < 0.06
+
+
+def test_folders_globs_columns_and_ids_give_the_plain_files_tokens(tmp_path, capsys):
+    lines = sentences(60)
+    expected = token_hashes(write_lines(tmp_path / "plain.txt", lines))
+    for name, part in {"a.txt": lines[:20], "b/night_train.md": lines[20:], ".hidden": ["x"], "c.png": ["x"]}.items():
+        write_lines(tmp_path / "docs [1]" / name, part)
+    assert token_hashes(tmp_path / "docs [1]") == expected
+    assert "such as c.png" in capsys.readouterr().err
+    assert token_hashes(tmp_path / "docs [1]/**/*.[tm]*") == expected
+    keyed = write_lines(tmp_path / "keyed", [f"utt{number} {line}" for number, line in enumerate(lines)])
+    assert token_hashes(keyed, keyed=True) == expected
+    table = write_lines(tmp_path / "table", ["n;Text", *(f"{number};{line}" for number, line in enumerate(lines))])
+    assert token_hashes(table, column="text") == expected
+
+
+def test_kaldis_and_flairs_folders_are_read(text, tmp_path):
+    for split, name in {"train": "train", "valid": "dev", "test": "test"}.items():
+        lines = (text / f"{split}.txt").read_text().splitlines()
+        write_lines(tmp_path / "kaldi" / name / "text", [f"id{number} {line}" for number, line in enumerate(lines)])
+        write_lines(tmp_path / "kaldi" / name / "wav.scp", ["id0 a.wav"])
+        parts = {"train/a": lines[:9], "train/b": lines[9:]} if split == "train" else {f"{split}.txt": lines}
+        for part, content in parts.items():
+            write_lines(tmp_path / "flair" / part, content)
+    assert token_hashes(tmp_path / "kaldi", keyed=True) == token_hashes(tmp_path / "flair") == token_hashes(text)
+
+
+@pytest.mark.parametrize("count", [1, 40])
+def test_a_files_splits_have_their_own_bytes(count, tmp_path):
+    words = [f"é{number}" for number in range(400)]
+    lines = ["  ".join(words[start : start + 400 // count]) for start in range(0, 400, 400 // count)]
+    corpus = load_corpus(DataConfig(name="text", path=str(write_lines(tmp_path / "text.txt", lines))))
+    for split in ("valid", "test"):
+        assert corpus.measures[split].spelled == corpus.unknown[split]
+        assert corpus.measures[split].bytes == len("é399 ".encode()) * corpus.unknown[split]
+
+
+@pytest.mark.parametrize(
+    ("lines", "cure"),
+    [
+        ([f"utt_{number} {line}" for number, line in enumerate(sentences(9))], "data.keyed=true"),
+        ([json.dumps({"text": line}) for line in sentences(9)], "data.column="),
+        (["id,text", *(f"a,{line}" for line in sentences(9))], "data.column="),
+        (["今天天气很好我们一起去公园散步。"] * 9, "data.tokenizer=sentencepiece"),
+        (book(9).splitlines(), "data=prose"),
+        (sentences(50), None),
+        ([f"{line.capitalize()}, I think." for line in sentences(50)], None),
+        (["今天 天气 很 好"] * 9, None),
+    ],
+)
+def test_text_that_would_mislead_gets_its_cure_and_other_text_nothing(lines, cure):
+    message = advice.training_advice("\n".join(lines), DataConfig(name="text"))
+    assert message is None if cure is None else cure in message
+
+
+def test_the_warning_of_unknown_words_follows_their_rates():
+    def message(train, valid, lacking=0.0, is_inherited=False):
+        return advice.rate_advice({"train": train, "valid": valid}, lacking, DataConfig(name="text"), is_inherited)
+
+    assert "data.min_count=2" in message(0.0001, 0.13)
+    assert "data.grow_vocab=true" in message(0.89, 0.89, 0.89, is_inherited=True)
+    assert message(0.05, 0.12, 0.05) is None and message(0, 0) is None
