@@ -6,7 +6,8 @@ import textwrap
 from pytorch_lightning import Callback, Trainer
 
 from lm.callbacks.board import fenced, writer_of
-from lm.inference.generate import Sampling, as_text, generate
+from lm.data.tokenizer import Tokenizer
+from lm.inference.generate import Sampling, generate
 from lm.system.schema import Count, convert
 from lm.training import LanguageModelModule
 
@@ -22,6 +23,7 @@ class Sample(Callback):
         if writer is None or trainer.sanity_checking or module.valid_ppl == math.inf:
             return
         ids = generate(module.model, [], self._words, Sampling(seed=0))  # its own generator: training's is untouched
-        text = as_text(module.corpus.vocabulary.words[i] for i in ids)
+        vocabulary = module.corpus.vocabulary
+        text = "".join(Tokenizer(module.config.data, vocabulary.tokenizer_model).join(vocabulary.words[i] for i in ids))
         lines = [textwrap.fill(line, _WIDTH, break_on_hyphens=False) for line in text.splitlines()]
         writer.add_text("sample", fenced("\n".join(lines)), module.progress.step)

@@ -15,7 +15,7 @@ from lm.runs.settings import Settings, affects_learning, conf_folder, read_conf
 from lm.system import schema
 from lm.system.errors import UserError
 
-PATH_KEYS = ("data.path", "resume", "init_from", "hydra.run.dir", "hydra.sweep.dir")
+PATH_KEYS = ("data.path", "data.tokenizer_model", "resume", "init_from", "hydra.run.dir", "hydra.sweep.dir")
 _SHORT_LABEL = 40
 _GROUPS = ("backend", "model", "data", "trainer", "callbacks", "logger", "experiment")
 _OTHER_CONFIG_FLAGS = ("--config-path", "-cp", "--config-name", "-cn", "--config-dir", "-cd")

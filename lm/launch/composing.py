@@ -13,7 +13,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from lm.launch import arguments, origins, sweeps
+from lm.launch import arguments, idle_keys, origins, sweeps
 from lm.runs.settings import Settings, conf_folder
 from lm.system.errors import UserError
 
@@ -95,6 +95,9 @@ def run_settings(request: Request, started: float, continues: bool = False) -> S
     _make_absolute(settings, "init_from")
     if isinstance(settings.get("data"), dict):
         _make_absolute(settings["data"], "path")
+        _make_absolute(settings["data"], "tokenizer_model")
+        if type(settings["data"].get("column")) is int:  # a column may be called 2024
+            settings["data"]["column"] = str(settings["data"]["column"])
     overridden = [arguments.key_of(override) for override in overrides]
     if not isinstance(settings.get("model"), dict):
         raise UserError("model must be a mapping of keys to values; choose a preset, as in model=small")
@@ -113,6 +116,8 @@ def run_settings(request: Request, started: float, continues: bool = False) -> S
         cells.import_cell(settings["model"])
     if settings.get("minutes") is not None and settings["resume"] is None:
         planning.fit_to_minutes(settings, overridden, started)
+    if sweeps.is_first_process():
+        idle_keys.warn_of(overridden, settings)
     return settings
 
 

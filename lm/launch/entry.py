@@ -25,10 +25,11 @@ from lm.launch.signals import Interrupted
 from lm.runs.compare import table
 from lm.runs.finding import find_runs
 from lm.runs.folder import RunFolder, removing_unused
+from lm.runs.ranking import rankings
 from lm.runs.settings import Settings, conf_folder
 from lm.system import startup
 from lm.system.environment import environment_with
-from lm.system.errors import explain, one_line_errors
+from lm.system.errors import explain, one_line_errors, warn
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -75,10 +76,13 @@ def job(composed: DictConfig) -> float:
         origin = origins.trial_origin(context.job.num, unresolved["job"]["override_dirname"])
     earlier = None if composed.get("resume") else origins.earlier_attempt(folder, origin)
     is_search = sweeping and "sampler" in context.sweeper
+    fixed_keys = context.job.config.override_dirname.exclude_keys
+    varied_keys = [key for key in map(arguments.key_of, request.overrides) if sweeping and key not in fixed_keys]
+    measure = studies.measure_for(varied_keys)
     if is_search and (told := studies.told_figure(folder)) is not None and earlier is not None:
         return told
     if earlier is not None and origins.is_over(earlier, is_search):
-        return studies.objective(earlier.results)
+        return studies.objective(earlier.results, measure)
     if earlier is not None and origins.was_refused(earlier):
         if sweeps.is_first_process():
             origins.forget(earlier)
@@ -86,7 +90,7 @@ def job(composed: DictConfig) -> float:
 
     with parallel.trial_is_running:
         results = _attempt(request, started, origin and origin.name, earlier is not None, sweeping)
-    figure = studies.objective(results)
+    figure = studies.objective(results, measure)
     if is_search and results and sweeps.is_first_process():
         studies.note_told_figure(folder, figure)
     return figure
@@ -143,6 +147,8 @@ class SweepSummary(Callback):
         if any(folder.glob("*/results.json")):
             runs = find_runs([folder])
             print(table(runs))
+            if "sampler" in config.hydra.sweeper and len(rankings(runs)) > 1:
+                warn("the trials validated on different texts, which Optuna cannot rank; search on one text at a time")
             if any(run.status == "interrupted" for run in runs) or sys.exception() is not None:
                 with contextlib.suppress(OSError):
                     print(f"Finish the sweep with resume={folder}", file=sys.stderr)

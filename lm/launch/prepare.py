@@ -9,7 +9,9 @@ from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import Checkpoint as CheckpointCallback
 from pytorch_lightning.callbacks import DeviceStatsMonitor, LearningRateMonitor
 
+from lm.data import advice
 from lm.data.corpus import Corpus, load_corpus
+from lm.data.sources import text_sample
 from lm.data.vocabulary import Vocabulary
 from lm.kernels import library
 from lm.launch.components import build_callbacks
@@ -19,7 +21,7 @@ from lm.launch.saving import BestWeights
 from lm.launch.trainer_options import TrainerOptions, parse_trainer
 from lm.model import LanguageModel
 from lm.rnn.definition import DefinedCell, ModuleCell
-from lm.runs.checkpoints import Checkpoint, read_checkpoint
+from lm.runs.checkpoints import Checkpoint, read_checkpoint, saved_vocabulary
 from lm.runs.folder import RunFolder
 from lm.runs.settings import saved_settings
 from lm.system import hardware, memory
@@ -50,24 +52,35 @@ def prepare(config: Config, options: TrainerOptions, folder: RunFolder, device: 
     if checkpoint is not None:
         _check_reaches_model(config, options, folder, checkpoint)
 
-    if config.init_from and checkpoint is not None:  # that model may have gone since
-        corpus = load_corpus(config.data, Vocabulary.load(folder.checkpoints / "vocab.txt"))
-    else:
-        corpus = training_corpus(config)
+    corpus = training_corpus(config) if checkpoint is None else _resumed_corpus(config, folder, checkpoint)
     check_batches(config.model, corpus, options.world_size)
     if checkpoint is not None:
         _check_same_text(config, corpus, checkpoint)
     _check_memory(config, options, len(corpus.vocabulary), optimizer_copies, device)
 
     notes = _check_backend(config, options, device)
-    if corpus.unknown["valid"] and not corpus.unknown["train"]:
-        notes.append(
-            "The training text has no <unk>, so unknown words will score very badly; data.min_count=2 cures that."
-        )
+    notes += _warnings_about_text(config, corpus)
     model = first_model(config, corpus) if checkpoint is None else seeded_model(config, corpus)
     if config.model.needs_users_code:
         _try_one_step(model)
     return Prepared(corpus, model, callbacks, checkpoint, notes)
+
+
+def _resumed_corpus(config: Config, folder: RunFolder, checkpoint: Checkpoint) -> Corpus:
+    """The model or the tokenizer file that gave the vocabulary may have gone since."""
+    vocabulary = saved_vocabulary(checkpoint)
+    if vocabulary is None and config.init_from:
+        vocabulary = Vocabulary.load(folder.checkpoints / "vocab.txt")
+    return load_corpus(config.data, vocabulary)
+
+
+def _warnings_about_text(config: Config, corpus: Corpus) -> list[str]:
+    lacking = (corpus.unknown["train"] - corpus.literal_unknown["train"]) / len(corpus.ids["train"])
+    messages = [
+        None if config.data.is_published else advice.training_advice(text_sample(config.data), config.data),
+        advice.rate_advice(corpus.unknown_rates(), lacking, config.data, is_inherited=config.init_from is not None),
+    ]
+    return [f"warning: {message}" for message in messages if message]
 
 
 def check_machine(config: Config, corpus: Corpus) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from lm.data.vocabulary import Vocabulary
 from lm.launch.budget import planning
 from lm.launch.signals import Interrupted
 from lm.launch.trainer_options import TrainerOptions
@@ -42,8 +43,8 @@ def report_start(
     folder: RunFolder, module: LanguageModelModule, options: TrainerOptions, device: torch.device, notes: list[str]
 ) -> None:
     config = module.config
-    if config.init_from:
-        module.corpus.vocabulary.save(folder.checkpoints / "vocab.txt")
+    if config.init_from:  # for a checkpoint of format 1, which holds no vocabulary
+        Vocabulary(module.corpus.vocabulary.words).save(folder.checkpoints / "vocab.txt")
     machine = hardware.describe(device)
     folder.report(
         backend=config.backend,
@@ -72,4 +73,8 @@ def report_progress(folder: RunFolder, module: LanguageModelModule, **figures: A
     }
     if progress.curve and not folder.model.exists():  # once there is a model, the figure is that model's
         current["valid_ppl"] = progress.curve[-1]["valid_ppl"]
-    folder.report(**module.results | current | figures)
+    results: dict[str, Any] = module.results | current | figures
+    for split, measure in module.corpus.measures.items():
+        ppl = (folder.results | results).get(f"{split}_ppl")
+        results[f"{split}_bits_per_byte"] = None if ppl is None else measure.bits_per_byte(ppl)
+    folder.report(**results)

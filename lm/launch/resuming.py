@@ -15,14 +15,15 @@ from lm.training.updaters import imports_other_code
 _EQUATIONS = "model.cell_equations"  # always the saved ones: no override sets them
 _ARCHITECTURE = [f"model.{field.name}" for field in dataclasses.fields(Architecture)]
 _SHAPE = [key for key in _ARCHITECTURE if key not in ("model.zoneout_h", "model.zoneout_c", _EQUATIONS)]
-_TOKENS = ["data.tokenizer", "data.lowercase"]
+_TOKENS = ["data.tokenizer", "data.tokenizer_model", "data.lowercase"]
 # These decide the optimizer's state or the position in the text.
 _FIXED_ON_RESUME = [
     *_SHAPE,
     *_TOKENS,
     *(f"model.{key}" for key in ("recurrent_bias", "optimizer", "optimizer_args", "average")),
     *(f"model.{key}" for key in ("batch_size", "bptt", "vary_bptt", "rotate")),
-    *(f"data.{key}" for key in ("name", "keep_blank_lines", "max_vocab", "min_count")),
+    *(f"data.{key}" for key in ("name", "keep_blank_lines", "max_vocab", "min_count", "grow_vocab")),
+    *(f"data.{key}" for key in ("column", "keyed")),
     *(f"trainer.{key}" for key in ("limit_train_batches", "overfit_batches", "accumulate_grad_batches")),
     "seed",
     "init_from",

@@ -175,7 +175,7 @@ class _Run:
         with module.validated_weights():
             corpus = module.corpus
             model_folder.save(self.folder.model, module.model, corpus.vocabulary, self.config.data, corpus.token_hashes)
-        self._report(valid_ppl=valid_ppl, test_ppl=None, test_tokens=None)
+        self._report(valid_ppl=valid_ppl, test_ppl=None, test_tokens=None, test_known_ppl=None)
 
     def _test(self, trainer: Trainer) -> None:
         module = self.module
@@ -183,6 +183,10 @@ class _Run:
         self._report(test_ppl=module.test_ppl)
         tokens = module.results["test_tokens"]
         log.info(f"Test perplexity {module.test_ppl:.2f} over {tokens:,} tokens, after {module.seconds:.0f} s")
+        if trainer.is_global_zero and not self.config.data.is_published:
+            log.info(
+                f"That is {self.folder.results['test_bits_per_byte']:.3f} bits per byte, with unknown words spelled"
+            )
 
     def _report(self, **figures: Any) -> None:
         if self.module.trainer.is_global_zero:

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,17 @@ _TOLD = "objective.txt"
 _BY_HAND = "resume each unfinished trial by its folder"
 
 
-def objective(results: Mapping[str, Any]) -> float:
+def measure_for(varied_keys: Iterable[str]) -> str:
+    """Perplexity would favour the smallest vocabulary, so a search that can change it goes by bits per byte."""
+    can_change_vocabulary = any(key.partition(".")[0] in ("data", "init_from") for key in varied_keys)
+    return "valid_bits_per_byte" if can_change_vocabulary else "valid_ppl"
+
+
+def objective(results: Mapping[str, Any], measure: str = "valid_ppl") -> float:
     """What Optuna minimises."""
     if results.get("status") != "finished":
         return math.inf
-    return float(results["valid_ppl"] or math.inf)
+    return float(results.get(measure) or math.inf)
 
 
 def note_told_figure(trial: Path, figure: float) -> None:

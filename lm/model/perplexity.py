@@ -47,3 +47,8 @@ def total_loss(model: LanguageModel, windows: Iterable[Window]) -> tuple[float, 
         total += losses.sum(dtype=torch.float64)
         tokens += len(losses)
     return float(total), tokens
+
+
+def known_perplexity(total_loss: float, tokens: float, unknown_loss: float, unknown: float) -> float | None:
+    """Of the targets that are not <unk>, if there are any."""
+    return perplexity(total_loss - unknown_loss, tokens - unknown) if tokens > unknown else None

@@ -8,11 +8,13 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
+from lm.data.vocabulary import EXTRA_FILES, Vocabulary
 from lm.system.errors import UserError, newer_format
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Checkpoint = dict[str, Any]
 
@@ -48,4 +50,21 @@ def upgrade(checkpoint: Checkpoint, path: Path = Path("the checkpoint")) -> None
         saved["words"] = None
         saved["counts"] = None
         saved["trained"] = None
-        saved["format_version"] = 2
+    if version <= 2:
+        saved["vocabulary_extras"] = {}
+    saved["format_version"] = FORMAT_VERSION
+
+
+def saved_vocabulary(checkpoint: Checkpoint) -> Vocabulary | None:
+    """Format 1 holds none."""
+    saved = checkpoint["wordlm"]
+    if saved["words"] is None:
+        return None
+    contents = saved["vocabulary_extras"]
+    extras = {name: contents[name].numpy().tobytes() for name in EXTRA_FILES if name in contents}
+    return Vocabulary(saved["words"].split("\n"), extras)
+
+
+def vocabulary_entries(vocabulary: Vocabulary) -> dict[str, Any]:
+    extras = {name: torch.tensor(np.frombuffer(content, np.uint8)) for name, content in vocabulary.extras.items()}
+    return {"words": "\n".join(vocabulary.words), "vocabulary_extras": extras}

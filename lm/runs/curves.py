@@ -1,17 +1,19 @@
 """`compare --plot`: a line of validation perplexity for each setting, with a band over its seeds."""
 
+import dataclasses
 import math
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from lm.data.measure import TextMeasure
 from lm.runs.finding import Run
 from lm.runs.groups import by_setting, headline_keys, setting_keys
+from lm.runs.ranking import rankings
 from lm.runs.tables import plotting, printable
-from lm.system.errors import UserError
+from lm.system.errors import UserError, warn
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -89,16 +91,33 @@ def _lines(runs: Sequence[Run], x: str) -> list[tuple[str, Band]]:
     return lines
 
 
+def _in_bits_per_byte(run: Run) -> Run:
+    """With that figure in place of each perplexity. A run of the first release lacks it, and so has no curve."""
+    if "valid" not in run.results.get("measures", {}):
+        return dataclasses.replace(run, results=run.results | {"curve": []})
+    convert = TextMeasure(**run.results["measures"]["valid"]).bits_per_byte
+    curve = [point | {"valid_ppl": convert(point["valid_ppl"])} for point in run.results.get("curve", [])]
+    figures = {"curve": curve, "valid_ppl": run.figure("valid_bits_per_byte")}
+    return dataclasses.replace(run, results=run.results | figures)
+
+
 def plot(runs: Sequence[Run], path: Path, x: str) -> None:
+    of_each_text = rankings(runs)
+    if len(of_each_text) > 1:
+        warn("these runs validated on different texts, so their curves do not compare; plot one text's runs at a time")
+    y_label = "validation perplexity"
+    if any(ranking.measure == "bits_per_byte" for ranking in of_each_text):
+        runs = list(map(_in_bits_per_byte, runs))
+        y_label = "validation bits per byte"
     lines = _lines(runs, x)
     if not lines:
         raise UserError("none of these runs has validated yet, so there is nothing to plot; drop --plot")
     counts_start_up = ["tokens" not in point for run in runs for point in run.results.get("curve", [])]
     if x == "seconds" and any(counts_start_up):
-        print("warning: the seconds of a run from wordlm 0.1 include its start-up; use --x tokens", file=sys.stderr)
+        warn("the seconds of a run from wordlm 0.1 include its start-up; use --x tokens")
     with plotting(path, (7.5, 4.5)) as axes:
         _draw(axes, lines)
-        axes.set(xlabel=_X_LABELS[x], ylabel="validation perplexity", xlim=(0, None))
+        axes.set(xlabel=_X_LABELS[x], ylabel=y_label, xlim=(0, None))
         axes.grid(alpha=0.3)
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lm.runs.ranking import rankings
 from lm.runs.results import LOCK, read_results
 from lm.runs.settings import learning_settings, saved_settings
 from lm.system.errors import UserError
@@ -59,15 +60,15 @@ def run_folders(folder: Path) -> Iterator[Path]:
 
 
 def find_runs(folders: Iterable[Path]) -> list[Run]:
-    """Finished runs by validation perplexity, then the others."""
+    """In the order of their `rankings`."""
     paths: dict[Path, Path] = {}
     for folder in folders:
         found = list(run_folders(folder))
         if not found:
             raise UserError(f"there are no runs under {folder}; give a run folder, or a folder of them such as outputs")
         paths |= {path.resolve(): path for path in found}
-    runs = map(read_run, paths.values())
-    return sorted(runs, key=lambda run: (run.status != "finished", run.figure("valid_ppl") or math.inf))
+    runs = list(map(read_run, paths.values()))
+    return [run for ranking in rankings(runs) for run in ranking.runs]
 
 
 def named_folder(name: str | os.PathLike[str]) -> Path:

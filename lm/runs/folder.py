@@ -21,7 +21,10 @@ from lm.system.errors import UserError
 
 log = logging.getLogger("wordlm")
 
-_FIGURES = ("words_per_sec", "train_ppl", "valid_ppl", "test_ppl", "test_tokens", "vocab_size", "backend", "device")
+_FIGURES = (
+    *("words_per_sec", "train_ppl", "valid_ppl", "test_ppl", "test_known_ppl", "test_tokens"),
+    *("valid_bits_per_byte", "test_bits_per_byte", "vocab_size", "backend", "device"),
+)
 
 
 class _AboveProgressBar(logging.Handler):

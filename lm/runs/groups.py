@@ -110,11 +110,11 @@ def setting_keys(runs: Sequence[Run]) -> list[str]:
     return keys
 
 
-def by_setting(runs: Sequence[Run]) -> list[Group]:
+def by_setting(runs: Sequence[Run], measure: str = "ppl") -> list[Group]:
     """Best first."""
     keys = setting_keys(runs)
     alike = defaultdict(list)
     for run in runs:
         alike[_values(run, keys) if run.settings else None].append(run)
     groups = map(Group, alike.values())
-    return sorted(groups, key=lambda group: (not group.seeds, group.mean("valid_ppl") or math.inf))
+    return sorted(groups, key=lambda group: (not group.seeds, group.mean(f"valid_{measure}") or math.inf))

@@ -28,6 +28,8 @@ _STATUSES = {"finished": api_pb2.STATUS_SUCCESS, "failed": api_pb2.STATUS_FAILUR
 _TEXT_KEYS = (
     "init_from",
     "data.path",
+    "data.column",
+    "data.tokenizer_model",
     "trainer.precision",
     "trainer.devices",
     "trainer.max_time",

@@ -1,4 +1,4 @@
-"""A saved model: config.json, weights.safetensors and vocab.txt. Nothing in it is ever executed."""
+"""A saved model: config.json, weights.safetensors and the vocabulary's files. Nothing in it is ever executed."""
 
 import dataclasses
 import json
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lm.data.config import DataConfig
-from lm.data.vocabulary import Vocabulary
+from lm.data.vocabulary import EXTRA_FILES, Vocabulary
 from lm.model import Architecture, LanguageModel
 from lm.rnn import naming
 from lm.rnn.definition import ModuleCell
@@ -22,7 +22,7 @@ from lm.runs.finding import named_folder
 from lm.system import atomic, memory, schema
 from lm.system.errors import UserError, newer_format
 
-FORMAT_VERSION = 2  # 1 had only the LSTM and the GRU, and so no `cell_equations`
+FORMAT_VERSION = 3  # 1 had no `cell_equations`, and 2 no `extra_files`
 BackendName = Literal["fused", "cudnn", "unrolled"]
 
 
@@ -36,6 +36,7 @@ class Description:
     token_hashes: dict[str, str]  # of each split's ids, to notice text that has changed
     vocabulary_hash: str
     backend: BackendName  # the one it was trained on
+    extra_files: dict[str, str] = dataclasses.field(default_factory=dict)  # the vocabulary's, with their hashes
 
 
 def distinct_weights(model: LanguageModel) -> dict[str, Tensor]:
@@ -55,6 +56,7 @@ def save(
         "token_hashes": token_hashes,
         "vocabulary_hash": vocabulary.digest(),
         "backend": model.backend,
+        "extra_files": vocabulary.extra_hashes(),
     }
     new = folder.with_name(f".{folder.name}.new")
     old = folder.with_name(f".{folder.name}.old")
@@ -135,9 +137,16 @@ def supply_cell(folder: Path, architecture: Architecture, given: naming.CellLike
 def load_vocabulary(folder: Path, description: Description) -> Vocabulary:
     path = folder / "vocab.txt"
     try:
-        vocabulary = Vocabulary.load(path)
-    except (FileNotFoundError, ValueError) as error:
+        vocabulary = Vocabulary.load(path, [name for name in EXTRA_FILES if name in description.extra_files])
+    except FileNotFoundError as error:
+        raise _damaged(Path(error.filename), error) from error
+    except ValueError as error:
         raise _damaged(path, error) from error
+    for name, digest in vocabulary.extra_hashes().items():
+        if digest != description.extra_files[name]:
+            raise _damaged(folder / name, "it is not the one that the model was trained with")
+    if description.data.has_pieces and vocabulary.tokenizer_model is None:
+        raise _damaged(folder / "config.json", "it names no tokenizer file")
     if vocabulary.digest() != description.vocabulary_hash:
         raise _damaged(path, "it is not the vocabulary that the model was trained with")
     return vocabulary
@@ -171,5 +180,5 @@ def check_replaceable(folder: Path) -> None:
         return
     own = {"config.json", "weights.safetensors", "vocab.txt"}
     found = {path.name for path in folder.iterdir()} if folder.is_dir() else {folder.name}
-    if found and found != own:
+    if found and found - set(EXTRA_FILES) != own:
         raise UserError(f"{folder} holds something other than a model, which saving would replace; give a new folder")

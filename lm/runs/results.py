@@ -11,8 +11,10 @@ FORMAT_VERSION = 1  # of the run folder as a whole
 LOCK = ".lock"
 # What loggers get of results.json. HParams opens on the first five tags, and there "Run-" sorts before "Run/".
 FIGURE_TAGS = (
+    "Run-result/valid_bits_per_byte",
     "Run-result/valid_ppl",
     "Run-result/words_per_sec",
+    "Run-test/test_bits_per_byte",
     "Run-test/test_ppl",
     "Run-total/epochs",
     "Run-total/seconds",

@@ -17,7 +17,7 @@ from torch import Tensor
 from lm.data.corpus import Corpus, load_corpus
 from lm.data.vocabulary import Vocabulary
 from lm.runs import model_folder
-from lm.runs.checkpoints import FORMAT_VERSION, Checkpoint
+from lm.runs.checkpoints import FORMAT_VERSION, Checkpoint, saved_vocabulary, vocabulary_entries
 from lm.runs.settings import saved_settings, with_defaults
 from lm.system import schema
 from lm.system.errors import UserError
@@ -62,7 +62,7 @@ def save(module: LanguageModelModule, checkpoint: Checkpoint) -> None:
     checkpoint["wordlm"] = {
         "format_version": FORMAT_VERSION,
         "config": dataclasses.asdict(module.config) | {"resume": None},
-        "words": "\n".join(module.corpus.vocabulary.words),
+        **vocabulary_entries(module.corpus.vocabulary),
         "counts": torch.from_numpy(module.corpus.counts),
         "trained": module.weight_names,
         "progress": dataclasses.asdict(module.progress) | times,
@@ -174,8 +174,8 @@ def saved_config(checkpoint: Checkpoint, path: Path) -> Config:
 def saved_corpus(checkpoint: Checkpoint, path: Path, config: Config) -> Corpus:
     """All that a model needs of its corpus, without the text."""
     saved = checkpoint["wordlm"]
-    if saved["words"] is not None:
-        vocabulary = Vocabulary(saved["words"].split("\n"))
+    vocabulary = saved_vocabulary(checkpoint)
+    if vocabulary is not None:
         counts = saved["counts"]
     else:
         vocabulary = _vocabulary_of_run(_run_of(path), config)

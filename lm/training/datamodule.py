@@ -27,7 +27,7 @@ class TextDataModule(LightningDataModule):
             return
         # A model that has learnt from another text must see this one in its own ids.
         learnt = getattr(self.trainer.lightning_module, "corpus", self.corpus)
-        if learnt.vocabulary.words != self.corpus.vocabulary.words:
+        if not learnt.vocabulary.is_same(self.corpus.vocabulary):
             self.corpus = load_corpus(self.config.data, learnt.vocabulary)
         if stage == "fit":
             check_batches(self.config.model, self.corpus, self.trainer.world_size)

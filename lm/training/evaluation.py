@@ -2,7 +2,8 @@
 
 import torch
 
-from lm.data.batches import Window
+from lm.data.batches import PADDING, Window
+from lm.data.vocabulary import UNK_ID
 from lm.model import LanguageModel, State
 from lm.model.perplexity import read_window
 
@@ -12,6 +13,7 @@ class LossTotal:
 
     def __init__(self, device: torch.device) -> None:
         self.sums = torch.zeros(2, dtype=torch.float64, device=device)  # the loss and the tokens
+        self.unknown_sums = torch.zeros_like(self.sums)  # those of the <unk> targets
         self._state: State | None = None
 
     def read(self, model: LanguageModel, window: Window) -> None:
@@ -20,3 +22,7 @@ class LossTotal:
         losses, _, self._state = read_window(model, window, self._state)
         self.sums[0] += losses.sum(dtype=torch.float64)
         self.sums[1] += len(losses)
+        targets = window.targets[window.targets != PADDING] if window.padded else window.targets.flatten()
+        is_unknown = targets.to(losses.device) == UNK_ID
+        self.unknown_sums[0] += losses.where(is_unknown, 0).sum(dtype=torch.float64)
+        self.unknown_sums[1] += is_unknown.sum()

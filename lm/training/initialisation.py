@@ -1,20 +1,29 @@
 """The corpus and the weights that a run starts from."""
 
+import dataclasses
+
 import numpy as np
 import torch
+from torch import Tensor
 
+from lm.data.choosing import grown_vocabulary
 from lm.data.corpus import Corpus, load_corpus
+from lm.data.vocabulary import UNK_ID
 from lm.model import LanguageModel
 from lm.runs import model_folder
 from lm.training.config import Config, Recipe
 
 
 def training_corpus(config: Config) -> Corpus:
-    """With `init_from`, words get that model's ids."""
+    """With `init_from`, words get that model's ids, and with `grow_vocab` the others get new ones."""
     if config.init_from is None:
         return load_corpus(config.data)
     folder = model_folder.locate(config.init_from)
-    return load_corpus(config.data, model_folder.load_vocabulary(folder, model_folder.describe(folder)))
+    vocabulary = model_folder.load_vocabulary(folder, model_folder.describe(folder))
+    if config.data.grow_vocab and not config.data.has_pieces:
+        own = load_corpus(dataclasses.replace(config.data, max_vocab=None)).vocabulary
+        vocabulary = grown_vocabulary(vocabulary, own, config.data.max_vocab)
+    return load_corpus(config.data, vocabulary)
 
 
 def seeded_model(config: Config, corpus: Corpus) -> LanguageModel:
@@ -28,9 +37,21 @@ def first_model(config: Config, corpus: Corpus) -> LanguageModel:
     model = seeded_model(config, corpus)
     if config.init_from is not None:
         folder = model_folder.locate(config.init_from)
-        source = model_folder.load_model(folder, model_folder.describe(folder), model.vocab_size, "unrolled")
-        model.load_state_dict(source.state_dict())
+        description = model_folder.describe(folder)
+        old_size = len(model_folder.load_vocabulary(folder, description))
+        weights = model_folder.load_model(folder, description, old_size, "unrolled").state_dict()
+        model.load_state_dict(_with_new_words(weights, corpus.counts[old_size:], corpus.counts[UNK_ID]))
     return model
+
+
+def _with_new_words(weights: dict[str, Tensor], counts: np.ndarray, still_unknown: int) -> dict[str, Tensor]:
+    """The model has read the new words as <unk>, so they start as it, and share its probability by their `counts`."""
+    grown = dict(weights)
+    for name in ("embedding.weight", "head.weight"):
+        grown[name] = torch.cat([weights[name], weights[name][UNK_ID].expand(len(counts), -1)])
+    log_shares = torch.from_numpy(np.log(np.maximum(counts, 1) / max(counts.sum() + still_unknown, 1))).float()
+    grown["head.bias"] = torch.cat([weights["head.bias"], weights["head.bias"][UNK_ID] + log_shares])
+    return grown
 
 
 @torch.no_grad()

@@ -17,7 +17,7 @@ from torch import Tensor
 from lm.data.batches import Window
 from lm.data.corpus import Corpus
 from lm.model import Features, LanguageModel, State
-from lm.model.perplexity import perplexity
+from lm.model.perplexity import known_perplexity, perplexity
 from lm.rnn.masks import Masks
 from lm.runs import checkpoints, model_folder
 from lm.runs.checkpoints import Checkpoint
@@ -200,7 +200,8 @@ class LanguageModelModule(LightningModule):
         return {
             "vocab_size": len(corpus.vocabulary),
             "parameters": sum(weight.numel() for weight in self.weights),
-            "unknown_rate": {split: corpus.unknown[split] / max(len(ids), 1) for split, ids in corpus.ids.items()},
+            "unknown_rate": corpus.unknown_rates(),
+            "measures": {split: dataclasses.asdict(measure) for split, measure in corpus.measures.items()},
             "data_hashes": corpus.file_hashes,
             "token_hashes": corpus.token_hashes,
             "vocabulary_hash": corpus.vocabulary.digest(),
@@ -462,6 +463,7 @@ class LanguageModelModule(LightningModule):
         loss, tokens = self._total.sums.tolist()
         self.test_ppl = perplexity(loss, tokens)
         self.results["test_tokens"] = int(tokens)
+        self.results["test_known_ppl"] = known_perplexity(loss, tokens, *self._total.unknown_sums.tolist())
         self.log("perplexity/test", self.test_ppl, sync_dist=True, reduce_fx="max")  # all have read it whole
 
     # Checkpoints

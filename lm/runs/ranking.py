@@ -1,0 +1,47 @@
+"""Which runs can be ranked against each other, and by what."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from lm.runs.finding import Run
+
+
+class Ranking(NamedTuple):
+    """The runs that validated on one text: finished ones first, and then the best first."""
+
+    runs: list["Run"]
+    measure: str  # ppl if they share a vocabulary, or else bits_per_byte
+
+
+def _tokens_of(run: "Run") -> tuple[str, str] | None:
+    """Runs that agree in this have perplexities of the same thing. None for a run that never read its text."""
+    if "vocabulary_hash" not in run.results:
+        return None
+    return run.results["vocabulary_hash"], run.results.get("token_hashes", {}).get("valid")
+
+
+def _text_of(run: "Run") -> str | None:
+    """The first release did not record it."""
+    text: str | None = run.results.get("measures", {}).get("valid", {}).get("hash")
+    return text
+
+
+def rankings(runs: Sequence["Run"]) -> list[Ranking]:
+    """The largest first."""
+    text_of_tokens = {_tokens_of(run): _text_of(run) for run in runs if _text_of(run)}
+    by_text: defaultdict[Hashable, list[Run]] = defaultdict(list)
+    for run in sorted(runs, key=lambda run: run.path):
+        by_text[_text_of(run) or text_of_tokens.get(_tokens_of(run)) or _tokens_of(run)].append(run)
+    without_text = by_text.pop(None, [])
+    first, *others = sorted(by_text.values(), key=len, reverse=True) or [[]]
+    return [_ranked(alike) for alike in [first + without_text, *others]]
+
+
+def _ranked(runs: list["Run"]) -> Ranking:
+    vocabularies = {_tokens_of(run) for run in runs} - {None}
+    measure = "bits_per_byte" if len(vocabularies) > 1 else "ppl"
+    ranked = sorted(runs, key=lambda run: (run.status != "finished", run.figure(f"valid_{measure}") or math.inf))
+    return Ranking(ranked, measure)
