@@ -60,6 +60,10 @@ def _model_verbs(verbs: _Verbs) -> None:
             parser.add_argument("--device", default="cpu", help="cpu (default), cuda or cuda:N")
         if reads_text:
             parser.add_argument("--encoding", default="utf-8", help="of the text; a byte-order mark overrides it")
+            parser.add_argument("--prose", action="store_true", help="unwrap paragraphs and split them into sentences")
+            place = parser.add_mutually_exclusive_group()
+            place.add_argument("--column", metavar="NAME", help="the text is this column of CSV, TSV or JSON Lines")
+            place.add_argument("--keyed", action="store_true", help="each line starts with an id")
         return parser
 
     evaluate = verb("evaluate", "perplexity of a split or a text, as one stream", reads_text=True)
@@ -72,6 +76,8 @@ def _model_verbs(verbs: _Verbs) -> None:
     score = verb("score", "log-probability of each line: text, logprob, tokens, oov", reads_text=True)
     score.add_argument("files", nargs="*", metavar="FILE", help="default: standard input")
     score.add_argument("--words", action="store_true", help="for each word: line, word, surprisal, entropy (bits), oov")
+    score.add_argument("--spell", action="store_true", help="an unknown word also pays for its spelling")
+    score.add_argument("--spreadsheet", action="store_true", help="escape text that would run as a formula")
     score.add_argument("--header", action="store_true", help="start the TSV with its column names")
     score.add_argument("--batch-size", type=_count, default=128)
 

@@ -1,7 +1,6 @@
 """The verbs that use a model: what each prints."""
 
 import dataclasses
-import itertools
 import json
 import sys
 from argparse import Namespace
@@ -10,34 +9,32 @@ from pathlib import Path
 
 import numpy as np
 
-from lm.data.reading import read_lines, read_text
+from lm.data.advice import MANY_UNKNOWN
+from lm.data.layout import Layout
+from lm.data.measure import TextMeasure, TextMeter
+from lm.inference import score_command
 from lm.inference.evaluate import Evaluation
-from lm.inference.generate import Sampling, spaced
-from lm.inference.score import LineScore
+from lm.inference.generate import Sampling
+from lm.inference.inputs import TextFile
 from lm.inference.trained import TrainedModel
+from lm.system.errors import warn
 
-_LINES_AT_ONCE = 4096  # sorted by length together
+# A program's own Namespace may predate these.
+_LATER_FLAGS = {"cell": None, "column": None, "keyed": False, "prose": False, "spell": False, "spreadsheet": False}
 
 
-def _named_cell(args: Namespace) -> str | None:
-    return getattr(args, "cell", None)  # a program's own Namespace may predate the flag
+def _complete(args: Namespace) -> Namespace:
+    return Namespace(**_LATER_FLAGS | vars(args))
 
 
 def _open(args: Namespace) -> TrainedModel:
-    return TrainedModel.open(args.run, args.backend, args.device, _named_cell(args))
-
-
-def _source(name: str) -> Path | None:
-    return None if name == "-" else Path(name).expanduser()
+    return TrainedModel.open(args.run, args.backend, args.device, args.cell)
 
 
 def evaluate(args: Namespace) -> None:
+    args = _complete(args)
     trained = _open(args)
-    blocks: Iterable[np.ndarray]
-    if args.text is None:
-        blocks = [trained.split_ids(args.split)]
-    else:
-        blocks = trained.encode(read_text(_source(args.text), args.encoding, "--encoding "))
+    blocks, measure = _text_to_evaluate(trained, args)
     methods = ["static"]
     if args.cache:
         methods.append("cache")
@@ -46,13 +43,33 @@ def evaluate(args: Namespace) -> None:
     if len(methods) > 1:
         blocks = list(blocks)
         trained.split_ids("valid")  # fail now if there is nothing to tune on
-    results = [trained.evaluate_ids(blocks, method) for method in methods]
+    results = [trained.evaluate_measured(blocks, measure, method) for method in methods]
+    _warn_if_flattered(results[0], measure)
     if args.json:
         perplexities = {f"{result.method}_ppl": result.ppl for result in results}
         print(json.dumps(dataclasses.asdict(results[-1]) | perplexities))
         return
     for result in results:
         print(_format_evaluation(result))
+
+
+def _text_to_evaluate(trained: TrainedModel, args: Namespace) -> tuple[Iterable[np.ndarray], TextMeasure]:
+    if args.text is None:
+        if args.prose or args.keyed or args.column is not None:
+            warn("--prose, --keyed and --column do nothing to a split of the model's own corpus; add --text FILE")
+        return [trained.split_ids(args.split)], trained.split_measure(args.split)
+    layout = Layout(args.prose or trained.description.data.is_prose, args.column, args.keyed)
+    meter = TextMeter(trained.tokenizer, trained.vocabulary)
+    return meter.encode(TextFile(args.text, args.encoding).text(layout)), meter.measure
+
+
+def _warn_if_flattered(result: Evaluation, measure: TextMeasure) -> None:
+    share = measure.spelled / result.tokens
+    if share >= MANY_UNKNOWN:
+        warn(
+            f"{share:.0%} of the text is unknown to the model, and each such word costs only an <unk>; go by "
+            f"bits_per_byte, which is {result.bits_per_byte:.3f} with their spelling, or use a model that suits it"
+        )
 
 
 def _format_evaluation(result: Evaluation) -> str:
@@ -63,53 +80,24 @@ def _format_evaluation(result: Evaluation) -> str:
     return f"ppl {result.ppl:.2f}  tokens {result.tokens}  oov {result.oov} ({result.oov_rate:.2%})  [{label}]"
 
 
-def _cell(text: str) -> str:
-    """Text for a TSV cell: no tabs or line breaks, and quoted if a reader would take it for quoting."""
-    text = " ".join(text.split())
-    if not text.startswith('"'):
-        return text
-    escaped = text.replace('"', '""')
-    return f'"{escaped}"'
-
-
-def _format_score(number: int, score: LineScore, args: Namespace) -> str:
-    if args.json:
-        row = {"text": score.text, "logprob": score.logprob, "tokens": score.tokens, "oov": score.oov}
-        if args.words:
-            row["words"] = [word._asdict() for word in score.words]
-        return json.dumps(row)
-    if args.words:
-        return "\n".join(
-            f"{number}\t{_cell(w.word)}\t{w.surprisal:.6f}\t{w.entropy:.6f}\t{w.oov:d}" for w in score.words
-        )
-    return f"{_cell(score.text)}\t{score.logprob:.6f}\t{score.tokens}\t{score.oov}"
-
-
 def score(args: Namespace) -> None:
-    trained = _open(args)
-    line_numbers = itertools.count(1)
-    header = "line\tword\tsurprisal\tentropy\toov" if args.words else "text\tlogprob\ttokens\toov"
-    if args.header and not args.json:
-        print(header)
-    for name in args.files or ["-"]:
-        for lines in read_lines(_source(name), args.encoding, "--encoding "):
-            for first in range(0, len(lines), _LINES_AT_ONCE):
-                for line in trained.score(lines[first : first + _LINES_AT_ONCE], args.batch_size):
-                    print(_format_score(next(line_numbers), line, args))
-                sys.stdout.flush()
+    args = _complete(args)
+    score_command.print_scores(_open(args), args)
 
 
 def generate(args: Namespace) -> None:
     sampling = Sampling(args.temperature, args.top_k, args.top_p, args.seed)
-    words = _open(args).continuation(args.prompt, args.words, sampling)
-    piece = ""
-    for piece in spaced(itertools.chain(args.prompt.split(), words)):
+    pieces = _open(_complete(args)).continuation_text(args.prompt, args.words, sampling)
+    last = " ".join(args.prompt.split())
+    print(last, end="", flush=True)
+    for piece in filter(None, pieces):
         print(piece, end="", flush=True)
-    if piece != "\n":
+        last = piece
+    if last != "\n":
         print()
 
 
 def export(args: Namespace) -> None:
-    trained = TrainedModel.open(args.run, "unrolled", cell=_named_cell(args))
+    trained = TrainedModel.open(args.run, "unrolled", cell=_complete(args).cell)
     trained.export_onnx(Path(args.onnx).expanduser())
     print(f"Wrote {args.onnx}", file=sys.stderr)

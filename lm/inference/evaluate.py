@@ -1,5 +1,6 @@
 """Perplexity of one unbroken stream: static, with the neural cache, or with dynamic evaluation."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -13,7 +14,7 @@ from lm.data.vocabulary import UNK_ID
 from lm.inference.cache import cached_losses, tune_cache
 from lm.inference.dynamic import SEGMENT, dynamic_losses, tune_dynamic
 from lm.model import LanguageModel
-from lm.model.perplexity import perplexity, read_windows
+from lm.model.perplexity import known_perplexity, perplexity, read_windows
 from lm.system.errors import UserError
 
 _CACHE_TUNING_TOKENS = 100_000
@@ -27,18 +28,19 @@ class Evaluation:
     oov_rate: float
     method: str  # static, cache or dynamic
     settings: dict[str, float] = field(default_factory=dict)  # as tuned on validation
+    known_ppl: float | None = None  # of the tokens other than <unk>
+    bits_per_byte: float | None = None  # with unknown words spelled
 
 
 def evaluate(
     model: LanguageModel, blocks: Iterable[np.ndarray], method: str = "static", validation: np.ndarray | None = None
 ) -> Evaluation:
     """`blocks` are the stream's ids. The cache and dynamic evaluation are tuned on `validation`."""
-    unknown = 0
+    unknown_masks: deque[Tensor] = deque()  # of the windows whose losses are still to come
 
     def counted(windows: Iterable[Window]) -> Iterator[Window]:
-        nonlocal unknown
         for window in windows:
-            unknown += int((window.targets == UNK_ID).sum())
+            unknown_masks.append(window.targets.flatten() == UNK_ID)
             yield window
 
     settings: dict[str, float] = {}
@@ -61,12 +63,18 @@ def evaluate(
 
     total = 0.0
     tokens = 0
+    unknown_loss = 0.0
+    unknown = 0
     title = f"Evaluating ({method})"
     with tqdm(desc=title, unit=" tokens", unit_scale=True, delay=2, leave=False, disable=None) as bar:
         for part in losses:
             total += float(part.sum(dtype=torch.float64))
             tokens += len(part)
+            of_unknown = part.flatten().cpu()[unknown_masks.popleft()]
+            unknown_loss += float(of_unknown.sum(dtype=torch.float64))
+            unknown += len(of_unknown)
             bar.update(len(part))
     if not tokens:
         raise UserError("the text is empty; give one with some words in it")
-    return Evaluation(perplexity(total, tokens), tokens, unknown, unknown / tokens, method, settings)
+    known_ppl = known_perplexity(total, tokens, unknown_loss, unknown)
+    return Evaluation(perplexity(total, tokens), tokens, unknown, unknown / tokens, method, settings, known_ppl)

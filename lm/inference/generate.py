@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lm.data.vocabulary import EOS, EOS_ID
+from lm.data.splitters.base import spaced
+from lm.data.vocabulary import EOS_ID
 from lm.model import LanguageModel, State
 from lm.system.errors import UserError
 
@@ -66,19 +67,6 @@ def generate(model: LanguageModel, prompt: Sequence[int], count: int, sampling: 
         word = sampling.choose(log_p, generator)
         yield word
         ids = [word]
-
-
-def spaced(words: Iterable[str]) -> Iterator[str]:
-    """The words with spaces between them, and a line break for each <eos>."""
-    previous = EOS
-    for word in words:
-        if word == EOS:
-            yield "\n"
-        elif previous == EOS:
-            yield word
-        else:
-            yield f" {word}"
-        previous = word
 
 
 def as_text(words: Iterable[str]) -> str:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from lm.data.vocabulary import EOS, EOS_ID, UNK_ID
+from lm.data.vocabulary import EOS, EOS_ID, UNK, UNK_ID
 from lm.model import LanguageModel, State
 
 _WINDOW_TOKENS = 4096  # a longer batch is read a window at a time
@@ -37,6 +37,11 @@ class LineScore:
         surprisals, entropies = (self._nats / math.log(2)).tolist()
         rows = zip([*self._words, EOS], surprisals, entropies, self._ids, strict=True)
         return [WordScore(word, surprisal, entropy, index == UNK_ID) for word, surprisal, entropy, index in rows]
+
+    @property
+    def new_words(self) -> int:
+        """Those of `oov` that are not a literal <unk>."""
+        return self.oov - self._words.count(UNK)
 
     def __repr__(self) -> str:
         return f"LineScore(text={self.text!r}, logprob={self.logprob:.4f}, tokens={self.tokens}, oov={self.oov})"

@@ -1,6 +1,8 @@
 """A saved model with its vocabulary and tokenizer: what `lm.load` returns."""
 
+import itertools
 import os
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,11 +13,15 @@ import numpy as np
 
 from lm.data.config import SPLITS
 from lm.data.corpus import Corpus, load_corpus
+from lm.data.encoding import measure_training_split
+from lm.data.layout import Layout
+from lm.data.measure import TextMeasure, TextMeter
 from lm.data.reading import clean, read_text
+from lm.data.sources import find_sources
 from lm.data.tokenizer import Tokenizer
 from lm.data.vocabulary import EOS_ID, UNK_ID, Vocabulary
 from lm.inference.evaluate import Evaluation, evaluate
-from lm.inference.generate import Sampling, as_text, generate, next_word
+from lm.inference.generate import Sampling, generate, next_word
 from lm.inference.score import LineScore, score_ids
 from lm.model import LanguageModel
 from lm.rnn.naming import CellLike
@@ -24,6 +30,16 @@ from lm.system import hardware, schema
 from lm.system.errors import UserError
 
 Text = str | Iterable[str] | os.PathLike[str]  # the text itself, its lines, or a file
+
+
+def _pieces_of(text: Text, encoding: str) -> Iterable[str]:
+    if isinstance(text, os.PathLike):
+        return read_text(Path(text), encoding, "encoding=")
+    if not isinstance(text, str):
+        return (clean(line).rstrip("\r\n") + "\n" for line in text)
+    if os.path.isfile(os.path.expanduser(text)):
+        warnings.warn(f"{text!r} is read as text, though it names a file; give Path({text!r}) for that", stacklevel=3)
+    return read_text(text.encode())
 
 
 @dataclass(eq=False, repr=False)
@@ -51,21 +67,28 @@ class TrainedModel:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.description.data)
+        return Tokenizer(self.description.data, self.vocabulary.tokenizer_model)
 
     @overload
-    def score(self, lines: str, batch_size: int = 128) -> LineScore: ...  # type: ignore[overload-overlap]
+    def score(self, lines: str, batch_size: int = 128, *, spell: bool = False) -> LineScore: ...  # type: ignore[overload-overlap]
     @overload
-    def score(self, lines: Iterable[str], batch_size: int = 128) -> list[LineScore]: ...
-    def score(self, lines: str | Iterable[str], batch_size: int = 128) -> LineScore | list[LineScore]:
-        """Scores one line, or each of several. A line's score depends on that line alone."""
+    def score(self, lines: Iterable[str], batch_size: int = 128, *, spell: bool = False) -> list[LineScore]: ...
+    def score(
+        self, lines: str | Iterable[str], batch_size: int = 128, *, spell: bool = False
+    ) -> LineScore | list[LineScore]:
+        """Scores one line, or each of several. A line's score depends on that line alone.
+
+        With `spell`, an unknown word also pays for its spelling.
+        """
         if isinstance(lines, str):
-            return self.score([lines], batch_size)[0]
+            return self.score([lines], batch_size, spell=spell)[0]
         schema.convert(schema.Count, batch_size, "batch_size")
         texts = [clean(line).rstrip("\r\n") for line in lines]
         words = [self.tokenizer.words(text) for text in texts]
         ids = [[*self.vocabulary.encode(line), EOS_ID] for line in words]
         nats = score_ids(self.model, ids, batch_size)
+        if spell:
+            self._add_spelling(words, nats)
         return [
             LineScore(
                 text=text,
@@ -78,6 +101,13 @@ class TrainedModel:
             )
             for text, line_words, line_ids, line_nats in zip(texts, words, ids, nats, strict=True)
         ]
+
+    def _add_spelling(self, words: list[list[str]], nats: list[np.ndarray]) -> None:
+        spelling = self.vocabulary.spelling_nats([word for line in words for word in line])
+        first = 0
+        for line, line_nats in zip(words, nats, strict=True):
+            line_nats[0, : len(line)] += spelling[first : first + len(line)]
+            first += len(line)
 
     def next_word_probabilities(self, prompt: str = "") -> dict[str, float]:
         log_p, _ = next_word(self.model, [EOS_ID, *self._prompt_ids(prompt)], None)
@@ -94,14 +124,17 @@ class TrainedModel:
         method: static, cache or dynamic. The last two are tuned on the corpus's validation split.
         """
         if text is None:
-            return self.evaluate_ids([self.split_ids(split)], method)
-        if isinstance(text, os.PathLike):
-            pieces: Iterable[str] = read_text(Path(text), encoding, "encoding=")
-        elif isinstance(text, str):
-            pieces = read_text(text.encode())
-        else:
-            pieces = (clean(line).rstrip("\r\n") + "\n" for line in text)
-        return self.evaluate_ids(self.encode(pieces), method)
+            return self.evaluate_measured([self.split_ids(split)], self.split_measure(split), method)
+        layout = Layout(prose=self.description.data.is_prose)
+        meter = TextMeter(self.tokenizer, self.vocabulary)
+        blocks = meter.encode(layout.text(_pieces_of(text, encoding), "the text"))
+        return self.evaluate_measured(blocks, meter.measure, method)
+
+    def evaluate_measured(self, blocks: Iterable[np.ndarray], measure: TextMeasure, method: str) -> Evaluation:
+        """`measure` need be complete only once `blocks` have been read."""
+        result = self.evaluate_ids(blocks, method)
+        result.bits_per_byte = measure.bits_per_byte(result.ppl)
+        return result
 
     def evaluate_ids(self, blocks: Iterable[np.ndarray], method: str) -> Evaluation:
         validation = None if method == "static" else self.split_ids("valid")
@@ -131,9 +164,24 @@ class TrainedModel:
             )
         return self._corpus.ids[split]
 
-    def _prompt_ids(self, prompt: str) -> list[int]:
+    def split_measure(self, split: str) -> TextMeasure:
+        if split in self._corpus.measures:
+            return self._corpus.measures[split]
+        data = self.description.data
+        return measure_training_split(find_sources(data)[0], data, self.vocabulary)
+
+    def _prompt_tokens(self, prompt: str) -> list[str]:
         (tokens,) = self.tokenizer.stream([clean(prompt)])
-        return self.vocabulary.encode(tokens)
+        return tokens
+
+    def _prompt_ids(self, prompt: str) -> list[int]:
+        return self.vocabulary.encode(self._prompt_tokens(prompt))
+
+    def continuation_text(self, prompt: str, words: int, sampling: Sampling) -> Iterator[str]:
+        """The text that each of the next tokens adds to the prompt."""
+        before = self._prompt_tokens(prompt)
+        tokens = itertools.chain(before, self.continuation(prompt, words, sampling))
+        return itertools.islice(self.tokenizer.join(tokens), len(before), None)
 
     def continuation(self, prompt: str, words: int, sampling: Sampling) -> Iterator[str]:
         """The next `words` tokens, as they are drawn."""
@@ -151,7 +199,8 @@ class TrainedModel:
         seed: int | None = None,
     ) -> str:
         """The text that follows the prompt. Each <eos> counts as a word and becomes a line break."""
-        return as_text(self.continuation(prompt, words, Sampling(temperature, top_k, top_p, seed)))
+        sampling = Sampling(temperature, top_k, top_p, seed)
+        return "".join(self.continuation_text(prompt, words, sampling)).removeprefix(" ")
 
     def export_onnx(self, path: str | os.PathLike[str]) -> None:
         from lm.inference.export import export_onnx
