@@ -22,12 +22,12 @@ from tests.support import (
     ROOT,
     TINY,
     arguments,
+    book,
     checkpoint,
     curve,
     losses,
     refusal,
     results,
-    sentences,
     train,
     write_lines,
 )
@@ -129,7 +129,7 @@ def test_every_refused_trainer_argument_is_listed_with_its_reason():
 
 def test_the_walk_from_a_text_file_to_surprisal(tmp_path):
     blocks = blocks_of("surprisal.md")
-    write_lines(tmp_path / "corpus.txt", sentences(400))
+    write_lines(tmp_path / "book.txt", [book(100)])
     (tmp_path / "train.py").symlink_to(ROOT / "train.py")
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
     assert len(blocks) >= 3
@@ -138,7 +138,7 @@ def test_the_walk_from_a_text_file_to_surprisal(tmp_path):
         subprocess.run(command, cwd=tmp_path, env=environment | {"OMP_NUM_THREADS": "1"}, check=True)
     header, *rows = (row.split("\t") for row in (tmp_path / "surprisal.tsv").read_text().splitlines())
     assert header == ["line", "word", "surprisal", "entropy", "oov"] and all(float(row[2]) > 0 for row in rows)
-    assert len(rows) == sum(len(line.split()) + 1 for line in (tmp_path / "items.txt").read_text().splitlines())
+    assert [row[1] for row in rows if row[0] == "2"] == ["The", "horse", "fell", ".", "<eos>"]
     assert json.loads((tmp_path / "outputs/mine/model/config.json").read_text())["data"]["min_count"] == 2
 
 
