@@ -29,7 +29,12 @@ class WordSplitter(Splitter):
     def split(self, line: str) -> list[str]:
         tokens = []
         for chunk in line.split():
-            tokens += _split_short_chunk(chunk) if len(chunk) <= _LONGEST_REMEMBERED else _split_chunk(chunk)
+            if chunk.isascii() and chunk.isalpha():
+                tokens.append(chunk)
+            elif len(chunk) <= _LONGEST_REMEMBERED:
+                tokens += _split_short_chunk(chunk)
+            else:
+                tokens += _split_chunk(chunk)
         return tokens
 
     def spans(self, line: str) -> list[Span]:
