@@ -11,7 +11,13 @@ from tests.support import ROOT, losses, results, train
 
 RUNS = sorted((ROOT / "tests/formats").iterdir())
 # Each run stopped in mid-epoch. This is its last validation when resumed by the code that saved it.
-LAST_VALID_PPL = {"1": 15.578681277698053, "2": 10.370184121122358, "3": 14.354866054945527}
+LAST_VALID_PPL = {
+    "1": 15.578681277698053,
+    "2": 10.370184121122358,
+    "3": 14.354866054945527,
+    "4": 13.477008611227673,
+    "4-pieces": 23.426854066609955,
+}
 
 
 @pytest.mark.parametrize("saved", RUNS, ids=lambda path: path.name)
