@@ -16,6 +16,16 @@ _HEAD_LINES = 200  # the header is among these
 _LONGEST_CELL = 10_000_000
 
 
+class NoColumnError(UserError):
+    def __init__(self, place: str, column: str, names: Sequence[str]) -> None:
+        self.listed = ", ".join(name.strip()[:40] for name in names[:20])
+        self.place = place
+        self.column = column
+
+    def __str__(self) -> str:
+        return f"{self.place} has no column {self.column}; name one of: {self.listed}"
+
+
 class Row(NamedTuple):
     line: int
     cells: dict[str, Any]  # by column; all text, unless the file is JSON
@@ -26,10 +36,14 @@ class _Header(NamedTuple):
     line: int  # on which it ends
     names: list[str]
     fit: float  # the share of the rows after it that are as wide
+    quoting: bool
 
 
-def read_table(lines: Iterable[str], name: str, column: str, quoting: bool = True) -> Iterator[Row]:
-    """The rows that are not empty. `column` tells the header from a title, and the delimiter from punctuation."""
+def read_table(lines: Iterable[str], name: str, column: str, quotes_are_text: bool = False) -> Iterator[Row]:
+    """The rows that are not empty. `column` tells the header from a title, and the delimiter from punctuation.
+
+    `quotes_are_text` applies between tabs and in a single column, unless the header is quoted.
+    """
     lines = iter(lines)
     head = list(itertools.islice(lines, _HEAD_LINES))
     first = next((line.strip() for line in head if line.strip()), None)
@@ -37,8 +51,8 @@ def read_table(lines: Iterable[str], name: str, column: str, quoting: bool = Tru
         return iter(())
     if first.startswith("{") or first.startswith(("[{", "[ {")) or first == "[":
         return _json_rows(itertools.chain(head, lines), name)
-    header = _find_header(head, name, column, quoting)
-    return _delimited_rows(itertools.chain(head[header.line :], lines), name, header, quoting)
+    header = _find_header(head, name, column, quotes_are_text)
+    return _delimited_rows(itertools.chain(head[header.line :], lines), name, header)
 
 
 def find_column(names: Iterable[str], column: str, place: str) -> str:
@@ -48,7 +62,7 @@ def find_column(names: Iterable[str], column: str, place: str) -> str:
     if len(matches) > 1:
         raise UserError(f"{place} has the columns {' and '.join(matches)}; name one of them exactly")
     if not matches:
-        raise _no_column(place, column, names)
+        raise NoColumnError(place, column, names)
     return matches[0]
 
 
@@ -62,11 +76,6 @@ def text_in(row: Row, column: str, name: str) -> str:
 
 def _plain(name: str) -> str:
     return " ".join(clean(name).casefold().split())
-
-
-def _no_column(place: str, column: str, names: Sequence[str]) -> UserError:
-    listed = ", ".join(name.strip()[:40] for name in names[:20])
-    return UserError(f"{place} has no column {column}; name one of: {listed}")
 
 
 def _json_rows(lines: Iterable[str], name: str) -> Iterator[Row]:
@@ -151,14 +160,18 @@ def _header_with(head: list[str], delimiter: str, column: str, quoting: bool) ->
         index += 1
     line, names = records[index]
     fits = [len(cells) == len(names) for _, cells in records[index + 1 :]]
-    return _Header(delimiter, line, names, sum(fits) / max(len(fits), 1))
+    return _Header(delimiter, line, names, sum(fits) / max(len(fits), 1), quoting)
 
 
-def _find_header(head: list[str], name: str, column: str, quoting: bool) -> _Header:
-    found = [header for delimiter in DELIMITERS if (header := _header_with(head, delimiter, column, quoting))]
+def _find_header(head: list[str], name: str, column: str, quotes_are_text: bool) -> _Header:
+    found = []
+    for delimiter in DELIMITERS:
+        bare = _header_with(head, delimiter, column, quoting=False) if quotes_are_text and delimiter == "\t" else None
+        if header := bare or _header_with(head, delimiter, column, quoting=True):
+            found.append(header)
     if not found:
-        rows = [cells for delimiter in DELIMITERS for _, cells in _head_records(head, delimiter, quoting)[:5]]
-        raise _no_column(name, column, _likeliest_names(rows))
+        rows = [cells for delimiter in DELIMITERS for _, cells in _head_records(head, delimiter, quoting=True)[:5]]
+        raise NoColumnError(name, column, _likeliest_names(rows))
     wide = sorted((header for header in found if len(header.names) > 1), key=lambda header: (-header.fit, header.line))
     single = [header for header in found if len(header.names) == 1]
     if single and (not wide or wide[0].fit < 0.5 <= max(header.fit for header in single)):
@@ -175,7 +188,7 @@ def _likeliest_names(rows: list[list[str]]) -> list[str]:
     return max(short, key=lambda cells: sum(bool(cell.strip()) for cell in cells))
 
 
-def _delimited_rows(lines: Iterable[str], name: str, header: _Header, quoting: bool) -> Iterator[Row]:
+def _delimited_rows(lines: Iterable[str], name: str, header: _Header) -> Iterator[Row]:
     names = [cell.strip() for cell in header.names]
     while not names[-1]:
         names.pop()
@@ -183,7 +196,7 @@ def _delimited_rows(lines: Iterable[str], name: str, header: _Header, quoting: b
     twice = [cell for cell in names if names.count(cell) > 1]
     if twice:
         raise UserError(f"{name} has two columns named {twice[0]}; rename one")
-    records = _Records(lines, header.delimiter, quoting)
+    records = _Records(lines, header.delimiter, header.quoting)
     try:
         for cells in records:
             line = header.line + records.line
