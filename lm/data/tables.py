@@ -1,8 +1,10 @@
 """Reads a column of a CSV, TSV or JSON Lines file, as people and spreadsheets save them."""
 
+import contextlib
 import csv
 import itertools
 import json
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +15,8 @@ from lm.system.errors import UserError
 DELIMITERS = {"\t": "tab", ",": "comma", ";": "semicolon"}
 _NO_DELIMITER = "\x1f"  # for a table of one column
 _HEAD_LINES = 200  # the header is among these
+_TITLE_LINES = 10
+_GOOD_FIT = 0.5
 _LONGEST_CELL = 10_000_000
 
 
@@ -37,6 +41,7 @@ class _Header(NamedTuple):
     names: list[str]
     fit: float  # the share of the rows after it that are as wide
     quoting: bool
+    rival: int | None = None  # another line that could be the header
 
 
 def read_table(lines: Iterable[str], name: str, column: str, quotes_are_text: bool = False) -> Iterator[Row]:
@@ -94,14 +99,19 @@ def _json_rows(lines: Iterable[str], name: str) -> Iterator[Row]:
 
 
 class _Records:
-    """Splits lines into cells. `line` is the one on which the last record ended."""
+    """Splits lines into cells. `line` is the one on which the last record ended.
 
-    def __init__(self, lines: Iterable[str], delimiter: str, quoting: bool) -> None:
+    If `lenient`, a line that breaks CSV's rules is taken as written.
+    """
+
+    def __init__(self, lines: Iterable[str], delimiter: str, quoting: bool, lenient: bool) -> None:
         self.line = 0
         self._lines = iter(lines)
         self._again: deque[str] = deque()
         self._delimiter = delimiter
         self._quoting = quoting
+        self._lenient = lenient
+        self._space_after_quote = re.compile(f'(?<=") +(?={delimiter}|$)')
 
     def __iter__(self) -> Iterator[list[str]]:
         csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
@@ -113,6 +123,17 @@ class _Records:
         return self._again.popleft() if self._again else next(self._lines, None)
 
     def _quoted_record(self, first: str) -> list[str]:
+        with contextlib.suppress(csv.Error):
+            return self._parse(first)
+        try:
+            return self._parse(self._space_after_quote.sub("", first))
+        except csv.Error:
+            if not self._lenient:
+                raise
+        return first.split(self._delimiter)
+
+    def _parse(self, first: str) -> list[str]:
+        """If it fails, the further lines that it took are read again."""
         further: list[str] = []
 
         def lines() -> Iterator[str]:
@@ -123,13 +144,18 @@ class _Records:
 
         try:
             cells = next(csv.reader(lines(), delimiter=self._delimiter, strict=True, skipinitialspace=True))
+            if self._delimiter == "\t" and _are_whole_rows(further, len(cells)):
+                raise csv.Error("a quotation runs over several rows")
         except csv.Error:
-            if self._delimiter not in ("\t", _NO_DELIMITER):
-                raise
-            self._again.extendleft(reversed(further))  # many programs write TSV without quoting
-            return first.split(self._delimiter)
+            self._again.extendleft(reversed(further))
+            raise
         self.line += len(further)
         return cells
+
+
+def _are_whole_rows(lines: Sequence[str], width: int) -> bool:
+    """As when dialogue has a sentence in each row, and its quotes are only text."""
+    return bool(lines) and width > 1 and all(line.count("\t") == width - 1 for line in lines)
 
 
 def _is_empty(cells: Sequence[str]) -> bool:
@@ -137,30 +163,41 @@ def _is_empty(cells: Sequence[str]) -> bool:
 
 
 def _head_records(head: list[str], delimiter: str, quoting: bool) -> list[tuple[int, list[str]]]:
-    """As far as they can be read with this delimiter."""
-    records = _Records(head, delimiter, quoting)
-    found = []
-    try:
-        for cells in records:
-            if not _is_empty(cells):
-                found.append((records.line, cells))
-    except csv.Error:
-        pass
-    return found
+    records = _Records(head, delimiter, quoting, lenient=True)  # a title follows no rules
+    return [(records.line, cells) for cells in records if not _is_empty(cells)]
 
 
 def _header_with(head: list[str], delimiter: str, column: str, quoting: bool) -> _Header | None:
     records = _head_records(head, delimiter, quoting)
-    naming = [index for index, (_, cells) in enumerate(records) if _plain(column) in map(_plain, cells)]
-    if not naming:
+    candidates = []
+    for index, (line, cells) in enumerate(records):
+        if _plain(column) in map(_plain, cells):
+            fits = [len(later) == len(cells) for _, later in records[index + 1 :]]
+            candidates.append(_Header(delimiter, line, cells, sum(fits) / max(len(fits), 1), quoting))
+    if not candidates:
         return None
-    index = naming[0]
-    filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in records[index : index + 2]]
-    if index + 1 in naming and filled[0] == 1 < filled[1]:  # a title that is also the column's name
-        index += 1
-    line, names = records[index]
-    fits = [len(cells) == len(names) for _, cells in records[index + 1 :]]
-    return _Header(delimiter, line, names, sum(fits) / max(len(fits), 1), quoting)
+    header = candidates[0]
+    for later in candidates[1:]:
+        if later.line > header.line + _TITLE_LINES:
+            break
+        if _is_title(header, later):
+            header = later
+        elif _place_of(column, later) != _place_of(column, header) and later.line == header.line + 1:
+            return header._replace(rival=later.line)
+    return header
+
+
+def _place_of(column: str, header: _Header) -> int:
+    return [_plain(name) for name in header.names].index(_plain(column))
+
+
+def _is_title(first: _Header, later: _Header) -> bool:
+    """Both hold the column's name."""
+    if _is_empty(later.names[1:]):
+        return False
+    is_one_cell = _is_empty(first.names[1:])
+    fits_worse = first.fit < _GOOD_FIT and later.fit >= _GOOD_FIT
+    return is_one_cell or fits_worse
 
 
 def _find_header(head: list[str], name: str, column: str, quotes_are_text: bool) -> _Header:
@@ -174,17 +211,23 @@ def _find_header(head: list[str], name: str, column: str, quotes_are_text: bool)
         raise NoColumnError(name, column, _likeliest_names(rows))
     wide = sorted((header for header in found if len(header.names) > 1), key=lambda header: (-header.fit, header.line))
     single = [header for header in found if len(header.names) == 1]
-    if single and (not wide or wide[0].fit < 0.5 <= max(header.fit for header in single)):
+    if not wide or (wide[0].fit < _GOOD_FIT and any(header.fit >= _GOOD_FIT for header in single)):
         return single[0]._replace(delimiter=_NO_DELIMITER)
-    if len(wide) > 1 and (wide[0].fit, wide[0].line) == (wide[1].fit, wide[1].line):
+    best, *others = wide
+    if others and (best.fit, best.line) == (others[0].fit, others[0].line):
         both = " or ".join(f"{DELIMITERS[header.delimiter]}s" for header in wide[:2])
         raise UserError(f"{name} could be separated by {both}; put the header's names in double quotes")
-    return wide[0]
+    if best.rival is not None:
+        raise UserError(
+            f"{name}: lines {best.line} and {best.rival} both name {column}, so either could be the header; "
+            "remove the title, or rename the column"
+        )
+    return best
 
 
 def _likeliest_names(rows: list[list[str]]) -> list[str]:
-    """For a message: the first of the widest rows whose cells are all short."""
-    short = [cells for cells in rows if max(map(len, cells)) <= 30] or rows or [[]]
+    """For a message: the first of the widest rows whose cells are all short, and none a number."""
+    short = [cells for cells in rows if all(len(cell) <= 30 and not cell.isdecimal() for cell in cells)] or rows or [[]]
     return max(short, key=lambda cells: sum(bool(cell.strip()) for cell in cells))
 
 
@@ -196,7 +239,8 @@ def _delimited_rows(lines: Iterable[str], name: str, header: _Header) -> Iterato
     twice = [cell for cell in names if names.count(cell) > 1]
     if twice:
         raise UserError(f"{name} has two columns named {twice[0]}; rename one")
-    records = _Records(lines, header.delimiter, header.quoting)
+    lenient = header.delimiter in ("\t", _NO_DELIMITER)  # many programs write these without quoting
+    records = _Records(lines, header.delimiter, header.quoting, lenient)
     try:
         for cells in records:
             line = header.line + records.line
