@@ -22,7 +22,7 @@ from lm.system import atomic
 from lm.system.cache import cache_folder
 from lm.system.errors import UserError
 
-_CACHE_VERSION = 2
+_CACHE_VERSION = 3
 _FILES = ("vocab.txt", "counts.ids", "splits.json", *(f"{split}.ids" for split in SPLITS))
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from lm.data.config import DataConfig
 from lm.data.layout import Layout
-from lm.data.passages import deal_passages
+from lm.data.passages import deal_characters, deal_passages
 from lm.data.reading import name_of, read_text
 from lm.data.sources import WHOLE, Source, files_of
 from lm.data.tokenizer import Tokenizer
@@ -40,17 +40,15 @@ class CorpusText:
         if WHOLE not in self.sources:
             return self.pieces("train")
         lines = sum(line.endswith("\n") for line in self._lines())
-        if lines >= FEWEST_LINES:
-            return _first_lines(self._lines(), lines * 90 // 100)
-        words = sum(1 for _ in self._words())
-        return itertools.islice(self._words(), words * 80 // 100)  # well short of 90% of the tokens
+        return _first_lines(self._lines(), lines * 90 // 100)
+
+    def has_few_lines(self) -> bool:
+        line_ends = (line for line in self._lines() if line.endswith("\n"))
+        return len(list(itertools.islice(line_ends, FEWEST_LINES))) < FEWEST_LINES
 
     def _lines(self) -> Iterator[str]:
         """Those with words. A very long one comes in parts."""
         return (line for piece in self.pieces(WHOLE) for line in re.findall(r"\S[^\n]*\n?", piece))
-
-    def _words(self) -> Iterator[str]:
-        return (word for piece in self.pieces(WHOLE) for word in piece.split())
 
 
 def _first_lines(lines: Iterable[str], count: int) -> Iterator[str]:
@@ -63,13 +61,21 @@ def _first_lines(lines: Iterable[str], count: int) -> Iterator[str]:
 
 @contextmanager
 def corpus_text(sources: Mapping[str, Source], config: DataConfig, scratch: Path | None) -> Iterator[CorpusText]:
-    """Prose that has no splits yet is dealt into temporary files under `scratch`."""
+    """Text that is split before it is tokenised goes into temporary files under `scratch`."""
     text = CorpusText(sources, config.encoding, Layout(config.is_prose, config.column, config.keyed))
-    if not config.is_prose or WHOLE not in sources:
+    if WHOLE not in sources:
+        deal = None
+    elif config.is_prose:
+        deal = deal_passages
+    elif config.tokenizer in ("words", "sentencepiece") and text.has_few_lines():  # the others' split is released
+        deal = deal_characters
+    else:
+        deal = None
+    if deal is None:
         yield text
         return
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        yield CorpusText(deal_passages(text.pieces(WHOLE), Path(folder), text.name(WHOLE)), "utf-8", Layout())
+        yield CorpusText(deal(text.pieces(WHOLE), Path(folder), text.name(WHOLE)), "utf-8", Layout())
 
 
 def text_between(pieces: Iterable[str], sizes: Sequence[int], tokenizer: Tokenizer, span: range) -> Iterator[str]:
