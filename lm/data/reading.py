@@ -29,6 +29,10 @@ _UNDECODABLE = "\udfff"
 _FLAG_UNDECODABLE = "wordlm.flag"
 
 
+class BinaryFileError(UserError):
+    """It has NUL bytes."""
+
+
 def _flag_undecodable(error: UnicodeError) -> tuple[str, int]:
     assert isinstance(error, UnicodeDecodeError)
     return _UNDECODABLE, error.end
@@ -178,9 +182,9 @@ def _decode(blocks: Iterator[bytes], name: str, encoding: str, option: str) -> I
             text = decoder.decode(block, final=not block)
         except UnicodeError as error:  # "utf-16" and "utf-32" insist on a byte-order mark
             raise UserError(f"{name}, line {line}: {invalid}") from error
-        for character, problem in (("\0", binary), (_UNDECODABLE, invalid)):
+        for character, kind, problem in (("\0", BinaryFileError, binary), (_UNDECODABLE, UserError, invalid)):
             if character in text:
                 line += text.count("\n", 0, text.index(character))
-                raise UserError(f"{name}, line {line}: {problem}")
+                raise kind(f"{name}, line {line}: {problem}")
         line += text.count("\n")
         yield text

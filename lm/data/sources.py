@@ -1,7 +1,6 @@
 """Finds the text that a data configuration names."""
 
 import glob
-import mimetypes
 import re
 from collections.abc import Mapping
 from contextlib import redirect_stderr
@@ -10,8 +9,9 @@ from pathlib import Path
 
 from lm.data import published
 from lm.data.config import DataConfig
+from lm.data.documents import documents_in
 from lm.data.reading import read_text
-from lm.system.errors import UserError, warn
+from lm.system.errors import UserError
 
 WHOLE = "all"  # the key of text that is split after it is read
 Source = Path | bytes | tuple[Path, ...]
@@ -21,8 +21,6 @@ _EXTENSIONS = {"txt", "text", "tokens", "raw", "gz"}
 # An archive or a table is often kept beside the text taken from it, so these count only where a split has no other.
 _ARCHIVE_EXTENSIONS = {"bz2", "xz", "zst"}
 _TABLE_EXTENSIONS = {"csv", "tsv", "jsonl", "json"}
-_LITTER = re.compile(r"\..*|~\$.*|.*~|__MACOSX|Thumbs\.db|desktop\.ini")  # of systems and editors
-_OFFICE_EXTENSIONS = (".docx", ".xlsx", ".pptx", ".odt", ".ods", ".epub", ".rtf", ".webp")  # Python's table lacks them
 
 
 def find_sources(config: DataConfig) -> tuple[Mapping[str, Source], dict[str, str]]:
@@ -62,7 +60,7 @@ def _sources_at(path: Path, config: DataConfig) -> dict[str, Source]:
     if path.is_file():
         return {WHOLE: path}
     if path.is_dir():
-        return _find_splits(path, config) or {WHOLE: _documents_in(path)}
+        return _find_splits(path, config) or {WHOLE: documents_in(path, config)}
     if path.exists():
         problem = "is not a regular file"
     elif matches := _matches(path):
@@ -76,28 +74,6 @@ def _matches(pattern: Path) -> tuple[Path, ...]:
     root = next(parent for parent in pattern.parents if parent.is_dir())  # its own name may hold a [
     names = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)
     return tuple(sorted(root / name for name in names if (root / name).is_file()))
-
-
-def _documents_in(folder: Path) -> tuple[Path, ...]:
-    paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    files = [path for path in paths if not any(map(_LITTER.fullmatch, path.relative_to(folder).parts))]
-    kinds = mimetypes.MimeTypes()  # Python's own table, which is the same on every machine
-    documents = []
-    others = []
-    for path in files:
-        kind, _ = kinds.guess_type(path.name.lower())
-        is_text = kind is None or kind.startswith("text/") or kind == "application/json"
-        if is_text and path.suffix.lower() not in _OFFICE_EXTENSIONS:
-            documents.append(path)
-        else:
-            others.append(path)
-    if not documents:
-        raise UserError(
-            f"{folder} has no text files; add train.txt, valid.txt and test.txt, or documents as plain text"
-        )
-    if others:
-        warn(f"left out {len(others)} of the files in {folder}, such as {others[0].name}; save them as plain text")
-    return tuple(documents)
 
 
 def _name_parts(path: Path, extensions: set[str]) -> list[str]:
@@ -134,12 +110,12 @@ def _find_splits(folder: Path, config: DataConfig) -> dict[str, Source] | None:
         if len(paths) > 1:
             names = " and ".join(path.name for path in paths)
             raise UserError(f"{folder} has more than one {split} split, {names}; keep only one")
-        found[split] = _text_of_split(paths[0])
+        found[split] = _text_of_split(paths[0], config)
     return found
 
 
-def _text_of_split(path: Path) -> Source:
+def _text_of_split(path: Path, config: DataConfig) -> Source:
     if path.is_file():
         return path
     kaldis = path / "text"  # it stands beside wav.scp and others
-    return kaldis if kaldis.is_file() else _documents_in(path)
+    return kaldis if kaldis.is_file() else documents_in(path, config)
