@@ -12,10 +12,12 @@ from lm.data.tables import DELIMITERS
 
 MANY_UNKNOWN = 0.2
 SAMPLE_CHARACTERS = 50_000
-KEYS = {"keyed": "data.keyed=true", "column": "data.column=NAME", "prose": "data=prose"}
-FLAGS = {"keyed": "--keyed", "column": "--column NAME", "prose": "--prose"}
+KEYS = {"keyed": "data.keyed=true", "column": "data.column=NAME", "prose": "data=prose", "lines": "use data=text"}
+FLAGS = {"keyed": "--keyed", "column": "--column NAME", "prose": "--prose", "lines": "put blank lines between them"}
 _FEWEST_ROWS = 4
+_FEWEST_LINES = 9  # a shorter list of items can look wrapped, or start with numbers, by chance
 _ID = re.compile(r"\S*\d\S*")
+_THOUSANDS_COMMA = re.compile(r"(?<=\d),(?=\d{3}[ .])")
 _ENDS_SENTENCE = re.compile(r"[.!?\u3002\uff01\uff1f]\W*$")
 _SENTENCE_STARTS_WITHIN = re.compile(r"\w\w[.!?]\W? +\W?[^\W\d_]|[\u3002\uff01\uff1f]\w")
 
@@ -32,6 +34,8 @@ def layout_advice(sample: str, cures: Mapping[str, str], is_prose: bool) -> str 
         return f"each line seems to start with an id, which counts as a word; use {cures['keyed']}"
     if not is_prose and _is_hard_wrapped(lines):
         return f"the text looks hard-wrapped, so each line's end counts as a sentence's; use {cures['prose']}"
+    if is_prose and _has_unmarked_sentences(lines):
+        return f"the lines look like sentences without full stops, which prose joins; {cures['lines']}"
     return None
 
 
@@ -79,8 +83,10 @@ def _starts_with_ids(lines: Sequence[str]) -> bool:
     counts = Counter(word for line in lines for word in line.split())
     firsts = [line.split()[0] for line in lines]
     has_text = counts.total() > 2 * len(lines)
-    others_have_digits = _most([bool(_ID.fullmatch(word)) for word in counts])
-    if not has_text or (others_have_digits and len(lines) < 10 * _FEWEST_ROWS):
+    any_word_looks_like_an_id = _most([bool(_ID.fullmatch(word)) for word in counts])
+    if not has_text or (any_word_looks_like_an_id and len(lines) < 10 * _FEWEST_ROWS):
+        return False
+    if len(lines) < _FEWEST_LINES and all(first.isdecimal() for first in firsts):
         return False
     return _most([counts[first] == 1 and bool(_ID.fullmatch(first)) for first in firsts])
 
@@ -89,6 +95,7 @@ def _is_table(lines: Sequence[str]) -> bool:
     """Its rows are equally wide, and the first has no space after a delimiter, as a sentence would."""
     if len(lines) < _FEWEST_ROWS:
         return False
+    lines = [_THOUSANDS_COMMA.sub("", line) for line in lines]
     for delimiter in DELIMITERS:
         rows = list(csv.reader(lines, delimiter=delimiter))
         ((width, count),) = Counter(map(len, rows)).most_common(1)
@@ -98,14 +105,34 @@ def _is_table(lines: Sequence[str]) -> bool:
     return False
 
 
-def _is_hard_wrapped(lines: Sequence[str]) -> bool:
-    """Lines end where the next word would not fit, and sentences end elsewhere."""
-    broken = [(line, after) for line, after in itertools.pairwise(lines) if line and after]
-    if len(broken) < 3:
-        return False
-    lengths = sorted(len(line) for line, _ in broken)
+def _line_breaks(lines: Sequence[str]) -> list[tuple[str, str]]:
+    """The lines on either side of each break within a paragraph."""
+    return [(line, after) for line, after in itertools.pairwise(lines) if line and after]
+
+
+def _lines_are_full(breaks: Sequence[tuple[str, str]]) -> bool:
+    """Most end where the next word would not fit."""
+    lengths = sorted(len(line) for line, _ in breaks)
     width = lengths[len(lengths) * 9 // 10]
-    are_full = [len(line) + 1 + len(after.split()[0]) > 0.9 * width for line, after in broken]
-    end_anywhere = [not _ENDS_SENTENCE.search(line) for line, _ in broken]
-    have_ends_within = [bool(_SENTENCE_STARTS_WITHIN.search(line)) for line, _ in broken]
-    return _most(are_full, 0.7) and _most(end_anywhere, 0.5) and _most(have_ends_within, 0.1)
+    return _most([len(line) + 1 + len(after.split()[0]) > 0.9 * width for line, after in breaks], 0.7)
+
+
+def _is_hard_wrapped(lines: Sequence[str]) -> bool:
+    """Lines are full, and sentences end elsewhere."""
+    breaks = _line_breaks(lines)
+    if len(breaks) < _FEWEST_ROWS - 1:
+        return False
+    starts = [line[0] for line in lines if line]
+    start_in_both_cases = any(map(str.isupper, starts)) and any(map(str.islower, starts))
+    if len(breaks) < _FEWEST_LINES and not start_in_both_cases:
+        return False
+    end_anywhere = [not _ENDS_SENTENCE.search(line) for line, _ in breaks]
+    have_ends_within = [bool(_SENTENCE_STARTS_WITHIN.search(line)) for line, _ in breaks]
+    return _lines_are_full(breaks) and _most(end_anywhere, 0.5) and _most(have_ends_within, 0.1)
+
+
+def _has_unmarked_sentences(lines: Sequence[str]) -> bool:
+    breaks = _line_breaks(lines)
+    if len(breaks) < _FEWEST_LINES or _lines_are_full(breaks):
+        return False
+    return _most([not _ENDS_SENTENCE.search(line) for line in lines if line], 0.95)

@@ -32,6 +32,10 @@ class DataConfig:
     def __post_init__(self) -> None:
         if self.column is not None and self.keyed:
             raise UserError("data.column is for a table, and data.keyed for lines that start with an id; drop one")
+        if self.is_published and (self.column is not None or self.keyed):
+            raise UserError(
+                f"data={self.name} has no columns or ids; drop data.column and data.keyed, or use data=text"
+            )
         if self.tokenizer_model is not None and not self.has_pieces:
             raise UserError("data.tokenizer_model names a SentencePiece file; add data.tokenizer=sentencepiece")
 

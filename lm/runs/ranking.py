@@ -34,7 +34,8 @@ def rankings(runs: Sequence["Run"]) -> list[Ranking]:
     text_of_tokens = {_tokens_of(run): _text_of(run) for run in runs if _text_of(run)}
     by_text: defaultdict[Hashable, list[Run]] = defaultdict(list)
     for run in sorted(runs, key=lambda run: run.path):
-        by_text[_text_of(run) or text_of_tokens.get(_tokens_of(run)) or _tokens_of(run)].append(run)
+        text = _text_of(run) or text_of_tokens.get(_tokens_of(run))
+        by_text[text or _tokens_of(run)].append(run)  # with its text unknown, a run stands only beside equal tokens
     without_text = by_text.pop(None, [])
     first, *others = sorted(by_text.values(), key=len, reverse=True) or [[]]
     return [_ranked(alike) for alike in [first + without_text, *others]]

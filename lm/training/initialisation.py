@@ -45,7 +45,7 @@ def first_model(config: Config, corpus: Corpus) -> LanguageModel:
 
 
 def _with_new_words(weights: dict[str, Tensor], counts: np.ndarray, still_unknown: int) -> dict[str, Tensor]:
-    """The model has read the new words as <unk>, so they start as it, and share its probability by their `counts`."""
+    """The model has read the new words as <unk>, so each starts as a copy of it, made as much rarer as the word is."""
     grown = dict(weights)
     for name in ("embedding.weight", "head.weight"):
         grown[name] = torch.cat([weights[name], weights[name][UNK_ID].expand(len(counts), -1)])

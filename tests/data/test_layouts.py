@@ -23,6 +23,7 @@ TABLES = {
     "untidy": '\ufeffMy items, by sentence\n\n item , SENTENCE ,\n,,\n1, "He wrote, it seems; late.",\n\n'
     '2,"She said ""no"" twice.",\n,,\n',
     "title like the column": 'Sentence\t\nitem\tsentence\n1\tHe wrote, it seems; late.\n2\tShe said "no" twice.\n',
+    "spaces after quotes": '"item" ,"sentence" \n1,"He wrote, it seems; late." \n2,"She said ""no"" twice."\n',
     "json": "\n\n".join(json.dumps({"item": item, "Sentence": text}) for item, text in ROWS),
 }
 
@@ -46,6 +47,21 @@ def test_a_table_as_people_save_it_gives_the_clean_rows(name, encoding):
     assert items(TABLES[name], encoding, column="sentence") == [(text, {"item": item}) for item, text in ROWS]
 
 
+@pytest.mark.parametrize("title", ["Sentence,\nBy me,", "Type,sentence,2024", '"Garden path" items, 2024'])
+def test_a_title_is_not_taken_for_the_header(title):
+    assert items(f"{title}\n{TABLES['comma']}", column="sentence") == items(TABLES["comma"], column="sentence")
+
+
+def test_a_cell_that_holds_the_columns_name_is_not_taken_for_the_header():
+    assert [item.text for item in items(",word\n0,word\n1,for\n2,word\n", column="word")] == ["word", "for", "word"]
+
+
+def test_a_quotation_over_several_rows_of_a_tsv_loses_none():
+    rows = ['"Hello there', "nothing here", 'and goodbye"', "last"]
+    assert [item.text for item in items("n\ttext\n" + "".join(f"1\t{row}\n" for row in rows), column="text")] == rows
+    assert [item.text for item in items('n\ttext\n1\t"two\nlines"\n', column="text")] == ["two\nlines"]
+
+
 def test_one_column_keeps_its_commas_and_a_tsv_its_odd_quotes():
     assert [item.text for item in items('text\na, b; c\n"d, e"\n', column="text")] == ["a, b; c", "d, e"]
     odd = ['"Go," he said', '"and then', "more"]
@@ -59,6 +75,7 @@ def test_one_column_keeps_its_commas_and_a_tsv_its_odd_quotes():
         ("id,text\n1,a\n2,b, c\n", "line 3: more cells than the header"),
         ('id,text\n1,"a\n2,b\n', "line 2: a quoted cell does not end"),
         ("Text,TEXT\na,b\n", "columns Text and TEXT"),
+        ("Text, final version\nid,text\n1,a\n", "lines 1 and 2 both name text"),
         ("text,text\na,b\n", "two columns named text"),
         ('{"text": "a"}\n{"text": \n', "line 2: not a JSON object"),
         ('{"text": "a"}\n{"other": "b"}\n', "line 2 has no column text"),
@@ -108,9 +125,11 @@ def test_folders_globs_columns_and_ids_give_the_plain_files_tokens(tmp_path, cap
     expected = token_hashes(write_lines(tmp_path / "plain.txt", lines))
     for name, part in {"a.txt": lines[:20], "b/night_train.md": lines[20:], ".hidden": ["x"], "c.png": ["x"]}.items():
         write_lines(tmp_path / "docs [1]" / name, part)
+    for name in ("d.html", "e.csv", "f.sqlite", "run/.lock", "run/model/vocab.txt"):
+        write_lines(tmp_path / "docs [1]" / name, ["x\0" if "sqlite" in name else "x"])
     assert token_hashes(tmp_path / "docs [1]") == expected
-    assert "such as c.png" in capsys.readouterr().err
-    assert token_hashes(tmp_path / "docs [1]/**/*.[tm]*") == expected
+    assert f"left out 4 of the files in {tmp_path}/docs [1], such as c.png" in capsys.readouterr().err
+    assert token_hashes(tmp_path / "docs [1]/**/[an]*.[tm]*") == expected
     keyed = write_lines(tmp_path / "keyed", [f"utt{number} {line}" for number, line in enumerate(lines)])
     assert token_hashes(keyed, keyed=True) == expected
     table = write_lines(tmp_path / "table", ["n;Text", *(f"{number};{line}" for number, line in enumerate(lines))])
@@ -138,6 +157,26 @@ def test_a_files_splits_have_their_own_bytes(count, tmp_path):
         assert corpus.measures[split].bytes == len("é399 ".encode()) * corpus.unknown[split]
 
 
+@pytest.mark.parametrize("space", ["", " "])
+def test_one_long_line_is_split_alike_for_words_and_pieces(space, tmp_path):
+    text = space.join(["今天", "天气", "很好", "我们", "一起", "散步"] * 100)
+    path = str(write_lines(tmp_path / "text.txt", [text]))
+    by_words, by_pieces = (
+        load_corpus(DataConfig(name="text", path=path, tokenizer=name, max_vocab=300)).measures
+        for name in ("words", "sentencepiece")
+    )
+    two_words = 14  # each cut moves on to a space
+    for split in ("valid", "test"):
+        assert by_words[split].hash == by_pieces[split].hash
+        assert by_words[split].bytes == by_pieces[split].bytes == pytest.approx(len(text.encode()) / 20, abs=two_words)
+
+
+def test_prose_warns_of_lines_without_full_stops():
+    config = DataConfig(name="prose", tokenizer="words")
+    assert "use data=text" in advice.training_advice("\n".join(sentences(50)), config)
+    assert advice.training_advice(book(20), config) is None
+
+
 @pytest.mark.parametrize(
     ("lines", "cure"),
     [
@@ -147,6 +186,9 @@ def test_a_files_splits_have_their_own_bytes(count, tmp_path):
         (["今天天气很好我们一起去公园散步。"] * 9, "data.tokenizer=sentencepiece"),
         (book(9).splitlines(), "data=prose"),
         (sentences(50), None),
+        (["Mr. Smith saw the horse"] * 4, None),
+        (["It cost 1,000 dollars."] * 4, None),
+        ([f"{year} was a good year" for year in range(1990, 1994)], None),
         ([f"{line.capitalize()}, I think." for line in sentences(50)], None),
         (["今天 天气 很 好"] * 9, None),
     ],
