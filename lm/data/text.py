@@ -3,7 +3,7 @@
 import itertools
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,19 +63,23 @@ def _first_lines(lines: Iterable[str], count: int) -> Iterator[str]:
 def corpus_text(sources: Mapping[str, Source], config: DataConfig, scratch: Path | None) -> Iterator[CorpusText]:
     """Text that is split before it is tokenised goes into temporary files under `scratch`."""
     text = CorpusText(sources, config.encoding, Layout(config.is_prose, config.column, config.keyed))
-    if WHOLE not in sources:
-        deal = None
-    elif config.is_prose:
-        deal = deal_passages
-    elif config.tokenizer in ("words", "sentencepiece") and text.has_few_lines():  # the others' split is released
-        deal = deal_characters
-    else:
-        deal = None
+    deal = _dealer(text, config)
     if deal is None:
         yield text
         return
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         yield CorpusText(deal(text.pieces(WHOLE), Path(folder), text.name(WHOLE)), "utf-8", Layout())
+
+
+def _dealer(text: CorpusText, config: DataConfig) -> Callable[[Iterable[str], Path, str], dict[str, Path]] | None:
+    if WHOLE not in text.sources:
+        return None
+    if config.is_prose:
+        return deal_passages
+    # The other tokenizers keep the split by tokens that saved runs were trained on.
+    if config.tokenizer in ("words", "sentencepiece") and text.has_few_lines():
+        return deal_characters
+    return None
 
 
 def text_between(pieces: Iterable[str], sizes: Sequence[int], tokenizer: Tokenizer, span: range) -> Iterator[str]:
