@@ -13,6 +13,10 @@ class UserError(Exception):
     """Bad input. The message is one line that names the cause and the cure."""
 
 
+class ArgumentError(UserError, ValueError):
+    """A wrong argument to the Python API."""
+
+
 class CellError(UserError, ValueError):
     """A cell that cannot be traced, found or loaded."""
 

@@ -115,6 +115,53 @@ struct Head {
   const float* target_logits;  // [N] with candidates; null when `slots` are the targets
 };
 
+// CPU only: lays out a matrix once, for the products of many decoding steps.
+struct Packing {
+  int64_t outputs;
+  int64_t inputs;
+  const float* weight;  // [outputs, inputs]
+  float* packed;        // [outputs rounded up to 16, inputs], on a 64-byte boundary
+};
+
+// One layer of a Decoder. Its matrices are packed.
+struct DecoderLayer {
+  int64_t hidden;
+  int64_t gate_count;
+  int64_t states;
+  const float* weight_ih;
+  const float* weight_hh;  // this and the next three may be null
+  const float* bias_ih;
+  const float* bias_hh;
+  const float* vectors;
+  double rate_h;
+  double rate_c;
+};
+
+// CPU only: one step of a whole model, from B words to the log-probabilities of the next.
+struct Decoder {
+  int64_t vocabulary;
+  int64_t inputs;
+  int64_t head_width;
+  int64_t state_width;
+  int64_t layer_count;
+  const void* layers;       // DecoderLayer[layer_count]
+  const void* cell_step;    // wordlm_cell_forward
+  const float* embedding;   // [vocabulary, inputs]
+  const float* projection;  // this and the next two are packed; the first two may be null
+  const float* shortcut;
+  const float* head;
+  const float* bias;  // [vocabulary]
+  // These change from step to step.
+  int64_t batch;
+  const int64_t* ids;  // [B]
+  const float* state;  // [B, state_width]: layer after layer, each with its S states side by side
+  float* next_state;
+  const float* input_terms;  // [words, G H] or null: the first layer's x weight_ih^T, made beforehand
+  const int64_t* term_rows;  // [B] each id's row there
+  float* log_probs;          // [B, vocabulary], or null to stop at the head's input
+  float* head_input;         // [B, head_width] then
+};
+
 // A parameter [rows, width] with its gradient and optimizer state.
 struct Parameter {
   int64_t rows;

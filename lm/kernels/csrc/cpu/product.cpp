@@ -171,22 +171,44 @@ void multiply_in_place(Rows<const T> a, Rows<const T> b, Rows<T> c, int64_t rows
 }  // namespace
 
 template <class P>
-Packed<P>::Packed(Scratch& scratch, Operand<T> b, int64_t depth, int64_t columns, int64_t rows_in_all)
-    : source_(b),
-      depth_(depth),
+Packed<P>::Packed(int64_t depth, int64_t columns)
+    : depth_(depth),
       columns_(columns),
       words_(ceil_div(depth, P::kPerWord)),
       vectors_(ceil_div(columns, kLanes<T>)),
       slices_(ceil_div(words_, kSliceWords)),
-      panels_(ceil_div(vectors_, kTileVectors)) {
+      panels_(ceil_div(vectors_, kTileVectors)),
+      own_panels_{0, panels_} {}
+
+template <class P>
+Packed<P>::Packed(Scratch& scratch, Operand<T> b, int64_t depth, int64_t columns, int64_t rows_in_all)
+    : Packed(depth, columns) {
+  source_ = b;
   if (rows_in_all <= kFewRows && !b.depth_major) return;
   data_ = scratch.take<Vector<T>>(words_ * vectors_);
   staging_ = scratch.take<T>((kBandRows + 2 * kLanes<T>)*kSliceWords);
+  pack(b);
+}
+
+template <class P>
+Packed<P>::Packed(const T* storage, int64_t depth, int64_t columns, const Worker& worker) : Packed(depth, columns) {
+  data_ = reinterpret_cast<Vector<T>*>(const_cast<T*>(storage));
+  own_panels_ = worker.share(panels_);
+}
+
+template <class P>
+Range Packed<P>::columns() const {
+  return {split(columns_, panels_, own_panels_.begin, kLanes<T>).begin,
+          split(columns_, panels_, own_panels_.end, kLanes<T>).begin};
+}
+
+template <class P>
+void Packed<P>::pack(Operand<T> b) const {
   Vector<T>* out = data_;
   for (int64_t s = 0; s < slices_; ++s) {
-    const Range slice = split(depth, slices_, s, kLanes<T> * P::kPerWord);
+    const Range slice = split(depth_, slices_, s, kLanes<T> * P::kPerWord);
     for (int64_t p = 0; p < panels_; ++p) {
-      const Range panel = split(columns, panels_, p, kLanes<T>);
+      const Range panel = split(columns_, panels_, p, kLanes<T>);
       const int64_t vectors = ceil_div(panel.size(), kLanes<T>);
       const Rows<const T> rows = b.from(panel.begin, slice.begin).rows;
       if (b.depth_major)
@@ -214,8 +236,9 @@ void Packed<P>::multiply(Operand<T> a, int64_t rows, Rows<T> c, Write write, boo
       tile.a_step = band.step;
       tile.words = ceil_div(slice.size(), P::kPerWord);
       tile.accumulate = write == kAccumulate || s > 0;
-      for (int64_t p = 0; p < panels_; ++p) {
-        const Range panel = split(columns_, panels_, backwards ? panels_ - 1 - p : p, kLanes<T>);
+      for (int64_t p = 0; p < own_panels_.size(); ++p) {
+        const int64_t number = backwards ? own_panels_.end - 1 - p : own_panels_.begin + p;
+        const Range panel = split(columns_, panels_, number, kLanes<T>);
         const int64_t vectors = ceil_div(panel.size(), kLanes<T>);
         tile.last_lanes = panel.size() - (vectors - 1) * kLanes<T>;
         tile.b = data_ + slice.begin / P::kPerWord * vectors_ + panel.begin / kLanes<T> * tile.words;

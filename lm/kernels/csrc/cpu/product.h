@@ -51,13 +51,23 @@ class Packed {
   // `rows_in_all` is how many rows it will multiply: for very few, b is read where it lies.
   Packed(Scratch& scratch, Operand<T> b, int64_t depth, int64_t columns, int64_t rows_in_all = INT64_MAX);
 
+  // A b that outlasts the call, in `storage`, and of whose columns this worker multiplies a share.
+  // It takes only an a that needs no staging: outer major, and exact.
+  Packed(const T* storage, int64_t depth, int64_t columns, const Worker& worker);
+
+  void pack(Operand<T> b) const;
+  Range columns() const;
+
   // `backwards` walks b from its end. Alternating keeps part of a b that overflows a cache in it.
   void multiply(Operand<T> a, int64_t rows, Rows<T> c, Write write, bool backwards = false) const;
 
  private:
-  Operand<T> source_;
+  Packed(int64_t depth, int64_t columns);
+
+  Operand<T> source_{};
   int64_t depth_, columns_;
   int64_t words_, vectors_, slices_, panels_;
+  Range own_panels_;
   Vector<T>* data_ = nullptr;
   T* staging_ = nullptr;
 };
