@@ -50,6 +50,15 @@ def _verb(verbs: _Verbs, name: str, target: str, summary: str, json: bool = True
     return parser
 
 
+def _layout_flags(parser: argparse.ArgumentParser) -> "argparse._MutuallyExclusiveGroup":
+    """Returns the flags that say where the text is, of which only one can be given."""
+    parser.add_argument("--prose", action="store_true", help="unwrap paragraphs and split them into sentences")
+    place = parser.add_mutually_exclusive_group()
+    place.add_argument("--column", metavar="NAME", help="the text is this column of CSV, TSV or JSON Lines")
+    place.add_argument("--keyed", action="store_true", help="each line starts with an id")
+    return place
+
+
 def _model_verbs(verbs: _Verbs) -> None:
     def verb(name: str, summary: str, reads_text: bool = False) -> argparse.ArgumentParser:
         parser = _verb(verbs, name, f"lm.inference.commands:{name}", summary, json=reads_text)
@@ -60,26 +69,35 @@ def _model_verbs(verbs: _Verbs) -> None:
             parser.add_argument("--device", default="cpu", help="cpu (default), cuda or cuda:N")
         if reads_text:
             parser.add_argument("--encoding", default="utf-8", help="of the text; a byte-order mark overrides it")
-            parser.add_argument("--prose", action="store_true", help="unwrap paragraphs and split them into sentences")
-            place = parser.add_mutually_exclusive_group()
-            place.add_argument("--column", metavar="NAME", help="the text is this column of CSV, TSV or JSON Lines")
-            place.add_argument("--keyed", action="store_true", help="each line starts with an id")
         return parser
 
     evaluate = verb("evaluate", "perplexity of a split or a text, as one stream", reads_text=True)
+    _layout_flags(evaluate)
     source = evaluate.add_mutually_exclusive_group()
     source.add_argument("--split", choices=("train", "valid", "test"), default="test")
     source.add_argument("--text", metavar="FILE", help="- for standard input")
     evaluate.add_argument("--cache", action="store_true", help="also with a neural cache, tuned on validation")
     evaluate.add_argument("--dynamic", action="store_true", help="also with dynamic evaluation, tuned on validation")
+    evaluate.add_argument("--ngram", action="store_true", help="also mixed with a 5-gram of the training text")
+    evaluate.add_argument("--combine", action="store_true", help="also with all the named methods at once")
 
     score = verb("score", "log-probability of each line: text, logprob, tokens, oov", reads_text=True)
+    _layout_flags(score).add_argument(
+        "--word-column", metavar="NAME", help="a table has one word a row, in this column"
+    )
     score.add_argument("files", nargs="*", metavar="FILE", help="default: standard input")
     score.add_argument("--words", action="store_true", help="for each word: line, word, surprisal, entropy (bits), oov")
+    score.add_argument("--align", action="store_true", help="as --words, for each space-separated word as written")
+    score.add_argument("--context", action="store_true", help="a line continues the one before, up to a blank line")
+    score.add_argument("--group", metavar="COLUMN", help="each value of this column is a text of its own")
     score.add_argument("--spell", action="store_true", help="an unknown word also pays for its spelling")
     score.add_argument("--spreadsheet", action="store_true", help="escape text that would run as a formula")
     score.add_argument("--header", action="store_true", help="start the TSV with its column names")
     score.add_argument("--batch-size", type=_count, default=128)
+
+    pairs = verb("pairs", "how often the good sentence of a minimal pair is the likelier", reads_text=True)
+    pairs.add_argument("files", nargs="+", metavar="FILE", help="BLiMP's, or a table with the columns good and bad")
+    pairs.add_argument("--spell", action="store_true", help="an unknown word also pays for its spelling")
 
     generate = verb("generate", "sample text")
     generate.add_argument("--prompt", default="")
@@ -88,8 +106,10 @@ def _model_verbs(verbs: _Verbs) -> None:
     generate.add_argument("--top-k", type=int)
     generate.add_argument("--top-p", type=float, default=1.0)
     generate.add_argument("--seed", type=int)
+    generate.add_argument("--no-unk", action="store_true", help="never draw <unk>")
 
-    export = verb("export", "write a one-step ONNX model")
+    export = verb("export", "write an ONNX model")
+    export.add_argument("--format", choices=("step", "sherpa-online", "sherpa-offline"), default="step")
     export.add_argument("--onnx", metavar="FILE", required=True)
 
 
@@ -144,6 +164,14 @@ def _bench_verbs(verbs: _Verbs) -> None:
     text = _verb(kinds, "text", "lm.bench.text:main", "tokenising a large corpus, and scoring sentences")
     text.add_argument("--tokens", type=_count, default=100_000_000)
     text.add_argument("--model", default="small", metavar="PRESET", help="the shape that scores")
+
+    decode = _verb(kinds, "decode", "lm.bench.decode:main", "`step` and `score`, beside onnxruntime on our export")
+    decode.add_argument("--models", nargs="+", default=["quick", "medium"], metavar="PRESET")
+    decode.add_argument("--sentences", type=_count, default=10_000)
+    decode.add_argument("--seconds", type=float, default=20.0, help="time budget for each case (%(default)s)")
+
+    ngram = _verb(kinds, "ngram", "lm.bench.ngram:main", "building the 5-gram, on Penn Treebank and on more text")
+    ngram.add_argument("--tokens", type=_count, default=10_000_000)
 
     _verb(kinds, "compare", "lm.bench.compare:main", "`compare` on 100 and on 1,000 runs")
 

@@ -160,10 +160,14 @@ def saboteur(name, **arguments):
     return [f"+callbacks.kill.{key}={int(value) if key == 'number' else value}" for key, value in given.items()]
 
 
-def compare(capsys, *words):
+def output(capsys, *words):
     capsys.readouterr()
-    cli.main(["compare", *map(str, words)])
+    cli.main(list(map(str, words)))
     return capsys.readouterr().out
+
+
+def compare(capsys, *words):
+    return output(capsys, "compare", *words)
 
 
 def hparams_row(run):

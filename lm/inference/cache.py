@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lm.data.batches import Window
 from lm.model import LanguageModel
-from lm.model.perplexity import read_windows
+from lm.model.perplexity import Reading, read_windows
 
 _BLOCK = 256
 _SIZES = (500, 2000)
@@ -76,14 +76,18 @@ def cached_losses(model: LanguageModel, windows: Iterable[Window], settings: Cac
 
 def tune_cache(model: LanguageModel, windows: Iterable[Window]) -> CacheSettings:
     """The settings with the lowest loss on `windows`, which must be validation text."""
+    return best_cache(read_windows(model, windows))
+
+
+def best_cache(readings: Iterable[Reading]) -> CacheSettings:
     caches = {size: Cache(size) for size in _SIZES}
     thetas: list[float] = []
     totals: dict[CacheSettings, float] = {}
-    for window, losses, states in read_windows(model, windows):
+    for window, losses, states in readings:
         if not thetas:
             norm = max(float(states.square().sum(1).mean()), 1e-12)
             thetas = [float(f"{sharpness / norm:.3g}") for sharpness in _SHARPNESSES]
-        words = window.targets.flatten().to(model.device)
+        words = window.targets.flatten().to(states.device)
         for size, cache in caches.items():
             rows = cache.probabilities(states, words, thetas)
             for theta, cached in zip(thetas, rows, strict=True):

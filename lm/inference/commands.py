@@ -12,15 +12,23 @@ import numpy as np
 from lm.data.advice import MANY_UNKNOWN
 from lm.data.layout import Layout
 from lm.data.measure import TextMeasure, TextMeter
+from lm.inference import pairs as minimal_pairs
 from lm.inference import score_command
 from lm.inference.evaluate import Evaluation
 from lm.inference.generate import Sampling
 from lm.inference.inputs import TextFile
+from lm.inference.methods import MIXABLE
 from lm.inference.trained import TrainedModel
-from lm.system.errors import warn
+from lm.system.errors import UserError, warn
 
 # A program's own Namespace may predate these.
-_LATER_FLAGS = {"cell": None, "column": None, "keyed": False, "prose": False, "spell": False, "spreadsheet": False}
+_LATER_FLAGS = {
+    **dict.fromkeys(["cell", "column", "group", "word_column"], None),
+    **dict.fromkeys(
+        ["align", "combine", "context", "keyed", "ngram", "no_unk", "prose", "spell", "spreadsheet"], False
+    ),
+    "format": "step",
+}
 
 
 def _complete(args: Namespace) -> Namespace:
@@ -33,24 +41,40 @@ def _open(args: Namespace) -> TrainedModel:
 
 def evaluate(args: Namespace) -> None:
     args = _complete(args)
+    methods = _methods_named(args)
     trained = _open(args)
     blocks, measure = _text_to_evaluate(trained, args)
-    methods = ["static"]
-    if args.cache:
-        methods.append("cache")
-    if args.dynamic:
-        methods.append("dynamic")
     if len(methods) > 1:
         blocks = list(blocks)
-        trained.split_ids("valid")  # fail now if there is nothing to tune on
-    results = [trained.evaluate_measured(blocks, measure, method) for method in methods]
-    _warn_if_flattered(results[0], measure)
+    for method in methods.values():
+        trained.check_tuning_text(method)  # before any long work
+    results = {method: trained.evaluate_measured(blocks, measure, method) for method in dict.fromkeys(methods.values())}
+    _warn_if_flattered(results["static"], measure)
     if args.json:
-        perplexities = {f"{result.method}_ppl": result.ppl for result in results}
-        print(json.dumps(dataclasses.asdict(results[-1]) | perplexities))
+        perplexities = {key: results[method].ppl for key, method in methods.items()}
+        *_, last = results.values()
+        print(json.dumps(dataclasses.asdict(last) | perplexities))
         return
-    for result in results:
+    for result in results.values():
         print(_format_evaluation(result))
+
+
+def _methods_named(args: Namespace) -> dict[str, str]:
+    """By their keys in the JSON."""
+    named = [method for method in MIXABLE if getattr(args, method)]
+    methods = {"static_ppl": "static"}
+    for method in named:
+        if method == "ngram":
+            methods["ngram_alone_ppl"] = "ngram_alone"
+        methods[f"{method}_ppl"] = method
+    if args.combine:
+        cure = "name two or all of --cache, --dynamic and --ngram"
+        if not named:
+            raise UserError(f"--combine joins the methods that are named, and none is; {cure}")
+        if len(named) == 1:
+            warn(f"--combine has nothing to join --{named[0]} with; {cure}")
+        methods["combined_ppl"] = "+".join(named)
+    return methods
 
 
 def _text_to_evaluate(trained: TrainedModel, args: Namespace) -> tuple[Iterable[np.ndarray], TextMeasure]:
@@ -85,9 +109,14 @@ def score(args: Namespace) -> None:
     score_command.print_scores(_open(args), args)
 
 
+def pairs(args: Namespace) -> None:
+    minimal_pairs.print_accuracy(_open(args), args)
+
+
 def generate(args: Namespace) -> None:
-    sampling = Sampling(args.temperature, args.top_k, args.top_p, args.seed)
-    pieces = _open(_complete(args)).continuation_text(args.prompt, args.words, sampling)
+    args = _complete(args)
+    sampling = Sampling(args.temperature, args.top_k, args.top_p, args.seed, args.no_unk)
+    pieces = _open(args).continuation_text(args.prompt, args.words, sampling)
     last = " ".join(args.prompt.split())
     print(last, end="", flush=True)
     for piece in filter(None, pieces):
@@ -98,6 +127,7 @@ def generate(args: Namespace) -> None:
 
 
 def export(args: Namespace) -> None:
-    trained = TrainedModel.open(args.run, "unrolled", cell=_complete(args).cell)
-    trained.export_onnx(Path(args.onnx).expanduser())
+    args = _complete(args)
+    trained = TrainedModel.open(args.run, "unrolled", cell=args.cell)
+    trained.export_onnx(Path(args.onnx).expanduser(), args.format)
     print(f"Wrote {args.onnx}", file=sys.stderr)

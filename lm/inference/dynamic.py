@@ -1,27 +1,32 @@
-"""Dynamic evaluation, after Krause et al. (2018): score a segment, then learn from it.
+"""Dynamic evaluation (Krause et al. 2018): score a segment, then learn from it.
 
-A copy of the model takes RMS-normalised gradient steps, and is drawn back towards the trained
-weights. The root mean square is a running one, so no training text is needed.
+A copy of the model takes gradient steps, and is drawn back towards the trained weights. Each weight's step is divided
+by the root mean square of its gradients: on the training text or, without one, on the segments so far.
 """
 
 import copy
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lm.data.batches import Window, unbroken_windows
-from lm.model import LanguageModel
+from lm.data.batches import Streams, Window, unbroken_windows
+from lm.model import LanguageModel, State
+from lm.model.perplexity import Reading
 from lm.ops.update import OPTIMIZERS, Rule, Slot, update
 
 SEGMENT = 20
 _TUNING_TOKENS = 8000
 _BETA2 = 0.999
 _DECAY_EVERY = 8  # segments; drawing back is a pass over every weight
+_STATISTICS_STREAMS = 20
+_STATISTICS_WINDOWS = 400
+
+Statistics = Sequence[Tensor]  # for each weight, the mean square of its gradient for a segment
 
 
 class DynamicSettings(NamedTuple):
@@ -30,53 +35,110 @@ class DynamicSettings(NamedTuple):
     epsilon: float = 5e-4
 
 
-def dynamic_losses(model: LanguageModel, segments: Iterable[Window], settings: DynamicSettings) -> Iterator[Tensor]:
-    """Each segment's token losses, from weights that have seen only the segments before it."""
-    learner = copy.deepcopy(model).eval()
-    learner.sparse_gradients = learner.fused and learner.device.type == "cpu"
+def _learning_copy(model: LanguageModel) -> LanguageModel:
+    learner = copy.deepcopy(model).eval().requires_grad_()
     for stack in learner.stacks:
         stack.flatten_parameters()
-    weights = [weight.requires_grad_() for weight in learner.parameters()]
-    moments = [(torch.zeros_like(weight), torch.zeros_like(weight)) for weight in weights]
+    return learner
+
+
+def _learn(learner: LanguageModel, window: Window, state: State | None) -> tuple[Sequence[Tensor], Tensor, State]:
+    """The gradients of the summed loss over SEGMENT, the head's inputs, and the next state."""
+    with torch.enable_grad():
+        features = learner(window.inputs.to(learner.device), state)
+        loss = learner.loss(features.head_input, window.targets.to(learner.device), 1 / SEGMENT)
+        gradients = torch.autograd.grad(loss, list(learner.parameters()))
+    return gradients, features.head_input.detach().flatten(0, 1), [part.detach() for part in features.state]
+
+
+def gradient_statistics(model: LanguageModel, training: np.ndarray) -> Statistics:
+    """From streams that start all across the text. The segments of a batch count as independent."""
+    learner = _learning_copy(model)
+    streams = Streams(training, min(_STATISTICS_STREAMS, len(training)))
+    sums = [torch.zeros_like(weight) for weight in learner.parameters()]
+    segments = 0
     state = None
-    for step, segment in enumerate(segments, start=1):
-        targets = segment.targets.to(model.device)
-        with torch.enable_grad():
-            features = learner(segment.inputs.to(model.device), state)
-            losses, _ = learner.token_losses(features.head_input, targets)
-            loss = learner.loss(features.head_input, targets, 1 / SEGMENT)
-            gradients = torch.autograd.grad(loss, weights)
-        yield losses
-        rule = Rule(
+    for _, window in zip(range(_STATISTICS_WINDOWS), streams.windows(SEGMENT), strict=False):
+        gradients, _, state = _learn(learner, window, state)
+        for total, gradient in zip(sums, gradients, strict=True):
+            total.addcmul_(gradient, gradient)
+        segments += streams.width
+    return [total / segments for total in sums]
+
+
+class _Adaptation:
+    """Reads one stream, with weights that have seen only the segments before."""
+
+    def __init__(self, model: LanguageModel, settings: DynamicSettings, statistics: Statistics | None) -> None:
+        self._model = model
+        self._settings = settings
+        self._has_statistics = statistics is not None
+        self._learner = _learning_copy(model)
+        self._learner.sparse_gradients = model.fused and model.device.type == "cpu"
+        self._weights = list(self._learner.parameters())
+        self._means = [torch.zeros_like(weight) for weight in self._weights]
+        self._squares = [square.clone() for square in statistics or self._means]
+        self._state: State | None = None
+        self._steps = 0
+
+    def read(self, segment: Window) -> tuple[Tensor, Tensor]:
+        """The segment's losses and the head's inputs. Then it learns from the segment."""
+        gradients, head_input, self._state = _learn(self._learner, segment, self._state)
+        losses, _ = self._learner.token_losses(head_input, segment.targets.to(head_input.device))
+        self._steps += 1
+        slots = [Slot(*parts) for parts in zip(self._weights, gradients, self._means, self._squares, strict=True)]
+        update(slots, self._rule(), self._learner.fused)
+        if self._settings.decay and self._steps % _DECAY_EVERY == 0:
+            self._draw_back()
+        return losses, head_input
+
+    def _rule(self) -> Rule:
+        return Rule(
             optimizer=OPTIMIZERS.index("adamw"),  # without momentum, it is RMSprop
             clip=math.inf,
-            rate=settings.rate,
+            rate=self._settings.rate,
             beta1=0.0,
-            beta2=_BETA2,
-            epsilon=settings.epsilon,
+            beta2=1.0 if self._has_statistics else _BETA2,
+            epsilon=self._settings.epsilon,
             correction1=1.0,
-            correction2=1 - _BETA2**step,
+            correction2=1.0 if self._has_statistics else 1 - _BETA2**self._steps,
             average_share=0.0,
         )
-        slots = [
-            Slot(weight, gradient, mean, variance)
-            for weight, gradient, (mean, variance) in zip(weights, gradients, moments, strict=True)
-        ]
-        update(slots, rule, learner.fused)
-        if settings.decay and step % _DECAY_EVERY == 0:
-            pull = 1 - (1 - settings.decay) ** _DECAY_EVERY
-            for weight, trained in zip(weights, model.parameters(), strict=True):
-                weight.detach().lerp_(trained.detach(), pull)
-        state = [part.detach() for part in features.state]
+
+    def _draw_back(self) -> None:
+        pull = 1 - (1 - self._settings.decay) ** _DECAY_EVERY
+        for weight, trained in zip(self._weights, self._model.parameters(), strict=True):
+            weight.detach().lerp_(trained.detach(), pull)
 
 
-def tune_dynamic(model: LanguageModel, validation: np.ndarray) -> DynamicSettings:
+def dynamic_losses(
+    model: LanguageModel, segments: Iterable[Window], settings: DynamicSettings, statistics: Statistics | None = None
+) -> Iterator[Tensor]:
+    """Each segment's token losses."""
+    adaptation = _Adaptation(model, settings, statistics)
+    for segment in segments:
+        losses, _ = adaptation.read(segment)
+        yield losses
+
+
+def read_dynamically(
+    model: LanguageModel, windows: Iterable[Window], settings: DynamicSettings, statistics: Statistics | None
+) -> Iterator[Reading]:
+    """As `read_windows`, learning from each segment of each window."""
+    adaptation = _Adaptation(model, settings, statistics)
+    for window in windows:
+        segments = map(Window, window.inputs.split(SEGMENT), window.targets.split(SEGMENT))
+        losses, head_inputs = zip(*map(adaptation.read, segments), strict=True)
+        yield window, torch.cat(losses), torch.cat(head_inputs)
+
+
+def tune_dynamic(model: LanguageModel, validation: np.ndarray, statistics: Statistics | None = None) -> DynamicSettings:
     """Walks the rate, then the decay, by factors while the loss on the start of `validation` falls."""
 
     @functools.cache
     def loss(settings: DynamicSettings) -> float:
         segments = unbroken_windows([validation[:_TUNING_TOKENS]], SEGMENT)
-        total = sum(float(losses.sum()) for losses in dynamic_losses(model, segments, settings))
+        total = sum(float(losses.sum()) for losses in dynamic_losses(model, segments, settings, statistics))
         return total if math.isfinite(total) else math.inf
 
     best = DynamicSettings(rate=6e-4, decay=0.005)

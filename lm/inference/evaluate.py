@@ -1,4 +1,4 @@
-"""Perplexity of one unbroken stream: static, with the neural cache, or with dynamic evaluation."""
+"""Perplexity of one unbroken stream, by any of the methods."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -11,13 +11,10 @@ from tqdm import tqdm
 
 from lm.data.batches import Window, unbroken_windows
 from lm.data.vocabulary import UNK_ID
-from lm.inference.cache import cached_losses, tune_cache
-from lm.inference.dynamic import SEGMENT, dynamic_losses, tune_dynamic
+from lm.inference.methods import Method, Tuner, static_method
 from lm.model import LanguageModel
-from lm.model.perplexity import known_perplexity, perplexity, read_windows
+from lm.model.perplexity import known_perplexity, perplexity
 from lm.system.errors import UserError
-
-_CACHE_TUNING_TOKENS = 100_000
 
 
 @dataclass
@@ -26,7 +23,7 @@ class Evaluation:
     tokens: int
     oov: int  # tokens that the model reads as <unk>
     oov_rate: float
-    method: str  # static, cache or dynamic
+    method: str  # static, ngram_alone, or those of cache, dynamic and ngram that it uses, joined by +
     settings: dict[str, float] = field(default_factory=dict)  # as tuned on validation
     known_ppl: float | None = None  # of the tokens other than <unk>
     bits_per_byte: float | None = None  # with unknown words spelled
@@ -36,6 +33,14 @@ def evaluate(
     model: LanguageModel, blocks: Iterable[np.ndarray], method: str = "static", validation: np.ndarray | None = None
 ) -> Evaluation:
     """`blocks` are the stream's ids. The cache and dynamic evaluation are tuned on `validation`."""
+    if method == "static":
+        return evaluate_method(blocks, method, static_method(model))
+    if validation is None:
+        raise ValueError(f"method: expected static, or cache or dynamic with validation ids, got {method!r}")
+    return evaluate_method(blocks, method, Tuner(model, validation).method(method))
+
+
+def evaluate_method(blocks: Iterable[np.ndarray], name: str, method: Method) -> Evaluation:
     unknown_masks: deque[Tensor] = deque()  # of the windows whose losses are still to come
 
     def counted(windows: Iterable[Window]) -> Iterator[Window]:
@@ -43,29 +48,12 @@ def evaluate(
             unknown_masks.append(window.targets.flatten() == UNK_ID)
             yield window
 
-    settings: dict[str, float] = {}
-    losses: Iterable[Tensor]
-    if method == "static":
-        windows = counted(unbroken_windows(blocks))
-        losses = (window_losses for _, window_losses, _ in read_windows(model, windows))
-    elif method == "cache" and validation is not None:
-        cache = tune_cache(model, unbroken_windows([validation[:_CACHE_TUNING_TOKENS]]))
-        settings = cache._asdict()
-        windows = counted(unbroken_windows(blocks))
-        losses = cached_losses(model, windows, cache)
-    elif method == "dynamic" and validation is not None:
-        dynamic = tune_dynamic(model, validation)
-        settings = dynamic._asdict()
-        segments = counted(unbroken_windows(blocks, SEGMENT))
-        losses = dynamic_losses(model, segments, dynamic)
-    else:
-        raise ValueError(f"method: expected static, or cache or dynamic with validation ids, got {method!r}")
-
+    losses = method.losses(counted(unbroken_windows(blocks, method.window_tokens)))
     total = 0.0
     tokens = 0
     unknown_loss = 0.0
     unknown = 0
-    title = f"Evaluating ({method})"
+    title = f"Evaluating ({name})"
     with tqdm(desc=title, unit=" tokens", unit_scale=True, delay=2, leave=False, disable=None) as bar:
         for part in losses:
             total += float(part.sum(dtype=torch.float64))
@@ -77,4 +65,4 @@ def evaluate(
     if not tokens:
         raise UserError("the text is empty; give one with some words in it")
     known_ppl = known_perplexity(total, tokens, unknown_loss, unknown)
-    return Evaluation(perplexity(total, tokens), tokens, unknown, unknown / tokens, method, settings, known_ppl)
+    return Evaluation(perplexity(total, tokens), tokens, unknown, unknown / tokens, name, method.settings, known_ppl)

@@ -21,11 +21,12 @@ from lm.system.errors import UserError
 try:
     from onnx import ModelProto, TensorProto, ValueInfoProto, checker, helper
 
-    from lm.inference import onnx_modules
+    from lm.inference import onnx_modules, sherpa
     from lm.inference.onnx_graph import Graph
 except ImportError as error:
     raise UserError("exporting needs the onnx package; run `pip install onnx`") from error
 
+_FORMATS = ("step", "sherpa-online", "sherpa-offline")
 _OPSET = 17
 _IR_VERSION = 8
 _LARGEST_BYTES = 2**31 - 2**24
@@ -102,7 +103,11 @@ def _write_step(model: LanguageModel, cell: DefinedCell) -> ModelProto:
     )
 
 
-def export_onnx(model: LanguageModel, vocabulary: Vocabulary, data: DataConfig, path: Path) -> None:
+def export_onnx(
+    model: LanguageModel, vocabulary: Vocabulary, data: DataConfig, path: Path, format: str = "step"
+) -> None:
+    if format not in _FORMATS:
+        raise UserError(f"there is no format {format}; use one of {', '.join(_FORMATS)}")
     if 4 * model.architecture.weights(len(vocabulary)) > _LARGEST_BYTES:
         raise UserError(
             "the model is over the 2 GiB that one ONNX file can hold; train one with a lower data.max_vocab"
@@ -112,10 +117,15 @@ def export_onnx(model: LanguageModel, vocabulary: Vocabulary, data: DataConfig, 
         exported = _write_step(model, cell)
     else:
         exported = onnx_modules.trace_step(model, _state_widths(model))
+    helper.set_model_props(exported, {"vocabulary": json.dumps(vocabulary.words)})
+    if format == "sherpa-online":
+        exported = sherpa.online(exported, model, vocabulary)
+    elif format == "sherpa-offline":
+        exported = sherpa.offline(exported, vocabulary)
     exported.producer_name = "wordlm"
     exported.producer_version = package.VERSION
     text_options = {"tokenizer": data.tokenizer, "lowercase": data.lowercase}
-    helper.set_model_props(exported, {"vocabulary": json.dumps(vocabulary.words), "text": json.dumps(text_options)})
+    exported.metadata_props.add(key="text", value=json.dumps(text_options))
     checker.check_model(exported)
     with atomic.replacing(path) as file:
         file.write(exported.SerializeToString())

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lm.data.splitters.base import spaced
-from lm.data.vocabulary import EOS_ID
+from lm.data.vocabulary import EOS_ID, UNK_ID
 from lm.model import LanguageModel, State
 from lm.system.errors import UserError
 
@@ -19,6 +19,7 @@ class Sampling:
     top_k: int | None = None
     top_p: float = 1.0
     seed: int | None = None
+    no_unk: bool = False
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
@@ -29,6 +30,8 @@ class Sampling:
             raise UserError(f"top-p is {self.top_p}; use a number above 0 and up to 1")
 
     def choose(self, log_p: Tensor, generator: torch.Generator) -> int:
+        if self.no_unk:
+            log_p = log_p.index_fill(0, torch.tensor([UNK_ID]), -math.inf)
         if self.temperature == 0:
             return int(log_p.argmax())
         log_p = log_p.double()

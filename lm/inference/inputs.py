@@ -1,11 +1,12 @@
 """A file that a verb reads."""
 
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
 from lm.data import advice
 from lm.data.layout import Item, Layout
-from lm.data.reading import name_of, read_text
+from lm.data.reading import name_of, read_text, whole_lines
 from lm.system.errors import warn
 
 
@@ -17,6 +18,9 @@ class TextFile:
 
     def pieces(self) -> Iterator[str]:
         return read_text(self._path, self._encoding, "--encoding ")
+
+    def lines(self) -> Iterator[str]:
+        return itertools.chain.from_iterable(whole_lines(self.pieces()))
 
     def text(self, layout: Layout) -> Iterator[str]:
         return layout.text(self._advised_pieces(layout), self.name)

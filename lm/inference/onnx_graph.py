@@ -39,7 +39,8 @@ _OPERATORS = {
 
 
 class Graph:
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "") -> None:
+        self._prefix = prefix  # of the names that it makes up
         self.nodes: list[NodeProto] = []
         self.constants: dict[int, TensorProto] = {}
         self._kept: list[Tensor | float] = []  # alive, so that no other value gets the same id
@@ -49,12 +50,12 @@ class Graph:
             return value
         if id(value) not in self.constants:  # a tied matrix is stored once
             array = value.detach().cpu().numpy() if isinstance(value, Tensor) else np.array(value, np.float32)
-            self.constants[id(value)] = numpy_helper.from_array(array, f"constant{len(self.constants)}")
+            self.constants[id(value)] = numpy_helper.from_array(array, f"{self._prefix}constant{len(self.constants)}")
             self._kept.append(value)
         return str(self.constants[id(value)].name)
 
     def node(self, operator: str, *inputs: Input, name: str = "", **attributes: int) -> str:
-        name = name or f"value{len(self.nodes)}"
+        name = name or f"{self._prefix}value{len(self.nodes)}"
         input_names = [self._name(value) for value in inputs]
         node = helper.make_node(operator, input_names, [name])
         node.attribute.extend(helper.make_attribute(key, value) for key, value in attributes.items())

@@ -1,7 +1,7 @@
 """Scores lines, each from the same starting state, in batches of similar length."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -13,6 +13,8 @@ from lm.data.vocabulary import EOS, EOS_ID, UNK, UNK_ID
 from lm.model import LanguageModel, State
 
 _WINDOW_TOKENS = 4096  # a longer batch is read a window at a time
+
+IdScorer = Callable[[list[list[int]]], list[np.ndarray]]  # like `score_ids`
 
 
 class WordScore(NamedTuple):
@@ -47,20 +49,51 @@ class LineScore:
         return f"LineScore(text={self.text!r}, logprob={self.logprob:.4f}, tokens={self.tokens}, oov={self.oov})"
 
 
-def score_ids(model: LanguageModel, lines: Sequence[list[int]], batch_size: int) -> list[np.ndarray]:
+class Context(NamedTuple):
+    """What comes before a line."""
+
+    word: int = EOS_ID
+    state: State | None = None  # of one stream, before it has read `word`
+
+
+NO_CONTEXT = Context()
+
+
+@torch.no_grad()
+def read_context(model: LanguageModel, ids: list[int]) -> Context:
+    *before, last = [EOS_ID, *ids]
+    state = None
+    for first in range(0, len(before), _WINDOW_TOKENS):
+        window = torch.tensor(before[first : first + _WINDOW_TOKENS], device=model.device)
+        state = model(window[:, None], state).state
+    return Context(last, state)
+
+
+def score_and_go_on(model: LanguageModel, ids: list[int], context: Context) -> tuple[np.ndarray, Context]:
+    """`score_ids` for one line, with the context of whatever continues it."""
+    scores = np.empty((2, len(ids)))
+    state = _score_batch(model, [ids], [scores], context)
+    return scores, Context(ids[-1], state)
+
+
+def score_ids(
+    model: LanguageModel, lines: Sequence[list[int]], batch_size: int, context: Context = NO_CONTEXT
+) -> list[np.ndarray]:
     """For each line of ids, its surprisals and entropies in nats: float64 [2, tokens]."""
     order = sorted(range(len(lines)), key=lambda index: -len(lines[index]))
     scores = [np.empty((2, len(line))) for line in lines]
     for first in range(0, len(order), batch_size):
         batch = order[first : first + batch_size]
-        _score_batch(model, [lines[index] for index in batch], [scores[index] for index in batch])
+        _score_batch(model, [lines[index] for index in batch], [scores[index] for index in batch], context)
     return scores
 
 
 @torch.no_grad()
-def _score_batch(model: LanguageModel, lines: list[list[int]], scores: list[np.ndarray]) -> None:
-    """The lines are ordered from the longest, so those that have not ended are always the first."""
-    state: State | None = None
+def _score_batch(
+    model: LanguageModel, lines: list[list[int]], scores: list[np.ndarray], context: Context
+) -> State | None:
+    """The lines are ordered from the longest, so the unfinished ones are always the first. Returns their state."""
+    state = None if context.state is None else [part.repeat(1, len(lines), 1) for part in context.state]
     start = 0
     longest = len(lines[0])
     while start < longest:
@@ -68,7 +101,7 @@ def _score_batch(model: LanguageModel, lines: list[list[int]], scores: list[np.n
         count = len(unfinished)
         steps = min(max(1, _WINDOW_TOKENS // count), longest - start)
         lengths = [min(steps, len(line) - start) for line in unfinished]
-        ids = _window_ids(unfinished, start, steps).to(model.device)
+        ids = _window_ids(unfinished, start, steps, context.word).to(model.device)
         if state is not None:
             state = [part[:, :count] for part in state]
         features = model(ids[:, :-1].T, state, torch.tensor(lengths))
@@ -84,14 +117,14 @@ def _score_batch(model: LanguageModel, lines: list[list[int]], scores: list[np.n
             score[:, start : start + part.shape[1]] = part
         state = features.state
         start += steps
+    return state
 
 
-def _window_ids(lines: list[list[int]], start: int, steps: int) -> torch.Tensor:
+def _window_ids(lines: list[list[int]], start: int, steps: int, before_lines: int) -> torch.Tensor:
     """[lines, steps + 1]: the word before `start`, then the words to predict, padded with <eos>."""
     rows = np.full((len(lines), steps + 1), EOS_ID, np.int64)
     for row, line in zip(rows, lines, strict=True):
-        if start:
-            row[0] = line[start - 1]
+        row[0] = line[start - 1] if start else before_lines
         targets = line[start : start + steps]
         row[1 : len(targets) + 1] = targets
     return torch.from_numpy(rows)

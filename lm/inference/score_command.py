@@ -1,91 +1,125 @@
 """`python -m lm score`: from files to rows."""
 
+import functools
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from lm.data.advice import MANY_UNKNOWN
 from lm.data.layout import Item, Layout
+from lm.data.tables import find_column
+from lm.inference.alignment import align
 from lm.inference.inputs import TextFile
 from lm.inference.rows import RowWriter
 from lm.inference.score import LineScore
+from lm.inference.stories import StoryScorer
 from lm.inference.trained import TrainedModel
-from lm.system.errors import UserError, warn
+from lm.inference.unknown import UnknownWords
+from lm.inference.word_table import print_word_tables
+from lm.system.errors import UserError
 
 _LINES_AT_ONCE = 4096  # sorted by length together
 _LONGEST_LINE_BY_WORDS = 10_000_000  # characters
 _LINE_COLUMNS = ("text", "logprob", "tokens", "oov")
 _WORD_COLUMNS = ("line", "word", "surprisal", "entropy", "oov")
-_GIBBERISH_WORDS = 4
+_ALIGNED_COLUMNS = ("line", "index", "word", "surprisal", "oov")
 
 
-class UnknownWords:
-    """Counts those that cost only an <unk>, though the text spells them out."""
-
-    def __init__(self) -> None:
-        self._new = 0
-        self._words = 0
-        self._has_gibberish = False
-
-    def add(self, score: LineScore) -> None:
-        words = score.tokens - 1
-        self._new += score.new_words
-        self._words += words
-        self._has_gibberish |= score.new_words == words >= _GIBBERISH_WORDS
-
-    def warn_if_many(self) -> None:
-        if self._has_gibberish or self._new >= MANY_UNKNOWN * max(self._words, 1):
-            warn(
-                f"{self._new:,} of {self._words:,} words are unknown, and each costs only an <unk>, "
-                "so gibberish can outscore real text; use --spell"
-            )
+class _Line(NamedTuple):
+    item: Item
+    continues: bool  # the story of the line before
 
 
 def print_scores(trained: TrainedModel, args: Namespace) -> None:
-    writer = RowWriter(_WORD_COLUMNS if args.words else _LINE_COLUMNS, args.json, args.header, args.spreadsheet)
-    if args.column is None:
-        writer.start(["id"] if args.keyed else [])
+    _check_group(args)
     unknown = UnknownWords()
-    number = 0
-    for items in _batches(args):
-        scores = trained.score([item.text for item in items], args.batch_size, spell=args.spell)
-        for item, score in zip(items, scores, strict=True):
-            number += 1
-            unknown.add(score)
-            for row in _rows(trained, number, score, args):
-                writer.write(item.fields, row)
-        sys.stdout.flush()
-    writer.start()
+    if args.word_column is None:
+        _print_lines(trained, args, unknown)
+    else:
+        print_word_tables(trained, args, unknown)
     if not args.spell:
         unknown.warn_if_many()
 
 
-def _batches(args: Namespace) -> Iterator[list[Item]]:
-    layout = Layout(args.prose, args.column, args.keyed)
+def _check_group(args: Namespace) -> None:
+    if args.group is None or args.word_column is not None:
+        return
+    if not args.context:
+        raise UserError("--group says where a context ends; add --context, or use --word-column")
+    if args.column is None and not args.keyed:
+        raise UserError("--group names a column of a table; name the text's column too, with --column")
+
+
+def _columns(args: Namespace) -> tuple[str, ...]:
+    if args.align:
+        return _ALIGNED_COLUMNS
+    return _WORD_COLUMNS if args.words else _LINE_COLUMNS
+
+
+def _print_lines(trained: TrainedModel, args: Namespace, unknown: UnknownWords) -> None:
+    writer = RowWriter(_columns(args), args.json, args.header, args.spreadsheet)
+    if args.column is None:
+        writer.start(["id"] if args.keyed else [])
+    stories = StoryScorer(trained.model, args.batch_size)
+    number = 0
+    for lines in _batches(args):
+        texts = [line.item.text for line in lines]
+        if args.context:
+            scorer = functools.partial(stories.score, continues=[line.continues for line in lines])
+            scores = trained.score_with(scorer, texts, args.spell)
+        else:
+            scores = trained.score(texts, args.batch_size, spell=args.spell)
+        for line, score in zip(lines, scores, strict=True):
+            number += 1
+            unknown.add(score)
+            for row in _rows(trained, number, score, args):
+                writer.write(line.item.fields, row)
+        sys.stdout.flush()
+    writer.start()
+
+
+def _batches(args: Namespace) -> Iterator[list[_Line]]:
     for argument in args.files or ["-"]:
-        file = TextFile(argument, args.encoding)
-        for items in file.items(layout):
-            if args.words and any(len(item.text) > _LONGEST_LINE_BY_WORDS for item in items):
+        for lines in _lines_of(TextFile(argument, args.encoding), args):
+            for first in range(0, len(lines), _LINES_AT_ONCE):
+                yield lines[first : first + _LINES_AT_ONCE]
+
+
+def _lines_of(file: TextFile, args: Namespace) -> Iterator[list[_Line]]:
+    story_before = None
+    for items in file.items(Layout(args.prose, args.column, args.keyed)):
+        lines = []
+        for item in items:
+            if (args.words or args.align) and len(item.text) > _LONGEST_LINE_BY_WORDS:
                 raise UserError(
                     f"{file.name} has a line of over {_LONGEST_LINE_BY_WORDS:,} characters, the most that --words "
                     "takes; break it into lines, or use --prose"
                 )
-            if args.prose:
-                items = [item for item in items if item.text or item.fields]
-            for first in range(0, len(items), _LINES_AT_ONCE):
-                yield items[first : first + _LINES_AT_ONCE]
+            story = _story_of(item, args.group, file.name)
+            is_paragraph_end = args.prose and not item.text and not item.fields
+            if not is_paragraph_end:
+                lines.append(_Line(item, continues=story is not None and story == story_before))
+            story_before = story
+        yield lines
 
 
-def _rows(trained: TrainedModel, number: int, score: LineScore, args: Namespace) -> Iterator[dict[str, Any]]:
-    if args.words and not args.json:
-        for word in score.words:
-            yield {"line": number, **word._asdict()}
-        return
+def _story_of(item: Item, group: str | None, file_name: str) -> str | None:
+    """A blank line belongs to none."""
+    name = "" if group is None else str(item.fields[find_column(item.fields, group, file_name)]).strip()
+    return name if item.text.strip() else None
+
+
+def _rows(trained: TrainedModel, number: int, score: LineScore, args: Namespace) -> list[dict[str, Any]]:
     row: dict[str, Any] = {"text": score.text, "logprob": score.logprob, "tokens": score.tokens, "oov": score.oov}
-    if args.words:
-        row["words"] = _placed_words(trained, score)
-    yield row
+    if args.align:
+        words = [vars(word) for word in align(score, trained.tokenizer)]
+    elif args.words and args.json:
+        words = _placed_words(trained, score)
+    elif args.words:
+        words = [word._asdict() for word in score.words]
+    else:
+        return [row]
+    return [row | {"words": words}] if args.json else [{"line": number, **word} for word in words]
 
 
 def _placed_words(trained: TrainedModel, score: LineScore) -> list[dict[str, Any]]:

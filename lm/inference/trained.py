@@ -1,6 +1,8 @@
 """A saved model with its vocabulary and tokenizer: what `lm.load` returns."""
 
 import itertools
+import math
+import operator
 import os
 import warnings
 from collections.abc import Iterable, Iterator
@@ -10,6 +12,7 @@ from pathlib import Path
 from typing import overload
 
 import numpy as np
+from torch import Tensor
 
 from lm.data.config import SPLITS
 from lm.data.corpus import Corpus, load_corpus
@@ -20,9 +23,12 @@ from lm.data.reading import clean, read_text
 from lm.data.sources import find_sources
 from lm.data.tokenizer import Tokenizer
 from lm.data.vocabulary import EOS_ID, UNK_ID, Vocabulary
-from lm.inference.evaluate import Evaluation, evaluate
+from lm.inference import prefixes
+from lm.inference.decoding import Decoder, DecoderState, Ids
+from lm.inference.evaluate import Evaluation, evaluate, evaluate_method
 from lm.inference.generate import Sampling, generate, next_word
-from lm.inference.score import LineScore, score_ids
+from lm.inference.methods import Tuner, check_method
+from lm.inference.score import NO_CONTEXT, Context, IdScorer, LineScore, read_context, score_ids
 from lm.model import LanguageModel
 from lm.rnn.naming import CellLike
 from lm.runs import model_folder
@@ -70,29 +76,40 @@ class TrainedModel:
         return Tokenizer(self.description.data, self.vocabulary.tokenizer_model)
 
     @overload
-    def score(self, lines: str, batch_size: int = 128, *, spell: bool = False) -> LineScore: ...  # type: ignore[overload-overlap]
+    def score(self, lines: str, batch_size: int = 128, *, spell: bool = False, context: str = "") -> LineScore: ...  # type: ignore[overload-overlap]
     @overload
-    def score(self, lines: Iterable[str], batch_size: int = 128, *, spell: bool = False) -> list[LineScore]: ...
     def score(
-        self, lines: str | Iterable[str], batch_size: int = 128, *, spell: bool = False
+        self, lines: Iterable[str], batch_size: int = 128, *, spell: bool = False, context: str = ""
+    ) -> list[LineScore]: ...
+    def score(
+        self, lines: str | Iterable[str], batch_size: int = 128, *, spell: bool = False, context: str = ""
     ) -> LineScore | list[LineScore]:
-        """Scores one line, or each of several. A line's score depends on that line alone.
+        """Scores one line, or each of several. A line's score depends on no other line.
 
-        With `spell`, an unknown word also pays for its spelling.
+        With `spell`, an unknown word also pays for its spelling. Each line follows `context`, with no <eos> between.
         """
         if isinstance(lines, str):
-            return self.score([lines], batch_size, spell=spell)[0]
+            return self.score([lines], batch_size, spell=spell, context=context)[0]
         schema.convert(schema.Count, batch_size, "batch_size")
+        before = read_context(self.model, self._prompt_ids(context))
+        return self.score_with(lambda ids: self.score_ids(ids, batch_size, before), lines, spell)
+
+    def score_ids(self, lines: list[list[int]], batch_size: int, context: Context = NO_CONTEXT) -> list[np.ndarray]:
+        if len(lines) >= prefixes.FEWEST_LINES and self._decoder.fused is not None:
+            return prefixes.score_as_trees(self.model, self._decoder.fused, lines, batch_size, context)
+        return score_ids(self.model, lines, batch_size, context)
+
+    def score_with(self, scorer: IdScorer, lines: Iterable[str], spell: bool) -> list[LineScore]:
         texts = [clean(line).rstrip("\r\n") for line in lines]
         words = [self.tokenizer.words(text) for text in texts]
         ids = [[*self.vocabulary.encode(line), EOS_ID] for line in words]
-        nats = score_ids(self.model, ids, batch_size)
+        nats = scorer(ids)
         if spell:
             self._add_spelling(words, nats)
         return [
             LineScore(
                 text=text,
-                logprob=-float(line_nats[0].sum()),
+                logprob=-math.fsum(line_nats[0].tolist()),
                 tokens=len(line_ids),
                 oov=line_ids.count(UNK_ID),
                 _words=line_words,
@@ -109,6 +126,26 @@ class TrainedModel:
             line_nats[0, : len(line)] += spelling[first : first + len(line)]
             first += len(line)
 
+    def ids(self, text: str) -> list[int]:
+        """Without <eos>. An unknown word gets <unk>'s."""
+        return self.vocabulary.encode(self.tokenizer.words(clean(text)))
+
+    @cached_property
+    def _decoder(self) -> Decoder:
+        return Decoder(self.model)
+
+    def start(self, count: int = 1) -> tuple[Tensor, DecoderState]:
+        """The log-probabilities [count, vocabulary] of a line's first token, and the state of `count` hypotheses."""
+        return self._decoder.start(schema.convert(schema.Count, operator.index(count), "count"))
+
+    def step(self, ids: Ids, state: DecoderState) -> tuple[Tensor, DecoderState]:
+        """Each hypothesis reads its id. Returns the log-probabilities of what follows, and the new state."""
+        return self._decoder.step(ids, state)
+
+    def hidden_states(self, text: str) -> list[Tensor]:
+        """Each layer's output [tokens, width], after each of `ids(text)`."""
+        return self._decoder.hidden_states(self.ids(text))
+
     def next_word_probabilities(self, prompt: str = "") -> dict[str, float]:
         log_p, _ = next_word(self.model, [EOS_ID, *self._prompt_ids(prompt)], None)
         return dict(zip(self.vocabulary.words, log_p.double().softmax(0).tolist(), strict=True))
@@ -121,7 +158,7 @@ class TrainedModel:
     ) -> Evaluation:
         """Of `text` as one stream, or else of a split of the training corpus.
 
-        method: static, cache or dynamic. The last two are tuned on the corpus's validation split.
+        method: static, ngram_alone, or any of cache, dynamic and ngram joined by +. Those are tuned on validation.
         """
         if text is None:
             return self.evaluate_measured([self.split_ids(split)], self.split_measure(split), method)
@@ -137,8 +174,22 @@ class TrainedModel:
         return result
 
     def evaluate_ids(self, blocks: Iterable[np.ndarray], method: str) -> Evaluation:
-        validation = None if method == "static" else self.split_ids("valid")
-        return evaluate(self.model, blocks, method, validation)
+        if method == "static":
+            return evaluate(self.model, blocks)
+        self.check_tuning_text(method)
+        return evaluate_method(blocks, method, self._tuner.method(method))
+
+    def check_tuning_text(self, method: str) -> None:
+        check_method(method)
+        if method != "static":
+            self.split_ids("valid")
+        if "ngram" in method:
+            self.split_ids("train")
+
+    @cached_property
+    def _tuner(self) -> Tuner:
+        training = self.split_ids("train") if self._is_unchanged("train") else None
+        return Tuner(self.model, self.split_ids("valid"), training)
 
     def encode(self, pieces: Iterable[str]) -> Iterator[np.ndarray]:
         """The ids of text from `read_text`."""
@@ -154,10 +205,13 @@ class TrainedModel:
                 f"cannot read this model's corpus: {cause}; put it back, or evaluate --text FILE"
             ) from error
 
+    def _is_unchanged(self, split: str) -> bool:
+        return self._corpus.token_hashes[split] == self.description.token_hashes.get(split)
+
     def split_ids(self, split: str) -> np.ndarray:
         if split not in SPLITS:
             raise UserError(f"there is no split {split}; use one of {', '.join(SPLITS)}")
-        if self._corpus.token_hashes[split] != self.description.token_hashes.get(split):
+        if not self._is_unchanged(split):
             path = self.description.data.path
             raise UserError(
                 f"the {split} text at {path} has changed since training; restore it, or evaluate --text FILE"
@@ -197,12 +251,14 @@ class TrainedModel:
         top_k: int | None = None,
         top_p: float = 1.0,
         seed: int | None = None,
+        no_unk: bool = False,
     ) -> str:
         """The text that follows the prompt. Each <eos> counts as a word and becomes a line break."""
-        sampling = Sampling(temperature, top_k, top_p, seed)
+        sampling = Sampling(temperature, top_k, top_p, seed, no_unk)
         return "".join(self.continuation_text(prompt, words, sampling)).removeprefix(" ")
 
-    def export_onnx(self, path: str | os.PathLike[str]) -> None:
+    def export_onnx(self, path: str | os.PathLike[str], format: str = "step") -> None:
+        """format: step, sherpa-online or sherpa-offline."""
         from lm.inference.export import export_onnx
 
-        export_onnx(self.model, self.vocabulary, self.description.data, Path(path))
+        export_onnx(self.model, self.vocabulary, self.description.data, Path(path), format)

@@ -9,6 +9,8 @@ from torch import Tensor
 from lm.data.batches import PADDING, Window
 from lm.model import LanguageModel, State
 
+Reading = tuple[Window, Tensor, Tensor]  # a window, its losses, and the head's inputs
+
 
 def perplexity(total_loss: float, tokens: float) -> float:
     """Infinite for a model too bad to exponentiate, or one that gives NaN."""
@@ -31,7 +33,7 @@ def read_window(model: LanguageModel, window: Window, state: State | None) -> tu
         return losses, head_input, features.state
 
 
-def read_windows(model: LanguageModel, windows: Iterable[Window]) -> Iterator[tuple[Window, Tensor, Tensor]]:
+def read_windows(model: LanguageModel, windows: Iterable[Window]) -> Iterator[Reading]:
     """Each window with its losses and the head's inputs, carrying the state."""
     state = None
     for window in windows:

@@ -1,6 +1,7 @@
-"""The neural cache and dynamic evaluation."""
+"""The neural cache, dynamic evaluation, the n-gram, and their mixtures."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -10,8 +11,10 @@ import lm
 from lm import cli
 from lm.data.batches import unbroken_windows
 from lm.inference.cache import Cache, CacheSettings, cached_losses
-from lm.inference.dynamic import DynamicSettings, dynamic_losses
-from tests.support import write_lines
+from lm.inference.dynamic import DynamicSettings, dynamic_losses, gradient_statistics
+from lm.inference.methods import Tuner, best_shares
+from lm.inference.ngram import build_ngram
+from tests.support import output, refusal, train, write_lines
 
 METHODS = {
     "cache": lambda model, ids: cached_losses(model, unbroken_windows([ids], 8), CacheSettings(10, 0.5, 0.3)),
@@ -67,3 +70,64 @@ def test_both_are_labelled_apart_and_tuned_on_validation_alone(run, model_copy, 
         settings.append(found["settings"])
     assert settings[0] == settings[1]
     assert saved == {path: path.read_bytes() for path in model_copy.iterdir()}
+
+
+def test_the_whole_mixture_is_a_distribution_that_sees_no_word_early(run):
+    trained = lm.load(run)
+    method = Tuner(trained.model, trained.split_ids("valid")[:100], trained.split_ids("train")).method(
+        "cache+dynamic+ngram"
+    )
+    for place in (0, 22):
+        ids, total = np.array(trained.split_ids("test")[:25]), 0.0
+        for word in range(len(trained.vocabulary)):
+            ids[place:] = word
+            total += float((-torch.cat(list(method.losses(unbroken_windows([ids], 21))))[place]).exp())
+        assert total == pytest.approx(1, abs=1e-5)
+
+
+def test_the_ngram_does_not_depend_on_where_windows_end(run):
+    trained = lm.load(run)
+    ids, training = trained.split_ids("test"), trained.split_ids("train")
+    method = Tuner(trained.model, ids, training).method("ngram_alone")
+    expected = -np.log(build_ngram(training, len(trained.vocabulary)).probabilities(np.append(0, ids)))
+    for steps in (1, 7):
+        np.testing.assert_allclose(torch.cat(list(method.losses(unbroken_windows([ids], steps)))), expected)
+
+
+def test_the_best_shares_are_those_that_drew_the_text():
+    of_first_word, of_second_word = torch.tensor([0.9, 0.1]), torch.tensor([0.1, 0.9])
+    chances = torch.stack([of_first_word] * 34 + [of_second_word] * 66, dim=1)  # 0.3 * 0.9 + 0.7 * 0.1 = 0.34
+    assert best_shares(chances.double().log()).tolist() == pytest.approx([0.3, 0.7], abs=1e-4)
+
+
+def test_gradient_statistics_are_mean_squares_for_a_segment(run):
+    model = lm.load(run, "unrolled").model
+    ids = np.array([5, 0] * 200)  # twenty equal streams of one segment
+    (segment,) = unbroken_windows([ids[:20]])
+    head_input = model(segment.inputs).head_input
+    chances = model.log_probabilities(head_input)[:, 0].exp()
+    of_bias = (chances - torch.nn.functional.one_hot(segment.targets[:, 0], model.vocab_size)).mean(0)
+    torch.testing.assert_close(gradient_statistics(model, ids)[-1], (20 * of_bias) ** 2 / 20, rtol=1e-3, atol=1e-6)
+
+
+def test_each_figure_has_its_method_and_the_combination_is_best_on_validation(run, capsys):
+    words = ["evaluate", run, "--split", "valid", "--cache", "--dynamic", "--ngram", "--combine"]
+    found = json.loads(output(capsys, *words, "--json"))
+    assert (found["method"], found["ppl"]) == ("cache+dynamic+ngram", found["combined_ppl"])
+    assert found["combined_ppl"] < min(found[f"{name}_ppl"] for name in ("static", "cache", "dynamic", "ngram_alone"))
+    assert found["ngram_ppl"] == pytest.approx(found["static_ppl"]), "this network leaves the n-gram nothing to add"
+    assert lm.load(run).perplexity(split="valid", method="ngram") == found["ngram_ppl"]
+    lines = output(capsys, "evaluate", run, "--ngram", "--cache", "--combine").splitlines()
+    labels = [line.partition("[")[2].rstrip("]").partition(";")[0] for line in lines]
+    assert labels == ["static", "cache", "ngram_alone", "ngram", "cache+ngram"] and "ngram_share 0." in lines[-1]
+    assert "name two or all of" in refusal("evaluate", run, "--combine")
+
+
+def test_without_the_training_text_dynamic_evaluation_goes_on_and_the_ngram_is_refused(text, tmp_path):
+    own = shutil.copytree(text, tmp_path / "text")
+    run = train(tmp_path / "run", own, "trainer.max_steps=3")
+    weak = lm.load(run)
+    assert weak.perplexity(method="ngram") < weak.perplexity() / 2
+    write_lines(own / "train.txt", ["the cat"])
+    assert lm.load(run).perplexity(method="dynamic") < lm.load(run).perplexity()
+    assert "the train text at" in refusal("evaluate", run, "--ngram")

@@ -12,7 +12,7 @@ import pytest
 import lm
 from lm import cli
 from lm.inference import score
-from tests.support import finish, refusal, results, sentences, start, train, write_lines
+from tests.support import finish, output, refusal, results, sentences, start, train, write_lines
 
 LINES = [*sentences(20, seed=7), "", "the zebra sees a gnu", " ".join(sentences(9, seed=8))]
 
@@ -20,11 +20,6 @@ LINES = [*sentences(20, seed=7), "", "the zebra sees a gnu", " ".join(sentences(
 @pytest.fixture(scope="module")
 def model(run):
     return lm.load(run)
-
-
-def output(capsys, *words):
-    cli.main(list(map(str, words)))
-    return capsys.readouterr().out
 
 
 @pytest.mark.parametrize("backend", ["fused", "cudnn", "unrolled"])

@@ -1,0 +1,48 @@
+"""From the scores of tokens to those of the space-separated words that a reader saw."""
+
+import bisect
+import difflib
+import re
+from dataclasses import dataclass
+
+from lm.data.tokenizer import Tokenizer
+from lm.data.vocabulary import EOS
+from lm.inference.score import LineScore
+
+
+@dataclass
+class AlignedWord:
+    index: int  # in its line, from 1
+    word: str  # as written
+    surprisal: float = 0.0  # bits, of all its tokens
+    oov: bool = False  # whether any of them is unknown
+
+
+def align(score: LineScore, tokenizer: Tokenizer) -> list[AlignedWord]:
+    """Each word, and then <eos>. Every token is counted in exactly one of them."""
+    written = score.text.split()
+    words = [AlignedWord(index, word) for index, word in enumerate([*written, EOS], start=1)]
+    spans = tokenizer.spans(score.text)
+    if spans is None:
+        owners = _owners_by_matching([token.word for token in score.words[:-1]], written, tokenizer)
+    else:
+        word_ends = [word.end() for word in re.finditer(r"\S+", score.text)]
+        owners = [min(bisect.bisect_right(word_ends, start), len(written) - 1) for start, _ in spans]
+    for token, owner in zip(score.words, [*owners, len(written)], strict=True):
+        words[owner].surprisal += token.surprisal
+        words[owner].oov |= token.oov
+    return words
+
+
+def _owners_by_matching(tokens: list[str], written: list[str], tokenizer: Tokenizer) -> list[int]:
+    """Each token's word, for a tokenizer that knows no places. It may cut a word differently alone and in a line."""
+    alone = [(token, owner) for owner, word in enumerate(written) for token in tokenizer.words(word)]
+    expected = [token for token, _ in alone]
+    expected_owners = [owner for _, owner in alone]
+    if expected == tokens:
+        return expected_owners
+    owners = []
+    for _, first, last, start, stop in difflib.SequenceMatcher(None, expected, tokens, autojunk=False).get_opcodes():
+        candidates = expected_owners[first:last] or expected_owners[:first][-1:] or [0]
+        owners += [candidates[min(place, len(candidates) - 1)] for place in range(stop - start)]
+    return owners

@@ -1,0 +1,134 @@
+"""`python -m lm pairs`: how often a model prefers the grammatical sentence of a minimal pair."""
+
+import contextlib
+import functools
+import itertools
+import json
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from lm.data.advice import MANY_UNKNOWN
+from lm.data.tables import NoColumnError, Row, read_table, text_in
+from lm.inference.inputs import TextFile
+from lm.inference.trained import TrainedModel
+from lm.runs.tables import format_table
+from lm.system.errors import UserError, warn
+
+_SENTENCE_COLUMNS = (("sentence_good", "sentence_bad"), ("good", "bad"))  # BLiMP's first
+_PARADIGM_COLUMNS = ("UID", "paradigm")
+_PAIRS_AT_ONCE = 2048
+_BATCH_SIZE = 128
+
+
+class Pair(NamedTuple):
+    good: str
+    bad: str
+    paradigm: str
+
+
+class Outcome(NamedTuple):
+    correct: bool
+    tie: bool
+    unknown: bool  # whether either sentence has an unknown word
+
+
+def read_pairs(file: TextFile) -> list[Pair]:
+    lines = list(file.lines())
+    if not any(line.strip() for line in lines):
+        raise UserError(f"{file.name} is empty; give a file with a good and a bad sentence in each row")
+    rows, good, bad = _find_sentences(lines, file.name)
+    pairs = [
+        Pair(_sentence(row, good, file.name), _sentence(row, bad, file.name), _paradigm(row, file.name)) for row in rows
+    ]
+    if not pairs:
+        raise UserError(f"{file.name} has only a header; add a row for each pair")
+    return pairs
+
+
+def _find_sentences(lines: list[str], name: str) -> tuple[list[Row], str, str]:
+    """The rows, and the names of their two columns."""
+    for good, bad in _SENTENCE_COLUMNS:
+        try:
+            rows = list(read_table(lines, name, good))
+            for row in rows[:1]:
+                text_in(row, good, name)
+        except NoColumnError as error:
+            listed = error.listed
+        else:
+            return rows, good, bad
+    raise UserError(
+        f"{name} has no column sentence_good or good, but {listed}; "
+        "name the columns good and bad, or sentence_good and sentence_bad"
+    )
+
+
+def _sentence(row: Row, column: str, name: str) -> str:
+    try:
+        text = text_in(row, column, name)
+    except NoColumnError as error:
+        raise UserError(f"{error.place} has no column {column}, but {error.listed}; give each pair one") from None
+    if not text.strip():
+        raise UserError(f"{name}, line {row.line}: {column} is empty; give each pair both its sentences")
+    return text
+
+
+def _paradigm(row: Row, name: str) -> str:
+    for column in _PARADIGM_COLUMNS:
+        with contextlib.suppress(NoColumnError):
+            if paradigm := text_in(row, column, name).strip():
+                return paradigm
+    return Path(name).stem
+
+
+def _score_alike(trained: TrainedModel, lines: list[list[int]]) -> list[np.ndarray]:
+    """Equal ids are scored once, or rounding could break a tie."""
+    distinct = list(dict.fromkeys(map(tuple, lines)))
+    scores = dict(zip(distinct, trained.score_ids([list(ids) for ids in distinct], _BATCH_SIZE), strict=True))
+    return [scores[tuple(ids)].copy() for ids in lines]
+
+
+def judge(trained: TrainedModel, pairs: Sequence[Pair], spell: bool) -> Iterator[Outcome]:
+    for first in range(0, len(pairs), _PAIRS_AT_ONCE):
+        sentences = [text for pair in pairs[first : first + _PAIRS_AT_ONCE] for text in (pair.good, pair.bad)]
+        scores = trained.score_with(functools.partial(_score_alike, trained), sentences, spell)
+        for good, bad in zip(scores[::2], scores[1::2], strict=True):
+            yield Outcome(good.logprob > bad.logprob, good.logprob == bad.logprob, bool(good.oov or bad.oov))
+
+
+def _summary(outcomes: Sequence[Outcome]) -> dict[str, float]:
+    correct = sum(outcome.correct for outcome in outcomes)
+    return {
+        "pairs": len(outcomes),
+        "correct": correct,
+        "accuracy": correct / len(outcomes),
+        "ties": sum(outcome.tie for outcome in outcomes),
+        "unknown": sum(outcome.unknown for outcome in outcomes),
+    }
+
+
+def _table_row(name: str, summary: dict[str, float]) -> list[object]:
+    return [name, *(summary | {"accuracy": f"{summary['accuracy']:.1%}"}).values()]
+
+
+def print_accuracy(trained: TrainedModel, args: Namespace) -> None:
+    pairs = [pair for argument in args.files for pair in read_pairs(TextFile(argument, args.encoding))]
+    by_paradigm = defaultdict(list)
+    for pair, outcome in zip(pairs, judge(trained, pairs, args.spell), strict=True):
+        by_paradigm[pair.paradigm].append(outcome)
+    overall = _summary(list(itertools.chain(*by_paradigm.values())))
+    paradigms = {name: _summary(outcomes) for name, outcomes in by_paradigm.items()}
+    if args.json:
+        print(json.dumps({**overall, "paradigms": paradigms}))
+    else:
+        rows = [_table_row(name, summary) for name, summary in [*paradigms.items(), ("overall", overall)]]
+        print(format_table(["paradigm", *overall], rows))
+    if not args.spell and overall["unknown"] >= MANY_UNKNOWN * len(pairs):
+        warn(
+            f"{overall['unknown']:,} of {len(pairs):,} pairs have an unknown word, which costs only an <unk>; "
+            "use --spell, or a model whose text and tokenizer suit them"
+        )

@@ -1,0 +1,83 @@
+"""Scores many short lines as a tree, so that a beginning that several share is read once.
+
+A node is a distinct beginning, and an edge is a node with a word that follows it. The tree is walked a depth at a time.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lm.inference.decoding import as_rows
+from lm.inference.fused_decoder import FusedDecoder
+from lm.inference.score import Context, score_ids
+from lm.model import LanguageModel
+
+FEWEST_LINES = 256  # fewer would not repay packing the weights
+_LONGEST_LINE = 200  # a longer one would end by stepping alone
+_BATCHES_A_TREE = 16
+
+
+def score_as_trees(
+    model: LanguageModel, decoder: FusedDecoder, lines: Sequence[list[int]], batch_size: int, context: Context
+) -> list[np.ndarray]:
+    """As `score_ids`."""
+    long = [index for index, line in enumerate(lines) if len(line) > _LONGEST_LINE]
+    scores = dict(zip(long, score_ids(model, [lines[index] for index in long], batch_size, context), strict=True))
+    short = sorted((index for index in range(len(lines)) if index not in scores), key=lines.__getitem__)
+    for first in range(0, len(short), batch_size * _BATCHES_A_TREE):
+        tree = short[first : first + batch_size * _BATCHES_A_TREE]
+        scores.update(zip(tree, _score_tree(model, decoder, [lines[index] for index in tree], context), strict=True))
+    return [scores[index] for index in range(len(lines))]
+
+
+@torch.no_grad()
+def _score_tree(
+    model: LanguageModel, decoder: FusedDecoder, lines: list[list[int]], context: Context
+) -> list[np.ndarray]:
+    lengths = np.array([len(line) for line in lines])
+    starts = np.cumsum(lengths) - lengths
+    ids = np.array([word for line in lines for word in line])
+    distinct = np.union1d(ids, [context.word])
+    input_terms = decoder.input_terms(torch.from_numpy(distinct))
+    scores = np.empty((2, len(ids)))
+
+    live = np.arange(len(lines))
+    node_of_line = np.zeros(len(lines), np.int64)
+    words = np.array([context.word])  # that end the nodes
+    state = as_rows(context.state or model.initial_state(1), model.rnn.cell.states)
+    for depth in range(lengths.max()):
+        term_rows = torch.from_numpy(np.searchsorted(distinct, words))
+        head_input, state = decoder.advance(torch.from_numpy(words), state, input_terms, term_rows)
+        places = starts[live] + depth
+        edges, edge_of_line = np.unique(node_of_line * model.vocab_size + ids[places], return_inverse=True)
+        nodes, targets = np.divmod(edges, model.vocab_size)
+        scores[:, places] = _score_edges(model, head_input, nodes, targets)[:, edge_of_line]
+
+        goes_on = lengths[live] > depth + 1
+        live = live[goes_on]
+        next_nodes, node_of_line = np.unique(edge_of_line[goes_on], return_inverse=True)
+        words = targets[next_nodes]
+        state = state.index_select(0, torch.from_numpy(nodes[next_nodes]))
+    return np.split(scores, starts[1:], axis=1)
+
+
+def _score_edges(model: LanguageModel, head_input: Tensor, nodes: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """[2, edges]. The head scores each node's first edge, and the others differ from it by their logits."""
+    is_first = np.diff(nodes, prepend=-1) > 0
+    first_targets = targets[is_first]
+    losses, entropies = model.token_losses(head_input, torch.from_numpy(first_targets), entropy=True)
+    assert entropies is not None
+    scores = torch.stack([losses, entropies]).double().numpy()[:, nodes]
+
+    later = ~is_first
+    x = head_input[nodes[later]].double()
+    own = _logits(model, x, targets[later])
+    of_first = _logits(model, x, first_targets[nodes[later]])
+    scores[0, later] = np.maximum(scores[0, later] + of_first - own, 0)
+    return scores
+
+
+def _logits(model: LanguageModel, x: Tensor, words: np.ndarray) -> np.ndarray:
+    return ((x * model.head.weight[words]).sum(1) + model.head.bias[words]).numpy()
