@@ -18,8 +18,6 @@ from lm.data import published
 from lm.data.config import DataConfig
 from lm.data.corpus import load_corpus
 from lm.data.vocabulary import EOS_ID
-from lm.inference.trained import TrainedModel
-from lm.runs import model_folder
 from lm.runs.settings import read_conf
 from lm.runs.tables import format_table
 from lm.system import memory, schema
@@ -74,25 +72,18 @@ def _test_sentences() -> list[str]:
 
 
 def _measure_scoring(preset: str) -> _Scoring:
-    from lm.bench.contenders import settings_for
     from lm.bench.plain import PlainModel
-    from lm.training.config import Config
-    from lm.training.initialisation import initial_model
+    from lm.bench.untrained import preset_config, untrained_model
 
-    config = schema.parse(Config, settings_for([f"model={preset}"]))
-    corpus = load_corpus(config.data)
     lines = _test_sentences()
-    with tempfile.TemporaryDirectory() as folder:
-        model = initial_model(config.model, corpus.counts, "fused")
-        model_folder.save(Path(folder) / "model", model, corpus.vocabulary, config.data, corpus.token_hashes)
-        trained = TrainedModel.open(folder)
-    plain = PlainModel(config.model, len(corpus.vocabulary)).eval()
+    trained = untrained_model(preset)
+    plain = PlainModel(preset_config(preset).model, len(trained.vocabulary)).eval()
 
     @torch.inference_mode()
     def score_plainly() -> list[float]:
         scores = []
         for line in lines:
-            words = corpus.vocabulary.encode(line.split())
+            words = trained.ids(line)
             ids = torch.tensor([EOS_ID, *words, EOS_ID])[:, None]  # [steps, 1]
             loss = plain(ids[:-1], ids[1:])[0]
             scores.append(-float(loss))

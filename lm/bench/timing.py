@@ -24,9 +24,17 @@ def time_once(function: Callable[[], object], device: torch.device) -> float:
 
 
 def interleave(
-    contenders: Mapping[str, Callable[[], object]], device: torch.device, seconds: float, warmup: int, rounds: int
+    contenders: Mapping[str, Callable[[], object]],
+    device: torch.device,
+    seconds: float,
+    warmup: int,
+    rounds: int,
+    rest: float = 0.0,
 ) -> dict[str, list[float]]:
-    """Each contender's times. The budget can cut warm-up and timing to one round each."""
+    """Each contender's times. The budget can cut warm-up and timing to one round each.
+
+    `rest` is the seconds before each turn, in which another library's idle threads stop spinning.
+    """
     deadline = time.perf_counter() + seconds / 4
     for _ in range(warmup):
         for function in contenders.values():
@@ -37,6 +45,8 @@ def interleave(
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for done in range(1, rounds + 1):
         for name, function in contenders.items():
+            if rest:
+                time.sleep(rest)
             times[name].append(time_once(function, device))
         # Overrun for the sake of a median, but not without limit.
         overrun = 3 * seconds if done < FEWEST_ROUNDS else 0

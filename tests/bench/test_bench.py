@@ -94,5 +94,21 @@ def test_bench_text(capsys, monkeypatch):
     cli.main(["bench", "text", "--tokens", "5000", "--json"])
     found = json.loads(capsys.readouterr().out)
     tokens = {name: row["tokens"] for name, row in found["tokenising"].items()}
-    assert tokens == {"a tenth": 600, "whole": 5100, "one line": 5100}
+    assert [tokens[name] for name in ("a tenth", "whole", "one line")] == [600, 5100, 5100]
+    assert tokens["prose"] == pytest.approx(2000, rel=0.1)
     assert found["scoring"]["sentences"] == 5
+
+
+@pytest.mark.slow
+def test_bench_decode_compares_like_with_like(capsys, monkeypatch):
+    monkeypatch.setattr("lm.bench.decode._REST", 0)
+    cli.main(["bench", "decode", "--models", "quick", "--sentences", "20", "--seconds", "0.01", "--json"])
+    cases = json.loads(capsys.readouterr().out)["cases"]
+    assert [row["case"] for row in cases] == ["a step at batch 1", "a step at batch 10", "20 sentences"]
+    assert all(row["speedup"] == row["onnxruntime_ms"] / row["fused_ms"] for row in cases)
+
+
+@pytest.mark.slow
+def test_bench_ngram_finds_the_published_perplexity(capsys):
+    cli.main(["bench", "ngram", "--tokens", "20000", "--json"])
+    assert json.loads(capsys.readouterr().out)["texts"]["Penn Treebank"]["test_ppl"] == pytest.approx(141.2, abs=0.5)
