@@ -1,5 +1,7 @@
 """The commands, examples and tables in the docs."""
 
+import contextlib
+import csv
 import json
 import os
 import pkgutil
@@ -15,6 +17,7 @@ import torch
 
 import lm
 from lm import cli
+from lm.inference.score import score_ids
 from lm.launch.trainer_options import REFUSED
 from lm.rnn.cells import BUILT_IN
 from lm.runs.compare import find_runs
@@ -28,6 +31,7 @@ from tests.support import (
     losses,
     refusal,
     results,
+    sentences,
     train,
     write_lines,
 )
@@ -127,19 +131,55 @@ def test_every_refused_trainer_argument_is_listed_with_its_reason():
         assert f"| {key} | {reason} |" in page("training.md").replace("`", "")
 
 
-def test_the_walk_from_a_text_file_to_surprisal(tmp_path):
-    blocks = blocks_of("surprisal.md")
+def follow_guide(name, folder, monkeypatch):
+    """The shell runs the lines that write files. wordlm's commands run in this process, which is much quicker."""
+    monkeypatch.chdir(folder)
+    names = {}
+    for language, code in blocks_of(name):
+        if language == "python":
+            exec(code, names)
+            continue
+        for part in re.split(r"^(python .*)$", code, flags=re.M):
+            if not part.startswith("python "):
+                subprocess.run(["bash", "-ec", part], check=True)
+                continue
+            command, _, target = part.partition(" > ")
+            words = shlex.split(command.replace("python train.py", "train").removeprefix("python -m lm"))
+            with open(target or os.devnull, "w") as file, contextlib.redirect_stdout(file):
+                cli.main(words)
+    return names
+
+
+def table(path):
+    return list(csv.DictReader(path.read_text().splitlines(), delimiter="\t"))
+
+
+def test_the_guide_to_reading_times(tmp_path, monkeypatch):
     write_lines(tmp_path / "book.txt", [book(100)])
-    (tmp_path / "train.py").symlink_to(ROOT / "train.py")
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
-    assert len(blocks) >= 3
-    for language, code in blocks:
-        command = ["bash", "-ec", code] if language == "sh" else [sys.executable, "-c", code]
-        subprocess.run(command, cwd=tmp_path, env=environment | {"OMP_NUM_THREADS": "1"}, check=True)
-    header, *rows = (row.split("\t") for row in (tmp_path / "surprisal.tsv").read_text().splitlines())
-    assert header == ["line", "word", "surprisal", "entropy", "oov"] and all(float(row[2]) > 0 for row in rows)
-    assert [row[1] for row in rows if row[0] == "2"] == ["The", "horse", "fell", ".", "<eos>"]
+    follow_guide("surprisal.md", tmp_path, monkeypatch)
+    tokens, words, rows = (table(tmp_path / f"{name}.tsv") for name in ("surprisal", "story", "scored"))
+    assert list(tokens[0]) == ["line", "word", "surprisal", "entropy", "oov"]
+    assert [row["word"] for row in tokens if row["line"] == "2"] == ["The", "horse", "fell", ".", "<eos>"]
+    assert [row["word"] for row in words if row["line"] == "2"] == ["The", "horse", "fell.", "<eos>"]
+    assert [row["word"] for row in rows if row["eos_surprisal"]] == ["fell.", "what?", "Hello."]
     assert json.loads((tmp_path / "outputs/mine/model/config.json").read_text())["data"]["min_count"] == 2
+
+
+def test_the_guide_to_grammar_tests(tmp_path, monkeypatch):
+    write_lines(tmp_path / "book.txt", [book(100)])
+    follow_guide("grammar.md", tmp_path, monkeypatch)
+    found = json.loads((tmp_path / "accuracy.json").read_text())
+    assert (found["pairs"], found["correct"], list(found["paradigms"])) == (2, 2, ["agreement", "order"])
+
+
+def test_the_guide_to_speech(tmp_path, monkeypatch):
+    write_lines(tmp_path / "transcripts", [f"utt{number} {line}" for number, line in enumerate(sentences(300))])
+    names = follow_guide("speech.md", tmp_path, monkeypatch)
+    right, wrong = table(tmp_path / "scores.tsv")
+    assert right["id"] == "utt1-1" and float(right["logprob"]) > float(wrong["logprob"])
+    best = score_ids(names["model"].model, [names["beams"][0]], 1)[0]
+    assert names["totals"][0].item() == pytest.approx(-best[0].sum(), abs=1e-4)
+    assert {path.name for path in tmp_path.glob("*.onnx")} == {"online.onnx", "offline.onnx"}
 
 
 def test_links_in_the_docs_lead_somewhere():
