@@ -28,9 +28,10 @@ class KneserNey:
         keys = np.arange(alphabet)
         numbers = stream  # of the n-gram that ends at each position
         contexts = 1
+        places = np.argsort(stream.astype(np.min_scalar_type(alphabet)), kind="stable")  # ordered by `numbers`
         for length in range(1, order):
             longer = self._longer_keys(stream, numbers, length)
-            longer_keys, longer_numbers = _number(longer)
+            longer_keys, longer_numbers, places = _number(longer, places[places < len(stream) - 1] + 1)
             counts = _continuation_counts(numbers, longer_numbers, len(keys), len(longer_keys))
             self._orders.append(self._estimate(keys, counts, contexts))
             contexts = len(keys)
@@ -71,10 +72,21 @@ class KneserNey:
         return np.asarray(result[1:])
 
 
-def _number(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct keys, and each position's place among them. The first position is always absent."""
-    distinct, places = np.unique(keys, return_inverse=True)
-    return distinct[1:], places - 1
+def _number(keys: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The distinct keys, each position's number among them, and the positions that have one, in that order.
+
+    `places` come ordered by their contexts. That leaves little to sort.
+    """
+    present = keys[places]
+    places = places[present != _ABSENT]
+    present = present[present != _ABSENT]
+    order = np.argsort(present, kind="stable")
+    present = present[order]
+    places = places[order]
+    is_new = np.diff(present, prepend=_ABSENT) > 0
+    numbers = np.full(len(keys), _ABSENT)
+    numbers[places] = np.cumsum(is_new) - 1
+    return present[is_new], numbers, places
 
 
 def _look_up(known: np.ndarray, keys: np.ndarray) -> np.ndarray:
