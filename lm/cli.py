@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from lm import __version__
 from lm.system import startup
@@ -16,7 +16,15 @@ from lm.system.errors import one_line_errors
 BACKENDS = ("fused", "cudnn", "unrolled")
 
 
+_FIRST_FLAGS = ("--words", "--cache", "--csv")  # later flags begin as these do
+
+
 class _Parser(argparse.ArgumentParser):
+    def _get_option_tuples(self, option_string: str) -> list[Any]:
+        """An abbreviation that has worked goes on working."""
+        matches = super()._get_option_tuples(option_string)
+        return [match for match in matches if match[1] in _FIRST_FLAGS] or matches
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}; see `{self.prog} --help`\n")
 

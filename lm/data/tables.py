@@ -144,7 +144,7 @@ class _Records:
 
         try:
             cells = next(csv.reader(lines(), delimiter=self._delimiter, strict=True, skipinitialspace=True))
-            if self._delimiter == "\t" and _are_whole_rows(further, len(cells)):
+            if self._delimiter == "\t" and further and _are_whole_rows([first, *further], len(cells)):
                 raise csv.Error("a quotation runs over several rows")
         except csv.Error:
             self._again.extendleft(reversed(further))
@@ -155,7 +155,7 @@ class _Records:
 
 def _are_whole_rows(lines: Sequence[str], width: int) -> bool:
     """As when dialogue has a sentence in each row, and its quotes are only text."""
-    return bool(lines) and width > 1 and all(line.count("\t") == width - 1 for line in lines)
+    return width > 1 and all(line.count("\t") == width - 1 for line in lines)
 
 
 def _is_empty(cells: Sequence[str]) -> bool:
@@ -182,13 +182,20 @@ def _header_with(head: list[str], delimiter: str, column: str, quoting: bool) ->
             break
         if _is_title(header, later):
             header = later
-        elif _place_of(column, later) != _place_of(column, header) and later.line == header.line + 1:
+        elif _could_be_title(header, later, column):
             return header._replace(rival=later.line)
     return header
 
 
 def _place_of(column: str, header: _Header) -> int:
     return [_plain(name) for name in header.names].index(_plain(column))
+
+
+def _could_be_title(first: _Header, later: _Header, column: str) -> bool:
+    """It is spaced like a sentence, and the next line, which is not, has the column elsewhere."""
+    is_spaced, next_is_spaced = (any(name.startswith(" ") for name in header.names) for header in (first, later))
+    is_elsewhere = _place_of(column, later) != _place_of(column, first)
+    return later.line == first.line + 1 and is_spaced and not next_is_spaced and is_elsewhere
 
 
 def _is_title(first: _Header, later: _Header) -> bool:

@@ -1,8 +1,7 @@
 """A model one word at a time, for a batch of hypotheses."""
 
 import operator
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +26,17 @@ class DecoderState:
         return self.rows.shape[0]
 
     def __getitem__(self, index: int | slice | Ids) -> "DecoderState":
-        return DecoderState(torch.atleast_2d(self.rows[index]))
+        try:
+            rows = self.rows[index, :]
+        except (IndexError, TypeError, RuntimeError, ValueError):
+            raise ArgumentError(
+                f"a state of {len(self)} hypotheses has no rows {index}; "
+                f"give numbers from 0 to {len(self) - 1} in a list"
+            ) from None
+        return DecoderState(torch.atleast_2d(rows))
+
+    def __iter__(self) -> Iterator["DecoderState"]:
+        return map(DecoderState, self.rows.split(1))
 
     def __repr__(self) -> str:
         return f"DecoderState({len(self)} hypotheses)"
@@ -40,14 +49,21 @@ class Decoder:
         self._states = model.architecture.resolved_cell.states
         self._widths = [stack.hidden_size for stack in model.stacks for _ in range(stack.num_layers)]
         self._width = self._states * sum(self._widths)
+        self._weights = list(model.parameters())
+        self._fused: FusedDecoder | None = None
+        self._packed_versions: list[int] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The fused decoder holds addresses."""
         return Decoder, (self._model,)
 
-    @cached_property
-    def fused(self) -> FusedDecoder | None:
-        return FusedDecoder(self._model) if self._model.fused and self._device.type == "cpu" else None
+    def _present_fused(self) -> FusedDecoder | None:
+        """It is packed again if a weight has been written to."""
+        versions = [weight._version for weight in self._weights]
+        if versions != self._packed_versions:
+            self._fused = FusedDecoder(self._model) if FusedDecoder.suits(self._model) else None
+            self._packed_versions = versions
+        return self._fused
 
     def start(self, count: int) -> tuple[Tensor, DecoderState]:
         zeros = torch.zeros(1, self._width, dtype=torch.float32, device=self._device)
@@ -59,7 +75,8 @@ class Decoder:
         self._check_state(state, len(words))
         if not words:
             return state.rows.new_empty(0, self._model.vocab_size), state
-        step = self._step_with_layers if self.fused is None else self.fused.step
+        fused = self._present_fused()
+        step = self._step_with_layers if fused is None else fused.step
         log_probs, rows = step(words, state.rows)
         return log_probs, DecoderState(rows)
 

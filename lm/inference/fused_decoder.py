@@ -47,6 +47,10 @@ def _layer_struct(cell: DefinedCell, stack: Layers, layer: int) -> ctypes.Struct
 
 
 class FusedDecoder:
+    @staticmethod
+    def suits(model: LanguageModel) -> bool:
+        return model.fused and model.device.type == "cpu" and model.head.weight.dtype == torch.float32
+
     def __init__(self, model: LanguageModel) -> None:
         cell = model.architecture.resolved_cell
         assert isinstance(cell, DefinedCell)

@@ -99,7 +99,7 @@ class Tuner:
             settings |= {"window": cache.window, "theta": cache.theta}
         shares = best_shares(torch.cat(list(_log_probabilities(readings, cache, ngram)), dim=1))
         names = [f"{part}_share" for part in ("cache", "ngram") if part in parts]
-        settings |= dict(zip(names, shares[1:].tolist(), strict=True))
+        settings |= dict(zip(names, shares[1:].round(decimals=4).tolist(), strict=True))
 
         def losses(windows: Iterable[Window]) -> Iterator[Tensor]:
             for rows in _log_probabilities(read(windows), cache, ngram):

@@ -20,7 +20,7 @@ from lm.runs.tables import format_table
 from lm.system.errors import UserError, warn
 
 _SENTENCE_COLUMNS = (("sentence_good", "sentence_bad"), ("good", "bad"))  # BLiMP's first
-_PARADIGM_COLUMNS = ("UID", "paradigm")
+_PARADIGM_COLUMNS = ("paradigm", "UID")
 _PAIRS_AT_ONCE = 2048
 _BATCH_SIZE = 128
 
@@ -62,7 +62,7 @@ def _find_sentences(lines: list[str], name: str) -> tuple[list[Row], str, str]:
         else:
             return rows, good, bad
     raise UserError(
-        f"{name} has no column sentence_good or good, but {listed}; "
+        f"{name} has no column sentence_good or good, only {listed}; "
         "name the columns good and bad, or sentence_good and sentence_bad"
     )
 
@@ -71,7 +71,7 @@ def _sentence(row: Row, column: str, name: str) -> str:
     try:
         text = text_in(row, column, name)
     except NoColumnError as error:
-        raise UserError(f"{error.place} has no column {column}, but {error.listed}; give each pair one") from None
+        raise UserError(f"{error.place} has no column {column}, only {error.listed}; add or rename one") from None
     if not text.strip():
         raise UserError(f"{name}, line {row.line}: {column} is empty; give each pair both its sentences")
     return text

@@ -14,15 +14,23 @@ from lm.inference.fused_decoder import FusedDecoder
 from lm.inference.score import Context, score_ids
 from lm.model import LanguageModel
 
-FEWEST_LINES = 256  # fewer would not repay packing the weights
+_FEWEST_LINES = 256  # fewer would not repay packing the weights
 _LONGEST_LINE = 200  # a longer one would end by stepping alone
 _BATCHES_A_TREE = 16
 
 
+def suits(model: LanguageModel, lines: int) -> bool:
+    """The tree goes past the model's modules, and so past any hook or dropout."""
+    if lines < _FEWEST_LINES or not FusedDecoder.suits(model):
+        return False
+    return not any(part.training or part._forward_hooks or part._forward_pre_hooks for part in model.modules())
+
+
 def score_as_trees(
-    model: LanguageModel, decoder: FusedDecoder, lines: Sequence[list[int]], batch_size: int, context: Context
+    model: LanguageModel, lines: Sequence[list[int]], batch_size: int, context: Context
 ) -> list[np.ndarray]:
     """As `score_ids`."""
+    decoder = FusedDecoder(model)
     long = [index for index, line in enumerate(lines) if len(line) > _LONGEST_LINE]
     scores = dict(zip(long, score_ids(model, [lines[index] for index in long], batch_size, context), strict=True))
     short = sorted((index for index in range(len(lines)) if index not in scores), key=lines.__getitem__)

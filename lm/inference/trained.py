@@ -33,7 +33,7 @@ from lm.model import LanguageModel
 from lm.rnn.naming import CellLike
 from lm.runs import model_folder
 from lm.system import hardware, schema
-from lm.system.errors import UserError
+from lm.system.errors import ArgumentError, UserError
 
 Text = str | Iterable[str] | os.PathLike[str]  # the text itself, its lines, or a file
 
@@ -46,6 +46,11 @@ def _pieces_of(text: Text, encoding: str) -> Iterable[str]:
     if os.path.isfile(os.path.expanduser(text)):
         warnings.warn(f"{text!r} is read as text, though it names a file; give Path({text!r}) for that", stacklevel=3)
     return read_text(text.encode())
+
+
+def _check_text(name: str, value: object) -> None:
+    if not isinstance(value, str):
+        raise ArgumentError(f"{name} is a {type(value).__name__}; give one string")
 
 
 @dataclass(eq=False, repr=False)
@@ -86,17 +91,19 @@ class TrainedModel:
     ) -> LineScore | list[LineScore]:
         """Scores one line, or each of several. A line's score depends on no other line.
 
-        With `spell`, an unknown word also pays for its spelling. Each line follows `context`, with no <eos> between.
+        With `spell`, an unknown word also pays for its spelling. Each line follows `context`, in which only a line
+        break is an <eos>.
         """
         if isinstance(lines, str):
             return self.score([lines], batch_size, spell=spell, context=context)[0]
         schema.convert(schema.Count, batch_size, "batch_size")
+        _check_text("context", context)
         before = read_context(self.model, self._prompt_ids(context))
         return self.score_with(lambda ids: self.score_ids(ids, batch_size, before), lines, spell)
 
     def score_ids(self, lines: list[list[int]], batch_size: int, context: Context = NO_CONTEXT) -> list[np.ndarray]:
-        if len(lines) >= prefixes.FEWEST_LINES and self._decoder.fused is not None:
-            return prefixes.score_as_trees(self.model, self._decoder.fused, lines, batch_size, context)
+        if prefixes.suits(self.model, len(lines)):
+            return prefixes.score_as_trees(self.model, lines, batch_size, context)
         return score_ids(self.model, lines, batch_size, context)
 
     def score_with(self, scorer: IdScorer, lines: Iterable[str], spell: bool) -> list[LineScore]:
@@ -128,6 +135,7 @@ class TrainedModel:
 
     def ids(self, text: str) -> list[int]:
         """Without <eos>. An unknown word gets <unk>'s."""
+        _check_text("text", text)
         return self.vocabulary.encode(self.tokenizer.words(clean(text)))
 
     @cached_property

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 import sys
 from argparse import Namespace
 from collections import defaultdict
@@ -18,8 +19,10 @@ from lm.inference.rows import RowWriter
 from lm.inference.stories import StoryScorer
 from lm.inference.trained import TrainedModel
 from lm.inference.unknown import UnknownWords
+from lm.system.errors import UserError, warn
 
 _COLUMNS = ("surprisal", "oov", "eos_surprisal")
+_QUOTED_CELL = re.compile(r'".*"".*"')
 
 
 @dataclass
@@ -37,6 +40,8 @@ def print_word_tables(trained: TrainedModel, args: Namespace, unknown: UnknownWo
     writer = RowWriter(_COLUMNS, args.json, header=True, spreadsheet=args.spreadsheet)
     for argument in args.files or ["-"]:
         entries, texts = _read(TextFile(argument, args.encoding), args.word_column, args.group)
+        if not entries:
+            raise UserError(f"{argument} has no rows; give a header, and then a row for each word")
         if texts:
             _score(trained, texts, args, unknown)
         for entry in entries:
@@ -48,12 +53,20 @@ def _read(file: TextFile, column: str, group: str | None) -> tuple[list[_Entry],
     """Every row, and for each text those of its rows that have a word."""
     entries = []
     texts = defaultdict(list)
+    names = []
     for row in read_table(file.lines(), file.name, column, quotes_are_text=True):
         entry = _Entry(row.cells, clean(text_in(row, column, file.name)).split())
         entries.append(entry)
         name = "" if group is None else text_in(row, group, file.name).strip()
         if entry.words:
             texts[name].append(entry)
+            names.append(name)
+    if len(list(itertools.groupby(names))) > len(texts):
+        warn(
+            f"{file.name}: rows with the same {group} lie apart, and are read as one text; give each text its own value"
+        )
+    if any(_QUOTED_CELL.fullmatch(word) for entry in entries for word in entry.words):
+        warn(f"{file.name} seems to have quoted cells, but between tabs quotes belong to the word; save it as CSV")
     return entries, list(texts.values())
 
 

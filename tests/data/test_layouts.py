@@ -54,12 +54,14 @@ def test_a_title_is_not_taken_for_the_header(title):
 
 def test_a_cell_that_holds_the_columns_name_is_not_taken_for_the_header():
     assert [item.text for item in items(",word\n0,word\n1,for\n2,word\n", column="word")] == ["word", "for", "word"]
+    assert [item.text for item in items("word\tlemma\nWords\tword\n", column="word")] == ["Words"]
 
 
 def test_a_quotation_over_several_rows_of_a_tsv_loses_none():
     rows = ['"Hello there', "nothing here", 'and goodbye"', "last"]
     assert [item.text for item in items("n\ttext\n" + "".join(f"1\t{row}\n" for row in rows), column="text")] == rows
     assert [item.text for item in items('n\ttext\n1\t"two\nlines"\n', column="text")] == ["two\nlines"]
+    assert [item.text for item in items('text\tn\n"two\nlines"\t1\n', column="text")] == ["two\nlines"]
 
 
 def test_one_column_keeps_its_commas_and_a_tsv_its_odd_quotes():

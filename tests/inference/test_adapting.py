@@ -119,7 +119,7 @@ def test_each_figure_has_its_method_and_the_combination_is_best_on_validation(ru
     assert lm.load(run).perplexity(split="valid", method="ngram") == found["ngram_ppl"]
     lines = output(capsys, "evaluate", run, "--ngram", "--cache", "--combine").splitlines()
     labels = [line.partition("[")[2].rstrip("]").partition(";")[0] for line in lines]
-    assert labels == ["static", "cache", "ngram_alone", "ngram", "cache+ngram"] and "ngram_share 0." in lines[-1]
+    assert labels == ["static", "cache", "ngram_alone", "ngram", "cache+ngram"] and "ngram_share 0]" in lines[-1]
     assert "name two or all of" in refusal("evaluate", run, "--combine")
 
 

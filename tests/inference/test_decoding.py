@@ -119,6 +119,22 @@ def test_a_wrong_step_gets_one_line(model):
     ]:
         with pytest.raises(lm.UserError, match=words):
             model.step(ids, given)
+    with pytest.raises(lm.UserError, match=r"no rows \[0, 5\]; give numbers from 0 to 1"):
+        state[[0, 5]]
+    with pytest.raises(lm.UserError, match="context is a list"):
+        model.score("cat", context=["the"])
+
+
+def test_changed_weights_are_the_ones_that_step_and_score(run):
+    model = lm.load(run)
+    before = stepped_logprob(model, LINES[0])
+    model.score(LINES * 50)
+    model.model.rnn.weight_hh_l0.zero_()
+    expected = pytest.approx(model.score(LINES[0]).logprob, abs=1e-4)
+    assert stepped_logprob(model, LINES[0]) == expected != before
+    assert model.score(LINES * 50)[0].logprob == expected
+    model.model.double()
+    assert model.score(LINES * 50)[0].logprob == expected
 
 
 def test_a_context_comes_before_each_line_with_no_eos_between(model, monkeypatch):

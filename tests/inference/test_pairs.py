@@ -54,7 +54,7 @@ def test_a_table_gives_what_blimps_layout_does(header, run, tmp_path, capsys):
     [
         ([], "is empty"),
         (["good,bad"], "only a header"),
-        (["right,wrong", "a,b"], "no column sentence_good or good, but right, wrong; name the columns"),
+        (["right,wrong", "a,b"], "no column sentence_good or good, only right, wrong; name the columns"),
         (["good,wrong", "a,b"], "line 2 has no column bad"),
         (["good,bad", "a,b", "a,"], "line 3: bad is empty"),
         (['{"good": "a", "bad": "b"}', '{"good": "a"}'], "line 2 has no column bad"),

@@ -8,6 +8,7 @@ import math
 import pytest
 
 import lm
+from lm import cli
 from lm.inference import score_command
 from lm.inference.alignment import _owners_by_matching, align
 from tests.support import book, output, refusal, sentences, train, write_lines
@@ -128,3 +129,11 @@ def test_a_bad_table_of_words_gets_one_line(run, tmp_path):
     assert "no column token; name one of: word, item" in refusal("score", run, table, "--word-column=token")
     assert "no column story" in refusal("score", run, table, "--word-column=word", "--group=story")
     assert f"{table}, line 3: more cells" in refusal("score", run, table, "--word-column=word")
+    assert "has no rows" in refusal("score", run, write_lines(table, ["word\titem"]), "--word-column=word")
+
+
+def test_a_table_of_words_that_may_be_misread_gets_a_warning(run, tmp_path, capsys):
+    table = write_lines(tmp_path / "table", ["word\titem", "the\t1", '"""cat"""\t2', "sees\t1"])
+    cli.main(["score", str(run), str(table), "--word-column=word", "--group=item", "--spell"])
+    apart, quoted = capsys.readouterr().err.splitlines()
+    assert "lie apart" in apart and "save it as CSV" in quoted
