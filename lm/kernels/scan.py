@@ -138,17 +138,18 @@ def forward(cell: CellKernel, call: Call, inference: bool = False) -> tuple[Tens
     fields = _shared_fields(cell, call)
     output, h, c, gates, hs, cs, unprojected = (buffers.empty(shape, call.x) for shape in result_shapes(cell, call))
     first, last = (-1, 0) if call.reverse else (0, -1)
-    hs[first] = call.h
+    initial = [(hs[first], call.h)]
     if call.c is not None:
-        cs[first] = call.c
+        initial.append((cs[first], call.c))
+    final = [(h, hs[last]), (c, cs[last])]
     fields.update(inference=inference, gates=gates, hs=hs, cs=cs, unprojected=unprojected, output=output)
     own = library.cell_library_for(cell.source, call.x.device)
     if own.cuda:
-        cuda_scan.forward(own, fields)
+        cuda_scan.forward(own, fields, initial, final)
     else:
+        _copy_states(initial)
         _call_on_cpu("forward", own, fields)
-    h.copy_(hs[last])
-    c.copy_(cs[last])
+        _copy_states(final)
     return output, h, c, gates, hs, cs, unprojected
 
 
@@ -157,10 +158,12 @@ def backward(cell: CellKernel, call: Call, given: Sequence[Tensor], wanted: Sequ
     fields = _shared_fields(cell, call)
     x = call.x
     names = ("d_output", "d_h", "d_c", *_RESULT_NAMES[3:])
+    final_gradients = []
     for name, tensor, shape in zip(names, given, result_shapes(cell, call), strict=True):
         check_tensor(name, tensor, shape, x.dtype, x.device)
         if name in ("d_h", "d_c"):  # the kernel turns them into the initial state's gradients, in place
-            fields[name] = tensor.clone(memory_format=torch.contiguous_format)
+            fields[name] = tensor.new_empty(shape)
+            final_gradients.append((fields[name], tensor))
         else:
             fields[name] = tensor.contiguous()
     own = library.cell_library_for(cell.source, x.device)
@@ -172,8 +175,9 @@ def backward(cell: CellKernel, call: Call, given: Sequence[Tensor], wanted: Sequ
             fields[name] = buffers.empty(shape, x)
 
     if own.cuda:
-        cuda_scan.backward(own, fields)
+        cuda_scan.backward(own, fields, final_gradients)
     else:
+        _copy_states(final_gradients)
         if call.lengths is not None and "d_x" in fields:
             fields["d_x"].zero_()
         _call_on_cpu("backward", own, fields)
@@ -197,6 +201,11 @@ def _backward_workspaces(cell: CellKernel, call: Call, operand: Tensor) -> Field
         fields["d_projected"] = buffers.empty((steps, batch, outputs), operand)
         fields["d_unprojected"] = call.x.new_empty(batch, hidden)
     return fields
+
+
+def _copy_states(states: cuda_scan.States) -> None:
+    for target, source in states:
+        target.copy_(source)
 
 
 def _call_on_cpu(name: str, own: library.Library, fields: Fields) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lm.kernels import abi, buffers, library, recording, watching
 from lm.kernels.checks import check_tensor
+from lm.kernels.cuda_matrices import Copies
 from lm.ops.rows import row_gradient
 from lm.ops.sampling import Candidates
 
@@ -98,14 +99,22 @@ def _compute_in_chunks(job: _Job, kernels: library.Library | None) -> None:
     operand_dtype = abi.PRECISIONS[job.precision]
     sum_dtype = job.weight.dtype
     weight = job.weight if job.words is None else job.weight[job.words]
-    weight = weight.to(operand_dtype)
+    candidates, width = weight.shape
+    if kernels is None:
+        weight = weight.to(operand_dtype)
+        all_x = job.x.to(operand_dtype)
+    else:
+        copies = Copies()
+        weight = copies.padded(weight, operand_dtype, rows_too=True)
+        all_x = copies.padded(job.x, operand_dtype)
+        copies.run()
     chunk_logits = _CHUNK_LOGITS.get(job.x.device.type, _OTHER_CHUNK_LOGITS)
     chunk_tokens = max(1, chunk_logits // len(weight))
     for first in range(0, len(job.x), chunk_tokens):
         part = slice(first, first + chunk_tokens)
-        x = job.x[part].to(operand_dtype)
+        x = all_x[part]
         targets = job.targets[part]
-        logits = x @ weight.T  # [tokens, candidates]
+        logits = x @ weight.T  # [tokens, candidates], and zeros in any padding
         target_logits = None
         if job.words is not None:
             target_logits = (job.x[part] * job.weight[targets]).sum(1) + job.bias[targets]
@@ -122,21 +131,22 @@ def _compute_in_chunks(job: _Job, kernels: library.Library | None) -> None:
         if job.d_target is None or job.d_x is None or job.d_weight is None or job.d_offsets is None:
             continue
         # From here on, `logits` holds their gradient.
-        job.d_x[part] = logits @ weight
+        job.d_x[part] = (logits @ weight)[:, :width]
         if job.words is not None:
             job.d_x[part].addcmul_(job.d_target[part, None], job.weight[targets])
         if job.adversarial:
             job.d_x[part].addcmul_((job.d_target[part] * pushes)[:, None], job.x[part], value=-1)
             job.losses[part] = _without_margins(job.losses[part], margins)
         if first == 0:
-            job.d_offsets.zero_()
-        job.d_offsets += logits.sum(0, dtype=sum_dtype)
-        if operand_dtype == sum_dtype:
+            torch.sum(logits[:, :candidates], 0, dtype=sum_dtype, out=job.d_offsets)
+        else:
+            job.d_offsets += logits[:, :candidates].sum(0, dtype=sum_dtype)
+        if operand_dtype == sum_dtype and weight.shape == job.d_weight.shape:
             job.d_weight.addmm_(logits.T, x, beta=0 if first == 0 else 1)
         elif first == 0:
-            job.d_weight.copy_(logits.T @ x)
+            job.d_weight.copy_((logits.T @ x)[:candidates, :width])
         else:
-            job.d_weight.add_(logits.T @ x)
+            job.d_weight.add_((logits.T @ x)[:candidates, :width])
 
 
 def _adversary(job: _Job, part: slice) -> tuple[Tensor, Tensor]:
@@ -180,7 +190,8 @@ def _softmax_kernel(
         logits.device,
         precision=job.precision,
         tokens=logits.shape[0],
-        candidates=logits.shape[1],
+        candidates=len(job.offsets),
+        logit_stride=logits.shape[1],
         logits=logits,
         target_logits=target_logits,
         slots=job.slots[part],

@@ -35,8 +35,8 @@ struct Layer {
   const int64_t* lengths;  // [B] or null
   const void* x;           // [T, B, I]; CPU only
   const void* weight_ih;   // [G H, I]; CPU only
-  const void* weight_hh;   // [G H, P] or null; on CUDA, in the operand type
-  const void* weight_hr;   // [P, H] or null, the projection; only with weight_hh, and of its type
+  const void* weight_hh;   // [G H, P] or null; on CUDA [(G H)+, P+], in the operand type
+  const void* weight_hr;   // [P, H] or null, the projection; only with weight_hh, and padded and typed as it is
   const void* bias_ih;     // [G H] or null
   const void* bias_hh;     // [G H] or null
   const void* vectors;     // [V, H] or null
@@ -66,12 +66,40 @@ struct Layer {
   void* d_bias_hh;
   // CPU only.
   const void* cell_step;  // wordlm_cell_forward or wordlm_cell_backward, from the cell's own library
-  // CUDA only.
-  int64_t persistent;
-  void* hs_operand;           // hs in the operand type; the same array when that type is real
-  void* unprojected_operand;  // [B, H] workspace in the operand type, with a projection
-  void* recurrent;            // [B, G H] workspace
-  void* projected;            // [B, P] workspace, with a projection
+  // CUDA only. A size with a + is rounded up to a multiple of 8, and its array is padded with zeros.
+  int64_t persistent;    // take the persistent loop, which must fit: see wordlm_plan
+  void* h_operand;       // [B, P+] what a step's products read, in the operand type; forward it arrives holding h
+  void* hidden_operand;  // [B, H+] likewise, forward and with a projection
+  void* gates_operand;   // [B, (G H)+] likewise, backward
+  void* product;         // [B, (G H)+] workspace for their results
+  void* exchange;        // workspace of the persistent loop
+};
+
+// CUDA only: whether this device can take a layer without a projection through the persistent loop.
+struct Plan {
+  int64_t precision;  // kFloat32 is read as TF32
+  int64_t batch;
+  int64_t hidden;
+  int64_t exchange_bytes;  // out: 0 if it cannot
+};
+
+// CUDA only: to = from, converted. What `from` does not reach becomes zero, and what `to` cannot hold is left out.
+struct Copy {
+  const void* from;
+  int64_t from_precision;
+  int64_t from_rows;
+  int64_t from_columns;
+  int64_t from_stride;
+  void* to;
+  int64_t to_precision;
+  int64_t to_rows;
+  int64_t to_columns;
+  int64_t to_stride;
+};
+
+struct Copies {
+  int64_t count;       // up to 12
+  const void* copies;  // Copy[count], in host memory
 };
 
 // c [rows, columns] = a b. An operand is "depth major" when it is stored as [depth, ...].
@@ -85,6 +113,7 @@ struct Product {
   const void* b;
   int64_t b_depth_major;
   void* c;
+  int64_t c_stride;  // CUDA only, where a and b are in the operand type
 };
 
 // Softmax cross-entropy of N tokens, each against its target and the C candidate words.
@@ -111,7 +140,8 @@ struct Head {
   float* d_weight;   // [C, width]; CPU only
   float* d_offsets;  // [C]; CPU only
   // CUDA only.
-  void* logits;                // [N, C] in the operand type: x weight^T in, its gradient out
+  void* logits;                // [N, logit_stride] in the operand type: x weight^T in, its gradient out
+  int64_t logit_stride;
   const float* target_logits;  // [N] with candidates; null when `slots` are the targets
 };
 
@@ -191,6 +221,8 @@ struct Update {
   double correction1;  // 1 - beta1^step
   double correction2;
   double average_share;  // how far the average moves towards the new weights
+  // CUDA only, or null: double[4] on the device, read in place of rate, the corrections and average_share.
+  const void* varying;
 };
 
 // y = x * scale where an element is kept, else 0. lm/rnn/masks.py defines which are kept.

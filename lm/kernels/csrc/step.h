@@ -126,6 +126,13 @@ struct Site {
     return next[0];
   }
 
+  // What `backward` has written to d_gates_hh.
+  template <class Cell>
+  WORDLM_INLINE V recurrent_gradient(int gate) const {
+    const int64_t i = at(step.t, Cell::kGates * layer.hidden) + gate * layer.hidden;
+    return io.get(static_cast<const Operand*>(layer.d_gates_hh) + i);
+  }
+
   // Leaves in d_h all of the old h's gradient but d_gates_hh W_hh.
   template <class Cell>
   WORDLM_INLINE void backward() const {

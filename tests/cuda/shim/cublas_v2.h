@@ -1,4 +1,4 @@
-// cublasGemmEx by its definition: matrices are stored by columns.
+// cublasGemmEx by its definition: matrices are stored by columns. It refuses what aligned kernels could not take.
 #pragma once
 #include "cuda_bf16.h"
 #include "cuda_fp16.h"
@@ -26,6 +26,9 @@ inline cublasStatus_t cublasGemmEx(cublasHandle_t, cublasOperation_t op_a, cubla
   if (lda < (op_a == CUBLAS_OP_N ? m : k) || ldb < (op_b == CUBLAS_OP_N ? k : n) || ldc < m || a_type != b_type ||
       c_type != (wide ? CUDA_R_64F : CUDA_R_32F) || wide != (a_type == CUDA_R_64F))
     return CUBLAS_STATUS_INVALID_VALUE;
+  const int lengths[] = {lda, ldb, ldc, op_a == CUBLAS_OP_N ? m : k, op_b == CUBLAS_OP_N ? k : n, m};
+  for (int length : lengths)
+    if (length % 8) return CUBLAS_STATUS_INVALID_VALUE;
   for (long j = 0; j < n; ++j)
     for (long i = 0; i < m; ++i) {
       double sum = 0;

@@ -1,6 +1,7 @@
 // A stand-in for the CUDA runtime, enough to run lm/kernels/csrc/cuda on a host. See shim.cpp.
 #pragma once
 #include <stddef.h>
+#include <string.h>
 
 #include <functional>
 
@@ -25,7 +26,9 @@ typedef struct Stream* cudaStream_t;
 enum cudaDeviceAttr {
   cudaDevAttrCooperativeLaunch,
   cudaDevAttrMultiProcessorCount,
-  cudaDevAttrMaxSharedMemoryPerBlockOptin
+  cudaDevAttrMaxSharedMemoryPerBlockOptin,
+  cudaDevAttrComputeCapabilityMajor,
+  cudaDevAttrComputeCapabilityMinor
 };
 enum { cudaLaunchAttributeCooperative, cudaFuncAttributeMaxDynamicSharedMemorySize };
 
@@ -48,6 +51,7 @@ namespace shim {
 unsigned char* shared_memory();
 void sync_block(const char* file, int line);
 void sync_grid();
+void fail(const char* message);  // of the present launch
 double exchange(double value, int lane_distance);
 cudaError_t allow_shared(const void* kernel, int bytes);
 cudaError_t run(const cudaLaunchConfig_t& config, const void* kernel, const std::function<void()>& thread);
@@ -72,6 +76,16 @@ template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                Arguments... arguments) {
   return shim::run(*config, reinterpret_cast<const void*>(kernel), [&] { kernel(arguments...); });
+}
+
+inline unsigned __float_as_uint(float value) {
+  unsigned bits;
+  return memcpy(&bits, &value, sizeof bits), bits;
+}
+
+inline float __uint_as_float(unsigned bits) {
+  float value;
+  return memcpy(&value, &bits, sizeof value), value;
 }
 
 template <class T>

@@ -38,7 +38,7 @@ struct Fiber {
 
 struct Block {
   dim3 index;
-  std::vector<unsigned char> shared;
+  std::unique_ptr<unsigned char, decltype(&free)> shared;
   std::vector<Fiber*> fibers;
 };
 
@@ -48,6 +48,7 @@ std::map<const void*, size_t> allowed_shared;
 Fiber* current;
 Block* current_block;
 const std::function<void()>* body;
+const char* failure;
 int launches, cooperative_launches;
 
 std::vector<int> order(int count) {
@@ -94,8 +95,10 @@ cudaError_t run_block(Block& block) {
 }
 
 Block make_block(const cudaLaunchConfig_t& config, unsigned number, size_t first_fiber) {
-  Block block{
-      dim3(number % gridDim.x, number / gridDim.x, 0), std::vector<unsigned char>(config.dynamicSmemBytes, 0xff), {}};
+  void* shared;
+  if (posix_memalign(&shared, 128, config.dynamicSmemBytes)) abort();
+  memset(shared, 0xff, config.dynamicSmemBytes);
+  Block block{dim3(number % gridDim.x, number / gridDim.x, 0), {static_cast<unsigned char*>(shared), free}, {}};
   while (pool.size() < first_fiber + blockDim.x) pool.push_back(std::make_unique<Fiber>());
   for (unsigned thread = 0; thread < blockDim.x; ++thread) {
     Fiber* const fiber = pool[first_fiber + thread].get();
@@ -125,7 +128,7 @@ cudaError_t run_together(std::vector<Block>& blocks, bool cooperative) {
 
 }  // namespace
 
-unsigned char* shared_memory() { return current_block->shared.data(); }
+unsigned char* shared_memory() { return current_block->shared.get(); }
 
 void sync_block(const char* file, int line) {
   current->file = file, current->line = line;
@@ -133,6 +136,8 @@ void sync_block(const char* file, int line) {
 }
 
 void sync_grid() { pause(kAtGrid); }
+
+void fail(const char* message) { failure = message; }
 
 double exchange(double value, int lane_distance) {
   current->offered = value, current->distance = lane_distance;
@@ -146,7 +151,7 @@ cudaError_t allow_shared(const void* kernel, int bytes) {
 }
 
 cudaError_t run(const cudaLaunchConfig_t& config, const void* kernel, const std::function<void()>& thread) {
-  gridDim = config.gridDim, blockDim = config.blockDim, body = &thread, ++launches;
+  gridDim = config.gridDim, blockDim = config.blockDim, body = &thread, failure = nullptr, ++launches;
   const int count = gridDim.x * gridDim.y;
   const bool cooperative = config.numAttrs && config.attrs[0].val.cooperative;
   if (!count || !blockDim.x || blockDim.x % kWarp || blockDim.x > 1024) return "invalid launch shape";
@@ -160,7 +165,7 @@ cudaError_t run(const cudaLaunchConfig_t& config, const void* kernel, const std:
     if (cudaError_t error = run_together(blocks, cooperative)) return error;
     blocks.clear();
   }
-  return cudaSuccess;
+  return failure;
 }
 
 extern "C" int shim_cooperative_launches() { return cooperative_launches; }
@@ -168,8 +173,7 @@ extern "C" int shim_cooperative_launches() { return cooperative_launches; }
 }  // namespace shim
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
-  *value = attribute == cudaDevAttrCooperativeLaunch     ? 1
-           : attribute == cudaDevAttrMultiProcessorCount ? shim::kProcessors
-                                                         : shim::kMostShared;
+  const int values[] = {1, shim::kProcessors, shim::kMostShared, 9, 0};  // in the order of cudaDeviceAttr
+  *value = values[attribute];
   return cudaSuccess;
 }

@@ -13,7 +13,7 @@
 #define WORDLM_INLINE __host__ __device__ __forceinline__
 
 #ifndef WORDLM_SHARED
-#define WORDLM_SHARED(name) extern __shared__ __align__(16) unsigned char name[]
+#define WORDLM_SHARED(name) extern __shared__ __align__(128) unsigned char name[]
 #endif
 
 // Returns a failure's message from the enclosing function.
@@ -35,6 +35,8 @@ WORDLM_INLINE double logarithm(double x) { return log(x); }
 WORDLM_INLINE float square_root(float x) { return sqrtf(x); }
 WORDLM_INLINE double square_root(double x) { return sqrt(x); }
 WORDLM_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+WORDLM_INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+WORDLM_INLINE int64_t padded(int64_t size) { return round_up(size, 8); }  // the + of abi.h
 WORDLM_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 template <class V>

@@ -12,7 +12,7 @@ __global__ void __launch_bounds__(kThreads) softmax(const Head head) {
   WORDLM_SHARED(shared);
   float* const partial = reinterpret_cast<float*>(shared);
   const int64_t token = blockIdx.x, slot = head.slots[token];
-  Operand* const row = static_cast<Operand*>(head.logits) + token * head.candidates;
+  Operand* const row = static_cast<Operand*>(head.logits) + token * head.logit_stride;
   const auto logit = [&](int64_t word) { return float(row[word]) + head.offsets[word]; };
   const float target = head.target_logits ? head.target_logits[token] : logit(slot);
 

@@ -1,11 +1,11 @@
 // The time loop of one direction of a layer. abi.h gives the arrays; the input projection and the
 // weight gradients are single products outside it (lm/kernels/cuda_scan.py).
 //
-// This file is a cell's own library. The general path: at each step one cuBLAS product, and one
+// This file is a cell's own library. The general loop: at each step one cuBLAS product, and one
 // kernel in which each thread owns one hidden unit of one batch row. A projection adds one more of
 // each. With no recurrent matrix the units are independent, and one kernel takes every step.
-#include <cublas_v2.h>
-
+// The products read and write padded copies, so that cuBLAS can use its aligned kernels.
+#include "gemm.h"
 #include "persistent.h"
 
 namespace wordlm {
@@ -23,31 +23,25 @@ Launch one_thread_a_unit(const Layer& layer, int64_t width) {
   return {dim3(unsigned(ceil_div(layer.batch * width, kThreads))), kThreads};
 }
 
+// The site's offset in an array [B, width+].
+template <class Access>
+__device__ __forceinline__ int64_t in_padded(const Site<Access>& site, int64_t width) {
+  return site.at(0, padded(width));
+}
+
 // Takes the n-th step for n from `begin` up to `end`. A cell may use all the registers it needs.
 template <class Access>
 __global__ void __launch_bounds__(kThreads, 1) forward_steps(const Layer layer, int64_t begin, int64_t end) {
   const int64_t i = own_index(layer, layer.hidden);
   if (i < 0) return;
-  const int64_t row = i / layer.hidden, unit = i % layer.hidden;
-  const auto* const products = static_cast<const typename Access::Real*>(layer.recurrent);
-  const auto* const product = products + row * Cell::kGates * layer.hidden + unit;
+  const auto* const products = static_cast<const typename Access::Real*>(layer.product);
   for (int64_t n = begin; n < end; ++n) {
-    const Site<Access> site{layer, {}, nth_step(layer, n), row, unit};
+    const Site<Access> site{layer, {}, nth_step(layer, n), i / layer.hidden, i % layer.hidden};
+    const auto* const product = Cell::kRecurrent ? products + in_padded(site, Cell::kGates * layer.hidden) : nullptr;
     const auto result = site.template forward<Cell>(product, layer.hidden);
-    if (layer.weight_hr)
-      site.put_operand(layer.unprojected_operand, i, result);
-    else
-      copy_h_for_product(site, result);
+    if (Cell::kRecurrent)
+      site.put_operand(layer.weight_hr ? layer.hidden_operand : layer.h_operand, in_padded(site, layer.hidden), result);
   }
-}
-
-template <class Access>
-__global__ void __launch_bounds__(kThreads, 1) backward_steps(const Layer layer, int64_t begin, int64_t end) {
-  const int64_t i = own_index(layer, layer.hidden);
-  if (i < 0) return;
-  const int64_t row = i / layer.hidden, unit = i % layer.hidden;
-  for (int64_t n = end - 1; n >= begin; --n)
-    Site<Access>{layer, {}, nth_step(layer, n), row, unit}.template backward<Cell>();
 }
 
 template <class Access>
@@ -55,94 +49,103 @@ __global__ void __launch_bounds__(kThreads) forward_projected(const Layer layer,
   const int64_t i = own_index(layer, layer.outputs);
   if (i < 0) return;
   const Site<Access> site{layer, {}, step, i / layer.outputs, i % layer.outputs};
-  copy_h_for_product(site, site.advance_h(site.get(layer.projected, i)));
+  const int64_t place = in_padded(site, layer.outputs);
+  site.put_operand(layer.h_operand, place, site.advance_h(site.get(layer.product, place)));
+}
+
+// The step after has left the last part of this step's d_h in `product`.
+template <class Access>
+__device__ __forceinline__ void complete_d_h(const Site<Access>& site) {
+  const Layer& layer = site.layer;
+  const int64_t i = site.at(0, layer.outputs);
+  site.put(layer.d_h, i, site.get(layer.d_h, i) + site.get(layer.product, in_padded(site, layer.outputs)));
 }
 
 template <class Access>
-__global__ void __launch_bounds__(kThreads) backward_projected(const Layer layer, const Step step) {
+__global__ void __launch_bounds__(kThreads, 1) backward_steps(const Layer layer, int64_t begin, int64_t end) {
+  const int64_t i = own_index(layer, layer.hidden);
+  if (i < 0) return;
+  for (int64_t n = end - 1; n >= begin; --n) {
+    const Site<Access> site{layer, {}, nth_step(layer, n), i / layer.hidden, i % layer.hidden};
+    if (layer.weight_hr)
+      site.put(layer.d_unprojected, i, site.get(layer.product, in_padded(site, layer.hidden)));
+    else if (Cell::kRecurrent && n + 1 < layer.steps)
+      complete_d_h(site);
+    site.template backward<Cell>();
+    for (int gate = 0; Cell::kRecurrent && gate < Cell::kGates; ++gate)
+      site.put_operand(layer.gates_operand, in_padded(site, Cell::kGates * layer.hidden) + gate * layer.hidden,
+                       site.template recurrent_gradient<Cell>(gate));
+  }
+}
+
+template <class Access>
+__global__ void __launch_bounds__(kThreads) backward_projected(const Layer layer, int64_t n) {
   const int64_t i = own_index(layer, layer.outputs);
   if (i < 0) return;
-  const Site<Access> site{layer, {}, step, i / layer.outputs, i % layer.outputs};
-  site.put_operand(layer.d_projected, site.at(step.t, layer.outputs), site.retreat_h());
+  const Site<Access> site{layer, {}, nth_step(layer, n), i / layer.outputs, i % layer.outputs};
+  if (n + 1 < layer.steps) complete_d_h(site);
+  const auto gradient = site.retreat_h();
+  site.put_operand(layer.d_projected, site.at(site.step.t, layer.outputs), gradient);
+  site.put_operand(layer.h_operand, in_padded(site, layer.outputs), gradient);
 }
 
-// A weight [rows, columns] in the operand type. Forward it is transposed, and backward it is not.
-struct Weight {
-  const void* data;
-  int64_t rows, columns;
-};
-
-Weight recurrent_weight(const Layer& layer) { return {layer.weight_hh, Cell::kGates * layer.hidden, layer.outputs}; }
-Weight projection_weight(const Layer& layer) { return {layer.weight_hr, layer.outputs, layer.hidden}; }
-
-// out = in op(weight) + kept * out, where `in` is slot `slot` of [slots, B, depth]. cuBLAS reads
-// columns first, so it sees every matrix transposed and is asked for out^T. TF32 follows the
-// handle's math mode.
 template <class Access>
-const char* multiply(const Layer& layer, const Context& context, const void* in, int64_t slot, Weight weight,
-                     cublasOperation_t op, void* out, typename Access::Real kept) {
-  const cudaDataType_t types[] = {CUDA_R_32F, CUDA_R_64F, CUDA_R_16BF, CUDA_R_16F};
-  const cudaDataType_t operand = types[layer.precision];
-  const bool wide = layer.precision == kFloat64;
-  const int depth = int(op == CUBLAS_OP_T ? weight.columns : weight.rows);
-  const int columns = int(op == CUBLAS_OP_T ? weight.rows : weight.columns);
-  const auto* const rows = static_cast<const typename Access::Operand*>(in) + slot * layer.batch * depth;
-  const typename Access::Real one = 1;
-  const cublasStatus_t status = cublasGemmEx(static_cast<cublasHandle_t>(context.cublas), op, CUBLAS_OP_N, columns,
-                                             int(layer.batch), depth, &one, weight.data, operand, int(weight.columns),
-                                             rows, operand, depth, &kept, out, wide ? CUDA_R_64F : CUDA_R_32F, columns,
-                                             wide ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
-  return status == CUBLAS_STATUS_SUCCESS ? nullptr : cublasGetStatusString(status);
+__global__ void __launch_bounds__(kThreads) complete_initial_d_h(const Layer layer) {
+  const int64_t i = own_index(layer, layer.outputs);
+  if (i >= 0) complete_d_h(Site<Access>{layer, {}, {}, i / layer.outputs, i % layer.outputs});
+}
+
+// product [B, columns+] = in [B, depth+] weight. Forward the weight is stored transposed.
+template <bool kBackward>
+const char* multiply(const Layer& layer, const Context& context, const void* in, int64_t depth, const void* weight,
+                     int64_t columns) {
+  return gemm({layer.precision, layer.batch, padded(columns), padded(depth), in, false, weight, kBackward,
+               layer.product, padded(columns)},
+              context);
 }
 
 template <class Access>
 const char* forward(const Layer& layer, const Context& context) {
-  const Launch units = one_thread_a_unit(layer, layer.hidden);
+  const Launch units = one_thread_a_unit(layer, layer.hidden), outputs = one_thread_a_unit(layer, layer.outputs);
   if (!layer.weight_hh) return launch(forward_steps<Access>, units, context, layer, int64_t(0), layer.steps);
-  bool launched;
-  WORDLM_TRY(try_persistent<Access>(persistent_forward<Access>, layer, context, launched));
-  for (int64_t n = 0; !launched && n < layer.steps; ++n) {
-    const Step step = nth_step(layer, n);
-    WORDLM_TRY(multiply<Access>(layer, context, layer.hs_operand, step.before, recurrent_weight(layer), CUBLAS_OP_T,
-                                layer.recurrent, 0));
+  const int64_t width = Cell::kGates * layer.hidden;
+  for (int64_t n = 0; n < layer.steps; ++n) {
+    WORDLM_TRY(multiply<false>(layer, context, layer.h_operand, layer.outputs, layer.weight_hh, width));
     WORDLM_TRY(launch(forward_steps<Access>, units, context, layer, n, n + 1));
     if (!layer.weight_hr) continue;
-    WORDLM_TRY(multiply<Access>(layer, context, layer.unprojected_operand, 0, projection_weight(layer), CUBLAS_OP_T,
-                                layer.projected, 0));
-    WORDLM_TRY(launch(forward_projected<Access>, one_thread_a_unit(layer, layer.outputs), context, layer, step));
+    WORDLM_TRY(multiply<false>(layer, context, layer.hidden_operand, layer.hidden, layer.weight_hr, layer.outputs));
+    WORDLM_TRY(launch(forward_projected<Access>, outputs, context, layer, nth_step(layer, n)));
   }
   return nullptr;
 }
 
 template <class Access>
 const char* backward(const Layer& layer, const Context& context) {
-  const Launch units = one_thread_a_unit(layer, layer.hidden);
+  const Launch units = one_thread_a_unit(layer, layer.hidden), outputs = one_thread_a_unit(layer, layer.outputs);
   if (!layer.weight_hh) return launch(backward_steps<Access>, units, context, layer, int64_t(0), layer.steps);
-  bool launched;
-  WORDLM_TRY(try_persistent<Access>(persistent_backward<Access>, layer, context, launched));
-  for (int64_t n = layer.steps - 1; !launched && n >= 0; --n) {
-    const Step step = nth_step(layer, n);
+  const int64_t width = Cell::kGates * layer.hidden;
+  for (int64_t n = layer.steps - 1; n >= 0; --n) {
     if (layer.weight_hr) {
-      WORDLM_TRY(launch(backward_projected<Access>, one_thread_a_unit(layer, layer.outputs), context, layer, step));
-      WORDLM_TRY(multiply<Access>(layer, context, layer.d_projected, step.t, projection_weight(layer), CUBLAS_OP_N,
-                                  layer.d_unprojected, 0));
+      WORDLM_TRY(launch(backward_projected<Access>, outputs, context, layer, n));
+      WORDLM_TRY(multiply<true>(layer, context, layer.h_operand, layer.outputs, layer.weight_hr, layer.hidden));
     }
     WORDLM_TRY(launch(backward_steps<Access>, units, context, layer, n, n + 1));
-    WORDLM_TRY(
-        multiply<Access>(layer, context, layer.d_gates_hh, step.t, recurrent_weight(layer), CUBLAS_OP_N, layer.d_h, 1));
+    WORDLM_TRY(multiply<true>(layer, context, layer.gates_operand, width, layer.weight_hh, layer.outputs));
   }
-  return nullptr;
+  return launch(complete_initial_d_h<Access>, outputs, context, layer);
 }
 
 }  // namespace
 
+extern "C" const char* wordlm_plan(Plan* plan, const Context*) { return plan_persistent(*plan); }
+
 extern "C" const char* wordlm_forward(const Layer* layer, const Context* context) {
-  if (!layer->batch) return nullptr;
+  if (layer->persistent) return launch_persistent<false>(*layer, *context);
   return with_precision(layer->precision, [&](auto access) { return forward<decltype(access)>(*layer, *context); });
 }
 
 extern "C" const char* wordlm_backward(const Layer* layer, const Context* context) {
-  if (!layer->batch) return nullptr;
+  if (layer->persistent) return launch_persistent<true>(*layer, *context);
   return with_precision(layer->precision, [&](auto access) { return backward<decltype(access)>(*layer, *context); });
 }
 

@@ -37,7 +37,13 @@ __global__ void __launch_bounds__(kWarp) finish_norms(const Update update, int b
   if (threadIdx.x == 0) update.norms[blockIdx.x] = sqrtf(sum);
 }
 
-__global__ void __launch_bounds__(kThreads, 2) apply(const __grid_constant__ Group group, const Update update) {
+__global__ void __launch_bounds__(kThreads, 2) apply(const __grid_constant__ Group group, Update update) {
+  if (const double* const varying = static_cast<const double*>(update.varying)) {
+    update.rate = varying[0];
+    update.correction1 = varying[1];
+    update.correction2 = varying[2];
+    update.average_share = varying[3];
+  }
   float squares = 0;
   for (int64_t n = 0; n < update.count; ++n) squares += update.norms[n] * update.norms[n];
   if (!isfinite(squares)) return;
