@@ -62,9 +62,9 @@ class Copies:
             columns=b.shape[1],
             depth=len(b),
             a=a.data_ptr(),
-            a_depth_major=not a.is_contiguous(),
+            a_depth_major=a.stride(1) != 1,
             b=b.data_ptr(),
-            b_depth_major=b.is_contiguous(),
+            b_depth_major=b.stride(1) == 1,
             c=result.data_ptr(),
             c_stride=result.stride(0),
         )

@@ -21,6 +21,7 @@ class Library:
 
     def __init__(self, path: Path, cuda: bool) -> None:
         self.functions = ctypes.CDLL(str(path))
+        self.path = path
         self.cuda = cuda
         use_one_thread_after_fork()
 

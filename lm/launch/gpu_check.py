@@ -1,12 +1,14 @@
 """Before training on a GPU, checks a small case against `unrolled`, eagerly and through a graph."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lm.data.batches import Window
+from lm.model import State
 from lm.system import hardware
 from lm.system.errors import UserError
 from lm.training.config import Recipe
@@ -34,18 +36,25 @@ def _two_steps(recipe: Recipe, backend: str, device: torch.device, graph: bool) 
     state = model.initial_state(3)
     results = []
     windows = [Window(ids[:-1], ids[1:]) for ids in torch.randint(len(counts), (2, 8, 3)).to(device)]
-    replay = GraphedPasses(model, objective, windows[0], state) if graph else None
+    replay = GraphedPasses(model, objective, windows[0], state, optimizer if model.fused else None) if graph else None
+
+    def passes(window: Window, state: State) -> tuple[Tensor, State]:
+        if replay is not None:
+            return replay(window, state)
+        value, loss, state = objective(model, window, state)
+        value.backward()
+        return loss, state
+
     for window in windows:
-        if replay is None:
-            optimizer.zero_grad()
-            value, loss, state = objective(model, window, state)
-            value.backward()
-        else:
-            loss, state = replay(window, state)
-        optimizer.step()
+        optimizer.zero_grad()
+        loss, state = optimizer.step(functools.partial(passes, window, state))
         assert optimizer.norms is not None
         results += [loss, optimizer.norms]
     return [*results, *state]
+
+
+def relative_error(got: Tensor, want: Tensor) -> float:
+    return float((got - want).norm() / want.norm())
 
 
 def check_backend(recipe: Recipe, backend: str, device: torch.device, graph: bool) -> None:
@@ -56,7 +65,7 @@ def check_backend(recipe: Recipe, backend: str, device: torch.device, graph: boo
     expected = _two_steps(small, "unrolled", device, graph=False)
     for replayed in [False, True] if graph else [False]:
         for got, want in zip(_two_steps(small, backend, device, replayed), expected, strict=True):
-            error = float((got - want).norm() / want.norm())
+            error = relative_error(got, want)
             if not error < _TOLERANCE:  # so that NaN fails
                 raise _refusal(backend, device, replayed, error)
 

@@ -37,12 +37,19 @@ class Rule(NamedTuple):
     correction2: float
     average_share: float
 
+    def varying(self) -> Tensor:
+        """The fields that change from step to step, as `Update::varying` has them."""
+        return torch.tensor([self.rate, self.correction1, self.correction2, self.average_share], dtype=torch.float64)
+
 
 @torch.no_grad()
-def update(slots: Sequence[Slot], rule: Rule, fused: bool) -> Tensor:
-    """Returns each gradient's norm before clipping. No weight moves unless all are finite."""
+def update(slots: Sequence[Slot], rule: Rule, fused: bool, varying: Tensor | None = None) -> Tensor:
+    """Returns each gradient's norm before clipping. No weight moves unless all are finite.
+
+    The CUDA kernel reads `varying`, on the device, in place of those fields of the rule. So a graph can replay it.
+    """
     if fused and slots[0].weight.dtype == torch.float32:
-        return _update_kernel(slots, rule)
+        return _update_kernel(slots, rule, varying)
     return _update_tensors(slots, rule)
 
 
@@ -76,7 +83,7 @@ def _pack_slot(slot: Slot, rule: Rule, device: torch.device, cuda: bool) -> ctyp
     )
 
 
-def _update_kernel(slots: Sequence[Slot], rule: Rule) -> Tensor:
+def _update_kernel(slots: Sequence[Slot], rule: Rule, varying: Tensor | None) -> Tensor:
     device = slots[0].weight.device
     kernels = library.library_for(device)
     # The array holds copies of the structs, so it is this list that keeps their tensors alive.
@@ -89,6 +96,7 @@ def _update_kernel(slots: Sequence[Slot], rule: Rule) -> Tensor:
         count=len(slots),
         parameters=ctypes.addressof(array),
         norms=norms,
+        varying=varying,
         partial_sums=norms.new_empty(len(slots), _PARTIAL_SUMS) if kernels.cuda else None,
         **rule._asdict(),
     )

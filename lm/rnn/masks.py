@@ -81,7 +81,7 @@ class Masks:
         if not _uses_hash(like):
             whole = torch.rand(steps, batch * self.parts, width, device=like.device)
             own = whole[:, self.part * batch : (self.part + 1) * batch]
-            return (own < chance).to(like.dtype)
+            return own.lt_(chance).to(like.dtype)
         return _chosen_by(self._draw(batch * width, chance), shape, like.dtype)
 
     def dropout(self, x: Tensor, rate: float, locked: bool = False, fused: bool = False) -> Tensor:

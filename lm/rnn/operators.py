@@ -92,7 +92,7 @@ def _differentiate_equations(
         names = itertools.compress(Call._fields, wanted)
         inputs = {name: getattr(call, name).view_as(getattr(call, name)) for name in names}
         call = call._replace(**inputs)
-        results = unrolled.scan(cell_from_json(cell), call.x, _direction_of(call), call.lengths, call.reverse)
+        results = unrolled.scan(cell_from_json(cell), call.x, direction_of(call), call.lengths, call.reverse)
     pairs = [(r, d) for r, d in zip(results, d_results, strict=True) if r is not None and r.requires_grad]
     if not pairs:
         return []
@@ -102,7 +102,7 @@ def _differentiate_equations(
     return [by_name.get(name) for name in Call._fields[:DIFFERENTIABLE]]
 
 
-def _direction_of(call: Call) -> Direction:
+def direction_of(call: Call) -> Direction:
     return Direction(
         weight_ih=call.weight_ih,
         weight_hh=call.weight_hh,

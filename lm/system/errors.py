@@ -63,7 +63,7 @@ def _explain_os_error(error: OSError) -> str:
     return f"{cause}; check the path and its permissions"
 
 
-def _is_out_of_memory(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError):
         return True
     return "out of memory" in str(error) or "can't allocate memory" in str(error)
@@ -75,7 +75,7 @@ def explain(error: BaseException) -> str | None:
         message = str(error)
     elif isinstance(error, OSError):
         message = _explain_os_error(error)
-    elif _is_out_of_memory(error):
+    elif is_out_of_memory(error):
         message = "out of memory; lower model.hidden_size, model.batch_size, model.bptt or data.max_vocab"
     else:
         return None

@@ -11,7 +11,6 @@ from typing import Any, Self
 
 import torch
 from pytorch_lightning import LightningModule
-from pytorch_lightning.strategies import SingleDeviceStrategy
 from torch import Tensor
 
 from lm.data.batches import Window
@@ -23,7 +22,7 @@ from lm.runs import checkpoints, model_folder
 from lm.runs.checkpoints import Checkpoint
 from lm.system import hardware
 from lm.system.errors import UserError
-from lm.training import averaging, checkpointing, loop_state, recorded
+from lm.training import averaging, checkpointing, fast_paths, loop_state
 from lm.training.checkpointing import RandomState
 from lm.training.config import Config, Recipe
 from lm.training.datamodule import TextDataModule
@@ -265,7 +264,7 @@ class LanguageModelModule(LightningModule):
         epoch_steps = math.ceil(self.windows / trainer.accumulate_grad_batches)
         check_schedule_lasts(self.recipe, trainer.max_epochs, trainer.max_steps, epoch_steps)
         self._hold_average(False)
-        self._choose_fast_paths()
+        fast_paths.choose(self, LanguageModelModule)
         self._set_learning_rate()
         for weight, gradient in zip(self.weights, self.resumed_gradients, strict=False):
             weight.grad = None if gradient is None else gradient.to(self.device)
@@ -274,18 +273,6 @@ class LanguageModelModule(LightningModule):
             self.random_state.restore(self.device, self.config.generator_seed)
             self.random_state = None
         self._training_since = time.monotonic()
-
-    def _choose_fast_paths(self) -> None:
-        trainer = self.trainer
-        alone = isinstance(trainer.strategy, SingleDeviceStrategy)  # DDP must see dense gradients arrive
-        only_the_update_reads_gradients = trainer.accumulate_grad_batches == 1 and not trainer.gradient_clip_val
-        sparse = self.updater.takes_sparse_gradients and only_the_update_reads_gradients
-        self.model.sparse_gradients = sparse and alone and not self.on_gpu
-        can_capture = alone and self.on_gpu and not self._scales_loss and not torch.is_anomaly_enabled()
-        # A recording needs all that sparse gradients do.
-        can_record = self.model.sparse_gradients and recorded.suits(self, LanguageModelModule)
-        replays = self.config.cuda_graph and (can_capture or can_record)
-        self.passes.graph_steps = self.recipe.bptt if replays else None
 
     def on_train_end(self) -> None:
         self.progress.training_seconds = self.training_seconds
@@ -303,11 +290,14 @@ class LanguageModelModule(LightningModule):
             self._close_epoch()
 
     def training_step(self, window: Window, batch_idx: int) -> Tensor:
-        if self.model.sparse_gradients and self.trainer.accumulate_grad_batches != 1:  # a callback has raised it
+        needs_single_windows = self.model.sparse_gradients or self.passes.options.optimizer is not None
+        if needs_single_windows and self.trainer.accumulate_grad_batches != 1:  # a callback has raised it
             self.passes.stop_replaying()
         is_new = batch_idx >= self.progress.window  # L-BFGS asks for the same window several times
         if is_new:
             self.passes.move_on(self.model, window, starts_epoch=batch_idx == 0)
+        if self.passes.options.optimizer is not None:  # its step may be taken along with the passes
+            self._scale_rate(windows=1, tokens=window.targets.numel())
         value, loss = self.passes.forward(self.model, self.objective, window)
         if is_new:
             tokens = window.targets.numel() * self.trainer.world_size
@@ -334,10 +324,14 @@ class LanguageModelModule(LightningModule):
         """The last hook before the weights move. `model.clip` applies after any clipping of the Trainer's."""
         if gradient_clip_val:
             self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
-        if self.recipe.vary_bptt and self.recipe.loss == "mean":  # or a short window's tokens would weigh more
-            usual_tokens = len(self.steps.windows) * self.recipe.bptt * self.recipe.batch_size
-            self.optimizer.param_groups[0]["lr"] = self._step_rate * self.steps.waiting_tokens / usual_tokens
+        self._scale_rate(len(self.steps.windows), self.steps.waiting_tokens)
         self.updater.take_gradients()
+
+    def _scale_rate(self, windows: int, tokens: int) -> None:
+        """Or a short window's tokens would weigh more."""
+        if self.recipe.vary_bptt and self.recipe.loss == "mean":
+            usual_tokens = windows * self.recipe.bptt * self.recipe.batch_size
+            self.optimizer.param_groups[0]["lr"] = self._step_rate * tokens / usual_tokens
 
     def optimizer_step(
         self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Callable[[], Any] | None = None

@@ -53,7 +53,15 @@ class Optimizer(torch.optim.Optimizer):
         return list(self.param_groups[0]["params"])
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        steps = self.param_groups[0]["steps"]
         loss = None if closure is None else closure()
+        if self.param_groups[0]["steps"] == steps:  # or else the closure has replayed a graph that holds the update
+            slots = [self.slot(weight, weight.grad) for weight in self.weights]
+            self.norms = update(slots, self.next_rule(), self.fused)
+        return loss
+
+    def next_rule(self) -> Rule:
+        """Counts a step."""
         recipe = self.recipe
         group = self.param_groups[0]
         group["steps"] += 1
@@ -61,7 +69,7 @@ class Optimizer(torch.optim.Optimizer):
         if self.averaging:
             group[AVERAGED_STEPS] += 1
             share = averaging.average_share(recipe, group[AVERAGED_STEPS])
-        rule = Rule(
+        return Rule(
             optimizer=OPTIMIZERS.index(recipe.optimizer),
             clip=recipe.clip or math.inf,
             rate=group["lr"],
@@ -72,17 +80,17 @@ class Optimizer(torch.optim.Optimizer):
             correction2=1 - recipe.beta2 ** group["steps"],
             average_share=share,
         )
-        self.norms = update([self._slot(weight) for weight in self.weights], rule, self.fused)
-        return loss
 
-    def _slot(self, weight: Tensor) -> Slot:
+    def slot(self, weight: Tensor, gradient: Tensor | None) -> Slot:
+        """Makes the weight's state, if it has none yet."""
         state = self.state[weight]
         if self.recipe.optimizer == "adamw" and "mean" not in state:
             state["mean"] = buffers.empty(weight.shape, weight).zero_()
             state["variance"] = buffers.empty(weight.shape, weight).zero_()
         if self.averaging and AVERAGE not in state:
             state[AVERAGE] = buffers.empty(weight.shape, weight).copy_(weight.detach())
-        gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        if gradient is None:
+            gradient = torch.zeros_like(weight)
         return Slot(weight, gradient, **state, weight_decay=weight_decay_of(weight, self.recipe))
 
     def swap_average(self) -> None:

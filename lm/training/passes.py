@@ -1,22 +1,37 @@
 """The forward and backward passes over training windows, with the state carried from each to the next."""
 
+from dataclasses import dataclass
+
+import torch
 from torch import Tensor
 
 from lm.data.batches import Window
 from lm.model import LanguageModel, State
 from lm.training.graph import GraphedPasses
 from lm.training.objective import Objective
+from lm.training.optimizer import Optimizer
 from lm.training.recorded import RecordedPasses
 from lm.training.replayed import ReplayedPasses
+
+
+@dataclass(frozen=True)
+class GraphOptions:
+    """How a GPU replays."""
+
+    every_length: bool = False  # has a graph of its own
+    optimizer: Optimizer | None = None  # whose step is part of the graph
+    through_autograd: bool = False
+    scaler: torch.amp.GradScaler | None = None
 
 
 class Passes:
     def __init__(self) -> None:
         self.state: State = []  # after the latest window
         self.graph_steps: int | None = None  # windows of this length are replayed, as a CUDA graph or a recording
+        self.options = GraphOptions()
         self._state_before: State = []
-        self._graph: ReplayedPasses | None = None
-        self._replayed: ReplayedPasses | None = None
+        self._graphs: dict[int, ReplayedPasses] = {}  # by length
+        self._replayed: ReplayedPasses | None = None  # if its gradients are waiting
 
     def move_on(self, model: LanguageModel, window: Window, starts_epoch: bool) -> None:
         """Until the next call, `forward` starts from the present state, however often an optimizer asks for it."""
@@ -26,18 +41,37 @@ class Passes:
 
     def forward(self, model: LanguageModel, objective: Objective, window: Window) -> tuple[Tensor, Tensor]:
         """What to pass to `backward`, and the mean loss per token."""
-        if isinstance(self._graph, RecordedPasses) and self._graph.is_outdated(model, objective):
-            self.stop_replaying()  # it may change at every step, and recording costs more than one
-        if self._graph is None and len(window.inputs) == self.graph_steps:
-            kind = GraphedPasses if window.inputs.is_cuda else RecordedPasses
-            self._graph = kind(model, objective, window, self._state_before)
-        if self._graph is not None and self._graph.fits(window):
-            self._replayed = self._graph
-            loss, self.state = self._graph.replay(window, self._state_before)
-            return loss, loss
         self._replayed = None
-        value, loss, self.state = objective(model, window, self._state_before)
-        return value, loss
+        graph = self._graph_for(model, objective, window)
+        if graph is None:
+            value, loss, self.state = objective(model, window, self._state_before)
+            return value, loss
+        if isinstance(graph, GraphedPasses) and self.options.scaler is not None:
+            graph.loss_scale.copy_(self.options.scaler.scale(torch.ones_like(graph.loss_scale)))
+        loss, self.state = graph.replay(window, self._state_before)
+        if isinstance(graph, GraphedPasses) and self.options.through_autograd:
+            return graph.differentiable(loss), loss
+        self._replayed = graph
+        return loss, loss
+
+    def _graph_for(self, model: LanguageModel, objective: Objective, window: Window) -> ReplayedPasses | None:
+        steps = len(window.inputs)
+        if self.graph_steps is None or (steps != self.graph_steps and not self.options.every_length):
+            return None
+        if steps not in self._graphs:
+            self._graphs[steps] = self._new_graph(model, objective, window)
+        graph = self._graphs[steps]
+        if graph.is_outdated(model, objective):
+            self.stop_replaying()  # it may change at every step, and recording costs more than one
+            return None
+        return graph if graph.fits(window) else None
+
+    def _new_graph(self, model: LanguageModel, objective: Objective, window: Window) -> ReplayedPasses:
+        if not window.inputs.is_cuda:
+            return RecordedPasses(model, objective, window, self._state_before)
+        captured = (graph for graph in self._graphs.values() if isinstance(graph, GraphedPasses) and graph.is_captured)
+        sibling = next(captured, None)
+        return GraphedPasses(model, objective, window, self._state_before, self.options.optimizer, sibling)
 
     def backward(self, value: Tensor, windows_in_step: int) -> None:
         """Lightning has divided `value` by the windows in a step. A graph's gradients are divided here."""
@@ -48,7 +82,7 @@ class Passes:
 
     def drop_graph(self) -> None:
         """It holds the weights' addresses, which change when they leave the device."""
-        self._graph = None
+        self._graphs = {}
         self._replayed = None
 
     def stop_replaying(self) -> None:
@@ -57,4 +91,4 @@ class Passes:
 
     def __getstate__(self) -> dict[str, object]:
         """A copy of the module makes a graph of its own."""
-        return vars(self) | {"_graph": None, "_replayed": None}
+        return vars(self) | {"_graphs": {}, "_replayed": None, "options": GraphOptions()}

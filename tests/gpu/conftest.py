@@ -22,7 +22,8 @@ def shim(monkeypatch):
 @pytest.fixture
 def device(shim):
     hardware.set_tf32(False)
-    return hardware.find_device(os.environ.get("WORDLM_TEST_DEVICE", "auto"))
+    yield hardware.find_device(os.environ.get("WORDLM_TEST_DEVICE", "auto"))
+    hardware.set_tf32(False)
 
 
 @pytest.fixture

@@ -7,12 +7,17 @@ import torch
 
 from lm import rnn
 from lm.bench.selfcheck import MULTIPLE, Case, error, layer_results
+from lm.kernels import abi, cuda_loops, library
+from lm.kernels.library import Library
 from lm.launch.gpu_check import check_backend
+from lm.rnn.cells import BUILT_IN
+from lm.system import hardware
 from tests import random_cells, references
 from tests.support import recipe
 
 pytestmark = pytest.mark.gpu
 CPU = torch.device("cpu")
+RECURRENT_CELLS = [name for name, cell in BUILT_IN.items() if getattr(cell, "recurrent", False)]
 CASES = [
     case
     for cell in ("lstm", "gru")
@@ -34,8 +39,61 @@ def path(request, monkeypatch):
     return request.param
 
 
+@pytest.fixture
+def persistent_launches(monkeypatch):
+    """Forces the persistent loop, and lists the layers that take it."""
+    monkeypatch.setenv("WORDLM_PERSISTENT", "1")
+    taken = []
+    call = Library.call
+
+    def listing(self, name, struct, device):
+        if getattr(struct, "persistent", False):
+            taken.append(name)
+        call(self, name, struct, device)
+
+    monkeypatch.setattr(Library, "call", listing)
+    return taken
+
+
+def allow(dtype, device):
+    """float32 stands for TF32."""
+    if device.type == "cuda" and dtype != torch.float16 and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this GPU has tensor cores only for float16")
+    hardware.set_tf32(dtype == torch.float32)
+
+
+def persistent_error(case, dtype, device):
+    """In units of the operands' rounding."""
+    allow(dtype, device)
+    with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+        found = layer_results(case, "fused", torch.float32, device)
+    rounding = torch.finfo(torch.float16 if dtype == torch.float32 else dtype).eps  # TF32 has as many digits
+    return error(found, layer_results(case, "unrolled", torch.float64, CPU)) / rounding
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("lstm", 4, 17, 5, 33),
+        Case("lstm", 1, 1, 1, 1),
+        Case("gru", 3, 3, 4, 37, bidirectional=True, lengths=True, zoneout=True),
+    ],
+    ids=str,
+)
+def test_the_persistent_loop_is_right_to_its_operands_rounding(case, dtype, persistent_launches, device):
+    assert persistent_error(case, dtype, device) < 2
+    assert set(persistent_launches) == {"forward", "backward"}
+
+
+@pytest.mark.parametrize("cell", RECURRENT_CELLS)
+def test_the_persistent_loop_takes_every_cell(cell, persistent_launches, device):
+    assert persistent_error(Case(cell, 3, 3, 4, 19), torch.float16, device) < 4
+    assert persistent_launches == ["forward", "backward"]
+
+
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_layers_match_unrolled_in_float64(case, path, device):
+def test_layers_match_unrolled_in_float64(case, device):
     expected = layer_results(case, "unrolled", torch.float64, CPU)
     assert error(layer_results(case, "fused", torch.float64, device), expected) < 1e-12
     yardstick = error(layer_results(case, "unrolled", torch.float32, device), expected)
@@ -43,7 +101,7 @@ def test_layers_match_unrolled_in_float64(case, path, device):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_random_cell_has_autograds_outputs_and_gradients(seed, path, device):
+def test_a_random_cell_has_autograds_outputs_and_gradients(seed, device):
     random_cells.check_random_cell(seed, device=device)
 
 
@@ -59,7 +117,7 @@ def test_half_precision_is_as_accurate_as_unrolled_in_that_precision(cell, proj_
 
 
 @pytest.mark.parametrize(("gate", "squash"), [("hard_sigmoid", "relu"), ("tanh", "sigmoid")])
-def test_activations_rates_and_nan_padding(gate, squash, path, device):
+def test_activations_rates_and_nan_padding(gate, squash, device):
     options = {"gate_activation": gate, "cell_activation": squash, "zoneout_h": 0.2, "zoneout_c": 0.4, "bias": False}
     results = []
     for backend in ("fused", "unrolled"):
@@ -72,15 +130,26 @@ def test_activations_rates_and_nan_padding(gate, squash, path, device):
     torch.testing.assert_close(*results)
 
 
-@pytest.mark.parametrize(("hidden", "launches"), [(7, 2), (100, 0)])
-def test_the_device_decides_whether_the_persistent_kernel_runs(hidden, launches, shim, device, monkeypatch):
-    if shim is None:
-        pytest.skip("counts the shim's launches")
-    monkeypatch.setenv("WORDLM_PERSISTENT", "1")
-    before, case = shim.functions.shim_cooperative_launches(), Case("lstm", 2, 2, 3, hidden)
-    results = [layer_results(case, backend, torch.float64, device) for backend in ("fused", "unrolled")]
-    assert error(*results) < 1e-12
-    assert shim.functions.shim_cooperative_launches() - before == launches
+@pytest.mark.parametrize(
+    ("case", "tf32"),
+    [
+        (Case("lstm", 2, 2, 3, 7), False),
+        (Case("lstm", 2, 2, 3, 7, proj_size=5), True),
+        (Case("sru", 2, 2, 3, 7, zoneout=True), True),
+    ],
+)
+def test_a_layer_that_the_persistent_loop_cannot_take_goes_the_general_way(case, tf32, persistent_launches, device):
+    hardware.set_tf32(tf32)
+    expected = layer_results(case, "unrolled", torch.float64, CPU)
+    assert error(layer_results(case, "fused", torch.float32, device), expected) < 2e-3
+    assert not persistent_launches
+
+
+def test_a_layer_too_wide_for_shared_memory_is_not_persistent(device):
+    kernels = library.cell_library_for(BUILT_IN["lstm"].source(), device)
+    half = abi.PRECISIONS.index(torch.float16)
+    fits = [cuda_loops.can_be_persistent(cuda_loops.LoopShape(kernels, device, half, 2, width)) for width in (33, 9000)]
+    assert fits == [True, False]
 
 
 @pytest.mark.parametrize(("sampled", "spread"), list(itertools.product([0, 40], [0.5, 30])))

@@ -102,6 +102,8 @@ def test_a_replayed_graph_accumulates_as_eager_passes_do(text, tmp_path, monkeyp
             self._model = model
             self._objective = objective
             self._window = window
+            self._modules = []
+            self._optimizer = None
             self._weights = [weight for weight in model.parameters() if weight.requires_grad]
             self._gradients = [torch.empty_like(weight) for weight in self._weights]
 
@@ -118,7 +120,7 @@ def test_a_replayed_graph_accumulates_as_eager_passes_do(text, tmp_path, monkeyp
     overrides = ["trainer.accumulate_grad_batches=2", "model.epochs=1"]
     eager = train(tmp_path / "eager", text, *overrides)
     monkeypatch.setattr("lm.training.passes.RecordedPasses", Replayed)  # which a CPU would take
-    monkeypatch.setattr(LanguageModelModule, "_choose_fast_paths", lambda self: setattr(self.passes, "graph_steps", 6))
+    monkeypatch.setattr("lm.training.fast_paths.choose", lambda module, base: setattr(module.passes, "graph_steps", 6))
     replayed = train(tmp_path / "replayed", text, *overrides)
     assert len(replays) == 23, "the last window is shorter, and runs eagerly"
     torch.testing.assert_close(checkpoint(replayed)["state_dict"], checkpoint(eager)["state_dict"])

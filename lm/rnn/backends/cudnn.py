@@ -57,6 +57,8 @@ def run(cell: DefinedCell, x: Tensor, layers: Stack, lengths: Tensor | None) -> 
     check(cell, zoneout=any(_has_zoneout(direction) for direction in directions))
     if directions[0].weight_hr is not None:
         check_projection(cell)
+    if x.is_cuda and torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") == torch.bfloat16:
+        return _run_in_bfloat16(cell, x, layers, lengths)
     weights = _flat_weights(directions)
     state = [torch.stack([direction.h for direction in directions])]
     if cell.states > 1:
@@ -76,6 +78,17 @@ def run(cell: DefinedCell, x: Tensor, layers: Stack, lengths: Tensor | None) -> 
     hs = list(final[0])
     cs = list(final[1]) if cell.states > 1 else []
     return Result(output, hs, cs)
+
+
+def _run_in_bfloat16(cell: DefinedCell, x: Tensor, layers: Stack, lengths: Tensor | None) -> Result:
+    """Autocast would run cuDNN in float16, whatever it was asked for."""
+
+    def cast(direction: Direction) -> Direction:
+        tensors = {name: value for name, value in direction._asdict().items() if isinstance(value, Tensor)}
+        return direction._replace(**{name: value.bfloat16() for name, value in tensors.items()})
+
+    with torch.autocast("cuda", enabled=False):
+        return run(cell, x.bfloat16(), [[cast(direction) for direction in layer] for layer in layers], lengths)
 
 
 def _call(

@@ -1,0 +1,42 @@
+"""Capturing work as a CUDA graph."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Always the same, since cuBLAS keeps a workspace for each stream."""
+    return torch.cuda.Stream(device)
+
+
+def warm_up(device: torch.device, work: Callable[[], object]) -> None:
+    """Libraries make their handles and workspaces at first use, which a capture forbids."""
+    stream = _side_stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream):
+        work()
+    torch.cuda.current_stream(device).wait_stream(stream)
+
+
+@contextlib.contextmanager
+def capturing(device: torch.device, shares_with: torch.cuda.CUDAGraph | None = None) -> Iterator[torch.cuda.CUDAGraph]:
+    """Graphs that share memory overwrite each other's results."""
+    graph = torch.cuda.CUDAGraph()
+    pool = None if shares_with is None else shares_with.pool()
+    # Other threads, such as NCCL's, go on meanwhile.
+    with torch.cuda.graph(graph, pool, _side_stream(device), capture_error_mode="thread_local"):
+        yield graph
+
+
+def captured(device: torch.device, work: Callable[[], object]) -> Callable[[], object]:
+    """What repeats the work. A CPU, where the tests run the GPU's kernels, has no graphs."""
+    if device.type != "cuda":
+        return work
+    warm_up(device, work)
+    with capturing(device) as graph:
+        work()
+    return graph.replay

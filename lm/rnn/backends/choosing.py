@@ -1,0 +1,195 @@
+"""The card decides: on a shape's first use, each time loop is checked against `unrolled` and timed."""
+
+import contextlib
+import hashlib
+import json
+import math
+import statistics
+import sys
+import time
+from pathlib import Path
+from typing import TypedDict
+
+import torch
+from torch import Tensor
+
+from lm.kernels import abi, cuda_graphs, cuda_loops, library, scan, watching
+from lm.kernels.cuda_loops import GENERAL, PERSISTENT, LoopShape
+from lm.kernels.scan import Call
+from lm.rnn.backends import unrolled
+from lm.rnn.definition import DefinedCell, kernel_of
+from lm.rnn.operators import direction_of
+from lm.system import atomic, hardware
+from lm.system.cache import cache_folder
+from lm.system.errors import BackendError, warn
+
+_STEPS = 32
+_CHECKED_STEPS = 4  # over many, a wild cell's rounding errors could grow without limit
+_INPUTS = 16
+_TIMINGS = 7
+_ROUNDINGS_ALLOWED = 16
+
+
+class Choice(TypedDict):
+    cell: str
+    batch: int
+    hidden: int
+    precision: str
+    loop: str
+    milliseconds: dict[str, float]  # of each correct loop, forward and backward over 32 steps
+    wrong: dict[str, str]  # each other loop's error
+
+
+_choices: dict[LoopShape, Choice] = {}
+
+
+def choose_time_loop(cell: DefinedCell, call: Call) -> None:
+    """It does nothing where only one loop can run, or where there is no trying them out."""
+    x = call.x
+    if torch.compiler.is_compiling() or watching.is_watched(x):
+        return
+    if not cell.recurrent or call.weight_hr is not None or cuda_loops.forced():
+        return
+    kernels = library.cell_library_for(cell.source(), x.device)
+    shape = LoopShape(kernels, x.device, call.precision, x.shape[1], call.h.shape[1])
+    if shape not in _choices:
+        is_capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
+        if is_capturing or not cuda_loops.can_be_persistent(shape):
+            return
+        _choices[shape] = _cached_choice(cell, shape)
+        cuda_loops.chosen[shape] = _choices[shape]["loop"]
+        _announce(_choices[shape], x.device)
+
+
+def choices() -> list[Choice]:
+    """Those made since `forget`."""
+    return list(_choices.values())
+
+
+def forget() -> None:
+    _choices.clear()
+
+
+def _cache_file(shape: LoopShape) -> Path:
+    """The library's name covers the cell, the kernels' source and the compiler."""
+    card = hardware.describe(shape.device)
+    key = [card, torch.__version__, shape.kernels.path.name, shape.precision, shape.batch, shape.hidden]
+    return cache_folder() / "time-loops" / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}.json"
+
+
+def _cached_choice(cell: DefinedCell, shape: LoopShape) -> Choice:
+    path = _cache_file(shape)
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+        saved: Choice = json.loads(path.read_bytes())
+        if saved.keys() == Choice.__required_keys__ and saved["loop"] in (GENERAL, PERSISTENT):
+            return saved
+    choice = _try_loops(cell, shape)
+    with contextlib.suppress(OSError):  # the cache may be read-only
+        path.parent.mkdir(parents=True, exist_ok=True)
+        atomic.write_json(path, choice)
+    return choice
+
+
+def _announce(choice: Choice, device: torch.device) -> None:
+    layer = f"{choice['cell']} at batch {choice['batch']}, width {choice['hidden']}, {choice['precision']}"
+    for loop, fault in choice["wrong"].items():
+        warn(f"the {loop} time loop is WRONG on {hardware.describe(device)} for {layer} ({fault}); please report this")
+    times = ", ".join(f"{loop} {value:.2f} ms" for loop, value in choice["milliseconds"].items())
+    print(f"Time loop for {layer}: {choice['loop']} ({times})", file=sys.stderr)
+
+
+def _try_loops(cell: DefinedCell, shape: LoopShape) -> Choice:
+    dtype = abi.PRECISIONS[shape.precision]
+    rounding = torch.finfo(torch.float16 if dtype == torch.float32 else dtype).eps  # TF32 has float16's digits
+    milliseconds = {}
+    wrong = {}
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(shape.device.type, enabled=False):
+        short = _random_call(cell, shape, _CHECKED_STEPS)
+        expected = _unrolled_results(cell, short)
+        for loop in (GENERAL, PERSISTENT):
+            try:
+                with cuda_loops.trying(loop):
+                    error = largest_error(_fused_results(cell, short), expected)
+                    if not error < _ROUNDINGS_ALLOWED * rounding:  # so that NaN fails
+                        raise BackendError(f"it differs from unrolled by {error:.1e}")
+                    milliseconds[loop] = _milliseconds(cell, _random_call(cell, shape, _STEPS))
+            except BackendError as fault:
+                wrong[loop] = str(fault)
+    if not milliseconds:
+        raise BackendError(f"no time loop is right on {hardware.describe(shape.device)}: {wrong}; use backend=unrolled")
+    return Choice(
+        cell=cell.name,
+        batch=shape.batch,
+        hidden=shape.hidden,
+        precision="tf32" if dtype == torch.float32 else str(dtype).removeprefix("torch."),
+        loop=min(milliseconds, key=milliseconds.__getitem__),
+        milliseconds=milliseconds,
+        wrong=wrong,
+    )
+
+
+def _random_call(cell: DefinedCell, shape: LoopShape, steps: int) -> Call:
+    """It leaves the run's random state alone."""
+    generator = torch.Generator().manual_seed(0)
+    width = cell.gates * shape.hidden
+
+    def uniform(bound: float, *sizes: int) -> Tensor:
+        return torch.empty(sizes, dtype=torch.float32).uniform_(-bound, bound, generator=generator).to(shape.device)
+
+    others = (cell.states - 1) * shape.hidden
+    return Call(
+        x=uniform(1, steps, shape.batch, _INPUTS),
+        h=uniform(1, shape.batch, shape.hidden),
+        c=1 + uniform(0.5, shape.batch, others) if others else None,  # a cell may divide by a state
+        weight_ih=uniform(_INPUTS**-0.5, width, _INPUTS),
+        weight_hh=uniform(shape.hidden**-0.5, width, shape.hidden),
+        weight_hr=None,
+        bias_ih=None,
+        bias_hh=None,
+        vectors=uniform(0.1, cell.vectors, shape.hidden) if cell.vectors else None,
+        lengths=None,
+        keep_h=None,
+        keep_c=None,
+        rate_h=0.0,
+        rate_c=0.0,
+        precision=shape.precision,
+        reverse=False,
+    )
+
+
+def _fused_results(cell: DefinedCell, call: Call) -> list[Tensor]:
+    """The output, and the gradients of half its sum of squares for x and for the initial h."""
+    kernel = kernel_of(cell.json)
+    output, h, c, *saved = scan.forward(kernel, call)
+    wanted = [name in ("x", "h") for name in Call._fields[: scan.DIFFERENTIABLE]]
+    d_x, d_h, *_ = scan.backward(kernel, call, [output, torch.zeros_like(h), torch.zeros_like(c), *saved], wanted)
+    return [output, d_x, d_h]
+
+
+def _unrolled_results(cell: DefinedCell, call: Call) -> list[Tensor]:
+    wide = Call(*(value.double() if isinstance(value, Tensor) else value for value in call))  # type: ignore[arg-type]
+    inputs = [wide.x.requires_grad_(), wide.h.requires_grad_()]
+    with torch.enable_grad():
+        output, _, _ = unrolled.scan(cell, wide.x, direction_of(wide), None, False)
+        gradients = torch.autograd.grad(output, inputs, output.detach(), materialize_grads=True)
+    return [output.detach(), *gradients]
+
+
+def largest_error(found: list[Tensor], expected: list[Tensor]) -> float:
+    """Relative, in the 1-norm: at a cell's kinks rounding flips a few gradients, which squares would magnify."""
+    errors = [float((a - b).abs().sum() / b.abs().sum().clamp(min=1e-30)) for a, b in zip(found, expected, strict=True)]
+    return math.nan if any(map(math.isnan, errors)) else max(errors)
+
+
+def _milliseconds(cell: DefinedCell, call: Call) -> float:
+    """As a graph, since that is how training runs it."""
+    device = call.x.device
+    run = cuda_graphs.captured(device, lambda: _fused_results(cell, call))
+    times = []
+    for _ in range(_TIMINGS):
+        hardware.synchronize(device)
+        start = time.perf_counter()
+        run()
+        hardware.synchronize(device)
+        times.append(time.perf_counter() - start)
+    return 1000 * statistics.median(times)
