@@ -1,10 +1,13 @@
 # PYTHON=path/to/python uses an existing environment as it is, in place of building .venv.
 PYTHON ?= .venv/bin/python
 OWN_ENVIRONMENT := $(filter .venv/bin/python,$(PYTHON))
-FOR_TRAINING := $(if $(OWN_ENVIRONMENT),.venv/.training)
+# With an NVIDIA driver, .venv gets a CUDA build of torch and the nvcc that matches it. GPU= prevents that.
+GPU ?= $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo yes)
+TRAINING := .venv/.training$(if $(GPU),-gpu)
+FOR_TRAINING := $(if $(OWN_ENVIRONMENT),$(TRAINING))
 FOR_EVERYTHING := $(if $(OWN_ENVIRONMENT),.venv/.installed)
 
-.PHONY: setup train board test test-slow lint cuda-check gpu-check
+.PHONY: setup train board test test-slow lint cuda-check cuda-dry-run gpu-check
 
 setup: $(FOR_EVERYTHING)
 
@@ -14,7 +17,15 @@ setup: $(FOR_EVERYTHING)
 	.venv/bin/python -m pip install --quiet --editable .
 	touch $@
 
-.venv/.installed: .venv/.training
+# === leaves out 2.13.0+cpu.
+.venv/.training-gpu: pyproject.toml
+	test -x .venv/bin/python || python3 -m venv .venv
+	.venv/bin/python -m pip install --quiet torch===2.13.0 --editable '.[gpu]'
+	.venv/bin/python -c 'import torch; raise SystemExit(0 if torch.cuda.is_available() else \
+		"error: torch cannot use this GPU, which needs NVIDIA driver 580 or newer; update it, or use the CPU with make GPU=")'
+	touch $@
+
+.venv/.installed: $(TRAINING)
 	.venv/bin/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
@@ -38,6 +49,9 @@ lint: setup
 
 cuda-check: setup
 	$(PYTHON) -m pytest -m cuda_check -rs tests/cuda $(ARGS)
+
+cuda-dry-run: setup
+	$(PYTHON) -m tests.cuda.dry_run $(ARGS)
 
 gpu-check: setup
 	$(PYTHON) -m tests.gpu.check $(ARGS)

@@ -16,7 +16,7 @@ resume: null            # a run or a sweep to continue, or latest
 init_from: null         # a run whose model gives the first weights, the shape and the vocabulary
 threads: null           # for each process; by default the cores are shared out
 tf32: true              # on a GPU, float32 products use TF32 on every backend
-cuda_graph: true        # on one GPU, replay the forward and backward passes as a graph; on a CPU, as a recording
+cuda_graph: true        # on a GPU, replay a step as a graph; on a CPU, its passes as a recording
 checkpoint_minutes: 5
 logger: {}              # filled by the group: tensorboard, csv, wandb, mlflow, or a list such as [tensorboard,csv]
 

@@ -100,10 +100,12 @@ def _attempt(
     request: composing.Request, started: float, origin: str | None, continues: bool, sweeping: bool
 ) -> dict[str, Any]:
     """The run's results; none for a trial that fails."""
+    is_first_trial = "lm.launch.run" not in sys.modules
     with startup.without_full_collections():
         from lm.launch.run import train  # it imports Lightning, which --help does not need
 
-        gc.freeze()
+        if is_first_trial:  # later it would keep the last trial's garbage
+            gc.freeze()
 
     settings = None
     try:

@@ -1,6 +1,7 @@
 """make cuda-check: all that can be proved about the CUDA kernels without a GPU."""
 
 import ctypes
+import dataclasses
 import os
 import subprocess
 import sys
@@ -54,7 +55,7 @@ def assert_builds(plan, *names):
 
 def test_nvcc_builds_for_every_architecture_without_warnings_or_spills():
     plan = nvcc_plan([(7, 5), (8, 0), (9, 0), (12, 0)])
-    assert_builds(plan, "head", "update")
+    assert_builds(plan, "head", "update", "copy", "product")
     assert_builds(for_cell(plan, nvcc.CELL_SOURCE, BUILT_IN["lstm"].source()), "forward", "backward")
 
 
@@ -62,6 +63,24 @@ def test_nvcc_builds_for_every_architecture_without_warnings_or_spills():
 def test_nvcc_builds_generated_cells_without_warnings_or_spills(name):
     cell = random_cell(0) if name == "random" else BUILT_IN[name]
     assert_builds(for_cell(nvcc_plan([(9, 0)]), nvcc.CELL_SOURCE, cell.source()), "forward", "backward")
+
+
+def test_nvcc_builds_where_paths_have_spaces(tmp_path):
+    nvcc_plan([(9, 0)])
+    cublas = fetch_cublas()
+    (tmp_path / "my env").symlink_to(cublas.parents[1])
+    assert_builds(nvcc.recipe([(9, 0)], tmp_path / "my env/lib" / cublas.name), "product")
+
+
+def test_nvcc_builds_with_a_glibc_that_declares_rsqrt(tmp_path):
+    """As 2.42 does."""
+    declaration = 'extern "C" double rsqrt(double) noexcept(true);'
+    (tmp_path / "math.h").write_text(f"#include_next <math.h>\n#ifdef _GNU_SOURCE\n{declaration}\n#endif\n")
+    plan = nvcc_plan([(9, 0)])
+    newer = dataclasses.replace(plan, compile=[*plan.compile, "-isystem", str(tmp_path)])
+    assert_builds(newer, "product")
+    with pytest.raises(BackendError):
+        build(dataclasses.replace(newer, compile=[word for word in newer.compile if word != "-U_GNU_SOURCE"]))
 
 
 def test_the_same_source_is_right_on_the_host_under_sanitizers():

@@ -1,6 +1,7 @@
 """The CUDA kernels against their references, on a GPU or through the host shim."""
 
 import itertools
+import shutil
 
 import pytest
 import torch
@@ -10,10 +11,13 @@ from lm.bench.selfcheck import MULTIPLE, Case, error, layer_results
 from lm.kernels import abi, cuda_loops, library
 from lm.kernels.library import Library
 from lm.launch.gpu_check import check_backend
+from lm.ops.update import Rule, Slot, update
+from lm.rnn.backends import choosing
 from lm.rnn.cells import BUILT_IN
 from lm.system import hardware
 from tests import random_cells, references
-from tests.support import recipe
+from tests.cuda import host
+from tests.support import recipe, use_cell_builds
 
 pytestmark = pytest.mark.gpu
 CPU = torch.device("cpu")
@@ -84,6 +88,75 @@ def persistent_error(case, dtype, device):
 def test_the_persistent_loop_is_right_to_its_operands_rounding(case, dtype, persistent_launches, device):
     assert persistent_error(case, dtype, device) < 2
     assert set(persistent_launches) == {"forward", "backward"}
+
+
+FAULTS = {
+    "layout": ("tensor_cores.h", "Element, wmma::row_major> left", "Element, wmma::col_major> left"),
+    "h": ("persistent.h", "cooperative_groups::this_grid().sync();  // h is whole", "__syncthreads();"),
+    "sums": ("persistent.h", "__syncthreads();  // the sums are whole", ""),
+    "gradients": ("persistent.h", "__syncthreads();  // the gradients are whole", ""),
+    "shares": ("persistent.h", "cooperative_groups::this_grid().sync();  // every share", "__syncthreads();  //"),
+}
+
+
+@pytest.fixture
+def plant(shim, monkeypatch, tmp_path):
+    """Builds the cells' kernels from a copy of the source with a fault."""
+    if shim is None:
+        pytest.skip("tests the shim")
+
+    def build_with(fault):
+        name, right, wrong = FAULTS[fault]
+        folder = shutil.copytree(abi.SOURCES, tmp_path / "csrc") / "cuda"
+        assert (folder / name).read_text().count(right) == 1
+        (folder / name).write_text((folder / name).read_text().replace(right, wrong))
+        (folder / "layer.cu").write_text(
+            f"// {FAULTS[fault]}\n{(folder / 'layer.cu').read_text()}"
+        )  # its own cache key
+        use_cell_builds(monkeypatch, host.plan(), folder / "layer.cu", cuda=True)
+
+    return build_with
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_shim_exposes_a_planted_fault(fault, plant, persistent_launches, device):
+    plant(fault)
+    assert persistent_error(Case("lstm", 4, 17, 5, 33), torch.float16, device) > 20
+
+
+@pytest.fixture
+def choose(device, monkeypatch, tmp_path):
+    monkeypatch.delenv("WORDLM_PERSISTENT", raising=False)
+    monkeypatch.setattr(choosing, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(choosing, "_STEPS", 2)
+    monkeypatch.setattr(cuda_loops, "chosen", {})
+    half = abi.PRECISIONS.index(torch.float16)
+
+    def for_cell(name):
+        choosing.forget()
+        shape = cuda_loops.LoopShape(None, device, half, 3, 19)
+        choosing.choose_time_loop(BUILT_IN[name], choosing._random_call(BUILT_IN[name], shape, 1))
+        (choice,) = choosing.choices()
+        assert list(cuda_loops.chosen.values())[-1] == choice["loop"]
+        return choice
+
+    yield for_cell
+    choosing.forget()
+
+
+@pytest.mark.parametrize("cell", RECURRENT_CELLS)
+def test_both_loops_pass_their_trial_for_every_cell(cell, choose):
+    before = torch.get_rng_state()
+    choice = choose(cell)
+    assert not choice["wrong"] and choice["loop"] == min(choice["milliseconds"], key=choice["milliseconds"].get)
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def test_a_wrong_loop_is_never_chosen_and_is_reported_each_time(plant, choose, capsys):
+    plant("layout")
+    for _ in range(2):
+        assert choose("lstm")["loop"] == "general"
+        assert "warning: the persistent time loop is WRONG" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("cell", RECURRENT_CELLS)
@@ -171,6 +244,17 @@ def test_head_in_half_precision(dtype, device):
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
 def test_update_matches_torch(optimizer, device):
     references.check_update(device, True, optimizer, shapes=[(70, 33), (5,), (1, 1)])
+
+
+def test_update_reads_its_changing_fields_from_the_device(device):
+    rule = Rule(1, 1.0, 0.1, 0.9, 0.99, 1e-8, correction1=0.3, correction2=0.2, average_share=0.4)
+    stale = rule._replace(rate=9.0, correction1=1.0, correction2=1.0, average_share=1.0)
+    values = torch.rand(5, 7, 3).to(device)
+    expected, found = values.clone(), values.clone()
+    update([Slot(*expected)], rule, fused=False)
+    update([Slot(*found)], stale, fused=True, varying=rule.varying().to(device))
+    for index in (0, 2, 3, 4):
+        torch.testing.assert_close(found[index], expected[index])
 
 
 def test_update_takes_more_parameters_than_one_launch_holds(device):

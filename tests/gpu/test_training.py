@@ -14,14 +14,35 @@ def on_device(device):
     return [f"trainer.accelerator={device.type}", "tf32=false", "model.dropout=0.3", "trainer.max_steps=30"]
 
 
-@pytest.mark.parametrize("persistent", ["0", "1"])
 @pytest.mark.parametrize("hidden", [200, 650, 1500])
-def test_the_presets_widths_match_float64(hidden, persistent, device, monkeypatch):
-    monkeypatch.setenv("WORDLM_PERSISTENT", persistent)
+def test_the_presets_widths_match_float64(hidden, device):
     case = Case("lstm", 8, 20, hidden, hidden)
     expected = layer_results(case, "unrolled", torch.float64, torch.device("cpu"))
     yardstick = error(layer_results(case, "stock", torch.float32, device), expected)
     assert error(layer_results(case, "fused", torch.float32, device), expected) < MULTIPLE * yardstick
+
+
+@pytest.mark.parametrize("hidden", [200, 650, 1500])
+def test_the_presets_widths_match_float64_in_the_persistent_loop(hidden, gpu, monkeypatch):
+    monkeypatch.setenv("WORDLM_PERSISTENT", "1")
+    case = Case("lstm", 8, 20, hidden, hidden)
+    with torch.autocast("cuda", torch.float16):
+        found = layer_results(case, "fused", torch.float32, gpu)
+    expected = layer_results(case, "unrolled", torch.float64, torch.device("cpu"))
+    assert error(found, expected) < 2 * torch.finfo(torch.float16).eps
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["model.vary_bptt=true", "model.loss=mean", "model.average=exponential"],
+        ["model.vary_bptt=true", "backend=cudnn"],
+        ["model.optimizer=adamw", "model.lr=0.01", "model.warmup_steps=9"],
+    ],
+)
+def test_a_graph_follows_the_rate_the_average_and_the_windows_length(overrides, on_device, text, tmp_path):
+    expected = losses(train(tmp_path / "a", text, *on_device, *overrides, "cuda_graph=false"))
+    assert losses(train(tmp_path / "b", text, *on_device, *overrides)) == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("graph", ["true", "false"])

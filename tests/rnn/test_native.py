@@ -70,6 +70,21 @@ def test_missing_compilers_give_the_command_that_installs_one(monkeypatch):
             find()
 
 
+def test_nvcc_is_chosen_to_suit_the_card_the_driver_and_torch(tmp_path, monkeypatch):
+    compilers = {"11.8": "sm_75 sm_90", "14.0": "sm_90 sm_120", "13.2": "sm_90 sm_120", "13.0": "sm_90"}
+    for version, architectures in compilers.items():
+        script = tmp_path / version
+        script.write_text(f'#!/bin/sh\n[ $1 = --version ] && echo "release {version}, V" || echo {architectures}\n')
+        script.chmod(0o755)
+    monkeypatch.setattr(nvcc, "_nvcc_paths", lambda: [tmp_path / version for version in compilers])
+    monkeypatch.setattr(nvcc, "driver_version", lambda: (13, 0))
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    assert [nvcc.choose_nvcc([card]).path.name for card in ((9, 0), (12, 0), (7, 5))] == ["13.0", "13.2", "11.8"]
+    compilers = ["14.0"]
+    with pytest.raises(rnn.BackendError, match=r"14.0 is too new.*\[nvcc,nvvm,crt,cccl,cudart\]==13.0.\*"):
+        nvcc.choose_nvcc([(9, 0)])
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="x86 flags")
 @pytest.mark.parametrize("flags", ["-march=haswell", "-march=x86-64 -fno-openmp"])
 def test_narrower_vectors_and_threads_without_openmp(flags, monkeypatch, threads):
