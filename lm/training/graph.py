@@ -68,7 +68,7 @@ class GraphedPasses(ReplayedPasses):
         device = self._model.device
         optimizer = self._optimizer
         slots = [] if optimizer is None else [optimizer.slot(weight, weight) for weight in self._weights]
-        relative = self._graph or (self._sibling and self._sibling._graph)
+        relative = self._graph if self._sibling is None else self._sibling._graph
         # Capturing must leave the random state where an eager step would have found it.
         with torch.random.fork_rng([device]):
             cuda_graphs.warm_up(device, self._passes)
