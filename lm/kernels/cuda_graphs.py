@@ -9,12 +9,12 @@ import torch
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """Always the same, since cuBLAS keeps a workspace for each stream."""
+    """Always the same, since graphs can share memory only within a stream."""
     return torch.cuda.Stream(device)
 
 
 def warm_up(device: torch.device, work: Callable[[], object]) -> None:
-    """Libraries make their handles and workspaces at first use, which a capture forbids."""
+    """Libraries make their handles at first use, which a capture forbids."""
     stream = _side_stream(device)
     stream.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(stream):
@@ -27,9 +27,14 @@ def capturing(device: torch.device, shares_with: torch.cuda.CUDAGraph | None = N
     """Graphs that share memory overwrite each other's results."""
     graph = torch.cuda.CUDAGraph()
     pool = None if shares_with is None else shares_with.pool()
-    # Other threads, such as NCCL's, go on meanwhile.
-    with torch.cuda.graph(graph, pool, _side_stream(device), capture_error_mode="thread_local"):
-        yield graph
+    # cuBLAS's workspace must lie in the graph's own memory: torch frees the stream's when any graph of it is dropped.
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        # Other threads, such as NCCL's, go on meanwhile.
+        with torch.cuda.graph(graph, pool, _side_stream(device), capture_error_mode="thread_local"):
+            yield graph
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 def captured(device: torch.device, work: Callable[[], object]) -> Callable[[], object]:

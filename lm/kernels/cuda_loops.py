@@ -60,7 +60,7 @@ def exchange_bytes(shape: LoopShape) -> int:
 
 def can_be_persistent(shape: LoopShape) -> bool:
     """Tensor cores read float32 as TF32, which must be allowed."""
-    if abi.PRECISIONS[shape.precision] == torch.float32 and not torch.backends.cuda.matmul.allow_tf32:
+    if abi.PRECISIONS[shape.precision] == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32":
         return False
     return exchange_bytes(shape) > 0
 

@@ -39,7 +39,8 @@ class Rule(NamedTuple):
 
     def varying(self) -> Tensor:
         """The fields that change from step to step, as `Update::varying` has them."""
-        return torch.tensor([self.rate, self.correction1, self.correction2, self.average_share], dtype=torch.float64)
+        values = [self.rate, self.correction1, self.correction2, self.average_share]
+        return torch.tensor(values, dtype=torch.float64, device="cpu")
 
 
 @torch.no_grad()

@@ -22,7 +22,6 @@ def choose(module: LanguageModelModule, base: type[LanguageModelModule]) -> None
     sparse = module.updater.takes_sparse_gradients and only_the_update_reads_gradients and not module.on_gpu
     module.model.sparse_gradients = sparse
     module.passes.stop_replaying()
-    module.passes.options = GraphOptions()
     if not module.config.cuda_graph:
         return
     if not module.on_gpu:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lm.data.batches import Window
 from lm.model import LanguageModel, State
+from lm.system.errors import warn
 from lm.training.graph import GraphedPasses
 from lm.training.objective import Objective
 from lm.training.optimizer import Optimizer
@@ -62,6 +63,8 @@ class Passes:
             self._graphs[steps] = self._new_graph(model, objective, window)
         graph = self._graphs[steps]
         if graph.is_outdated(model, objective):
+            if window.inputs.is_cuda:
+                warn("the model has changed, so training goes on without a CUDA graph; change it before `fit`")
             self.stop_replaying()  # it may change at every step, and recording costs more than one
             return None
         return graph if graph.fits(window) else None
@@ -88,6 +91,7 @@ class Passes:
     def stop_replaying(self) -> None:
         self.drop_graph()
         self.graph_steps = None
+        self.options = GraphOptions()
 
     def __getstate__(self) -> dict[str, object]:
         """A copy of the module makes a graph of its own."""

@@ -2,15 +2,20 @@
 
 import ctypes
 import gc
+import json
 import statistics
 
 import pytest
 import torch
 from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.callbacks import GradientAccumulationScheduler
 from pytorch_lightning.strategies import DDPStrategy
+from torch.utils.checkpoint import checkpoint
 
 import lm
+from lm.kernels import cuda_graphs
 from lm.rnn.backends import choosing
+from lm.system import hardware
 from lm.training import LanguageModelModule, TextDataModule
 from tests.support import ROOT, arguments, output, results, train, write_lines
 
@@ -85,6 +90,39 @@ def test_the_choice_of_loop_is_printed_cached_and_saved(text, tmp_path, capsys, 
     assert f"Time loop for lstm at batch 4, width 16, tf32: {choice['loop']}" in capsys.readouterr().err
     monkeypatch.delattr(choosing, "_try_loops")
     assert choice in results(train(tmp_path / "b", text, GPU, "trainer.max_steps=2"))["time_loops"]
+
+    (other,) = {"general", "persistent"} - {choice["loop"]}
+    (run / "results.json").write_text(json.dumps(results(run) | {"time_loops": [choice | {"loop": other}]}))
+    train(run, None, f"resume={run}", "trainer.max_steps=4")
+    assert choice | {"loop": other} in results(run)["time_loops"]
+
+
+def test_the_trial_suits_a_users_own_program(monkeypatch):
+    choosing.forget()
+    hardware.set_tf32(False)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    with torch.device("cuda"):
+        layer = lm.rnn.LSTM(8, 8, backend="fused")
+        checkpoint(lambda x: layer(x)[0], torch.zeros(3, 5, 8), use_reentrant=False).sum().backward()
+    assert [choice["batch"] for choice in choosing.choices()] == [5]
+
+
+def test_a_graphs_cublas_workspace_is_its_own():
+    x = torch.zeros(8, 8, device="cuda")
+    replay = cuda_graphs.captured(x.device, lambda: x @ x)
+    own = [part for part in torch.cuda.memory_snapshot() if part["segment_pool_id"] == replay.__self__.pool()]
+    assert max(part["total_size"] for part in own) >= 8 << 20
+
+
+def test_raising_the_accumulation_leaves_the_rate_to_the_schedule(tmp_path):
+    class Rates(Callback):
+        def on_train_end(self, trainer, module):
+            rates.extend(step.lr for step in module.recent)
+
+    rates = []
+    callbacks = [GradientAccumulationScheduler({0: 2}), Rates()]
+    fit(tmp_path / "run", "model=small", "model.vary_bptt=true", "model.loss=mean", callbacks=callbacks)
+    assert rates == [1.0] * 4
 
 
 def test_a_sweeps_memory_stays_flat(text, tmp_path):

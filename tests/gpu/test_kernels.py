@@ -152,6 +152,14 @@ def test_both_loops_pass_their_trial_for_every_cell(cell, choose):
     assert torch.equal(before, torch.get_rng_state())
 
 
+def test_one_wrong_unit_or_row_among_many_is_a_large_error():
+    expected = [torch.randn(4, 20, 650), torch.randn(4, 20, 16), torch.randn(20, 650)]
+    for part, place in ((0, (..., 7)), (2, 3)):
+        found = [values.clone() for values in expected]
+        found[part][place] = 0
+        assert choosing.largest_error(found, expected) > 0.5
+
+
 def test_a_wrong_loop_is_never_chosen_and_is_reported_each_time(plant, choose, capsys):
     plant("layout")
     for _ in range(2):

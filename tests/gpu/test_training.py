@@ -60,8 +60,13 @@ def test_mixed_precision_follows_float32(precision, gpu, on_device, text, tmp_pa
     assert found[30] == pytest.approx(expected[30], rel=0.05)
 
 
-def test_resuming_is_exact(on_device, text, tmp_path):
-    whole = train(tmp_path / "a", text, *on_device)
-    cut = train(tmp_path / "b", text, *on_device[:-1], "trainer.max_steps=11")
+@pytest.mark.parametrize("persistent", ["0", "1"])
+def test_in_tf32_a_graph_changes_nothing_and_resuming_is_exact(persistent, on_device, text, tmp_path, monkeypatch):
+    monkeypatch.setenv("WORDLM_PERSISTENT", persistent)
+    settings = [*on_device, "tf32=true"]
+    whole = train(tmp_path / "a", text, *settings)
+    cut = train(tmp_path / "b", text, *settings, "trainer.max_steps=11")
     train(cut, None, f"resume={cut}", "trainer.max_steps=30")
     assert_same_weights(whole, cut)
+    eager = train(tmp_path / "c", text, *settings, "cuda_graph=false")
+    assert losses(eager) == pytest.approx(losses(whole), rel=1e-4)

@@ -1,12 +1,13 @@
 """The card decides: on a shape's first use, each time loop is checked against `unrolled` and timed."""
 
 import contextlib
+import functools
 import hashlib
 import json
-import math
 import statistics
 import sys
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypedDict
 
@@ -41,6 +42,7 @@ class Choice(TypedDict):
 
 
 _choices: dict[LoopShape, Choice] = {}
+_earlier: list[Choice] = []
 
 
 def choose_time_loop(cell: DefinedCell, call: Call) -> None:
@@ -56,7 +58,7 @@ def choose_time_loop(cell: DefinedCell, call: Call) -> None:
         is_capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
         if is_capturing or not cuda_loops.can_be_persistent(shape):
             return
-        _choices[shape] = _cached_choice(cell, shape)
+        _choices[shape] = _as_earlier(_cached_choice(cell, shape))
         cuda_loops.chosen[shape] = _choices[shape]["loop"]
         _announce(_choices[shape], x.device)
 
@@ -68,6 +70,20 @@ def choices() -> list[Choice]:
 
 def forget() -> None:
     _choices.clear()
+    _earlier.clear()
+
+
+def keep_to(earlier: Sequence[Choice]) -> None:
+    """The loops round differently, so a run that resumes keeps its own, as far as they are right here."""
+    _earlier[:] = earlier
+
+
+def _as_earlier(choice: Choice) -> Choice:
+    for earlier in _earlier:
+        is_same_layer = all(earlier.get(key) == choice.get(key) for key in ("cell", "batch", "hidden", "precision"))
+        if is_same_layer and earlier.get("loop") in choice["milliseconds"]:
+            choice["loop"] = earlier["loop"]
+    return choice
 
 
 def _cache_file(shape: LoopShape) -> Path:
@@ -106,7 +122,10 @@ def _try_loops(cell: DefinedCell, shape: LoopShape) -> Choice:
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(shape.device.type, enabled=False):
         short = _random_call(cell, shape, _CHECKED_STEPS)
         expected = _unrolled_results(cell, short)
-        for loop in (GENERAL, PERSISTENT):
+        can_check = not any(result.isnan().any() or result.isinf().any() for result in expected)
+        if not can_check:  # the cell is undefined on such inputs
+            milliseconds[GENERAL] = _milliseconds(cell, _random_call(cell, shape, _STEPS))
+        for loop in (GENERAL, PERSISTENT) if can_check else ():
             try:
                 with cuda_loops.trying(loop):
                     error = largest_error(_fused_results(cell, short), expected)
@@ -134,7 +153,8 @@ def _random_call(cell: DefinedCell, shape: LoopShape, steps: int) -> Call:
     width = cell.gates * shape.hidden
 
     def uniform(bound: float, *sizes: int) -> Tensor:
-        return torch.empty(sizes, dtype=torch.float32).uniform_(-bound, bound, generator=generator).to(shape.device)
+        values = torch.empty(sizes, dtype=torch.float32, device="cpu")
+        return values.uniform_(-bound, bound, generator=generator).to(shape.device)
 
     others = (cell.states - 1) * shape.hidden
     return Call(
@@ -169,22 +189,32 @@ def _fused_results(cell: DefinedCell, call: Call) -> list[Tensor]:
 def _unrolled_results(cell: DefinedCell, call: Call) -> list[Tensor]:
     wide = Call(*(value.double() if isinstance(value, Tensor) else value for value in call))  # type: ignore[arg-type]
     inputs = [wide.x.requires_grad_(), wide.h.requires_grad_()]
-    with torch.enable_grad():
+    # The caller's hooks, such as those of checkpointing, must not see this pass.
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
         output, _, _ = unrolled.scan(cell, wide.x, direction_of(wide), None, False)
         gradients = torch.autograd.grad(output, inputs, output.detach(), materialize_grads=True)
     return [output.detach(), *gradients]
 
 
 def largest_error(found: list[Tensor], expected: list[Tensor]) -> float:
-    """Relative, in the 1-norm: at a cell's kinks rounding flips a few gradients, which squares would magnify."""
-    errors = [float((a - b).abs().sum() / b.abs().sum().clamp(min=1e-30)) for a, b in zip(found, expected, strict=True)]
-    return math.nan if any(map(math.isnan, errors)) else max(errors)
+    """Of any row of the batch, or any unit of the output, as a share of the mean size.
+
+    A gradient is not judged unit by unit, since at a cell's kinks rounding flips a few of its values.
+    """
+    differences = []
+    for ours, right in zip(found, expected, strict=True):
+        differences.append((ours - right).abs() / right.abs().mean().clamp(min=1e-30))
+    by_row = [difference.transpose(0, -2).flatten(1).mean(1) for difference in differences]
+    by_unit = differences[0].mean((0, 1))
+    return float(torch.cat([*by_row, by_unit]).max())
 
 
 def _milliseconds(cell: DefinedCell, call: Call) -> float:
     """As a graph, since that is how training runs it."""
     device = call.x.device
-    run = cuda_graphs.captured(device, lambda: _fused_results(cell, call))
+    run: Callable[[], object] = functools.partial(_fused_results, cell, call)
+    with contextlib.suppress(RuntimeError):  # where nothing can be captured, training has no graph either
+        run = cuda_graphs.captured(device, run)
     times = []
     for _ in range(_TIMINGS):
         hardware.synchronize(device)

@@ -34,7 +34,8 @@ struct Tiling {
     blocks = int(ceil_div(real_hidden, units));
     rows = int(round_up(batch, kTile));
     hidden = int(round_up(real_hidden, kTile));
-    slices = int(least(ceil_div(kPersistentWarps, rows / kTile * (columns / kTile)), hidden / kTile));
+    const int tiles = rows / kTile * (columns / kTile);
+    slices = tiles > kPersistentWarps ? 1 : int(least(kPersistentWarps / tiles, hidden / kTile));
   }
 
   WORDLM_INLINE int weight_stride() const { return hidden + kSkew; }
