@@ -97,10 +97,10 @@ def test_the_choice_of_loop_is_printed_cached_and_saved(text, tmp_path, capsys, 
     assert choice | {"loop": other} in results(run)["time_loops"]
 
 
-def test_the_trial_suits_a_users_own_program(monkeypatch):
+def test_the_trial_suits_a_users_own_program():
     choosing.forget()
     hardware.set_tf32(False)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
     with torch.device("cuda"):
         layer = lm.rnn.LSTM(8, 8, backend="fused")
         checkpoint(lambda x: layer(x)[0], torch.zeros(3, 5, 8), use_reentrant=False).sum().backward()

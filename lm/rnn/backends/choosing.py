@@ -116,24 +116,8 @@ def _announce(choice: Choice, device: torch.device) -> None:
 
 def _try_loops(cell: DefinedCell, shape: LoopShape) -> Choice:
     dtype = abi.PRECISIONS[shape.precision]
-    rounding = torch.finfo(torch.float16 if dtype == torch.float32 else dtype).eps  # TF32 has float16's digits
-    milliseconds = {}
-    wrong = {}
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(shape.device.type, enabled=False):
-        short = _random_call(cell, shape, _CHECKED_STEPS)
-        expected = _unrolled_results(cell, short)
-        can_check = not any(result.isnan().any() or result.isinf().any() for result in expected)
-        if not can_check:  # the cell is undefined on such inputs
-            milliseconds[GENERAL] = _milliseconds(cell, _random_call(cell, shape, _STEPS))
-        for loop in (GENERAL, PERSISTENT) if can_check else ():
-            try:
-                with cuda_loops.trying(loop):
-                    error = largest_error(_fused_results(cell, short), expected)
-                    if not error < _ROUNDINGS_ALLOWED * rounding:  # so that NaN fails
-                        raise BackendError(f"it differs from unrolled by {error:.1e}")
-                    milliseconds[loop] = _milliseconds(cell, _random_call(cell, shape, _STEPS))
-            except BackendError as fault:
-                wrong[loop] = str(fault)
+        milliseconds, wrong = _check_and_time(cell, shape)
     if not milliseconds:
         raise BackendError(f"no time loop is right on {hardware.describe(shape.device)}: {wrong}; use backend=unrolled")
     return Choice(
@@ -145,6 +129,31 @@ def _try_loops(cell: DefinedCell, shape: LoopShape) -> Choice:
         milliseconds=milliseconds,
         wrong=wrong,
     )
+
+
+def _check_and_time(cell: DefinedCell, shape: LoopShape) -> tuple[dict[str, float], dict[str, str]]:
+    """The time of each correct loop, and the fault of each other."""
+    dtype = abi.PRECISIONS[shape.precision]
+    rounding = torch.finfo(torch.float16 if dtype == torch.float32 else dtype).eps  # TF32 has float16's digits
+    short = _random_call(cell, shape, _CHECKED_STEPS)
+    long = _random_call(cell, shape, _STEPS)
+    expected = _unrolled_results(cell, short)
+    if any(result.isnan().any() or result.isinf().any() for result in expected):  # the cell needs other inputs
+        with cuda_loops.trying(GENERAL):
+            return {GENERAL: _milliseconds(cell, long)}, {}
+    milliseconds = {}
+    wrong = {}
+    for loop in (GENERAL, PERSISTENT):
+        try:
+            with cuda_loops.trying(loop):
+                error = largest_error(_fused_results(cell, short), expected)
+                if error < _ROUNDINGS_ALLOWED * rounding:
+                    milliseconds[loop] = _milliseconds(cell, long)
+                else:
+                    wrong[loop] = f"it differs from unrolled by {error:.1e}"
+        except BackendError as fault:
+            wrong[loop] = str(fault)
+    return milliseconds, wrong
 
 
 def _random_call(cell: DefinedCell, shape: LoopShape, steps: int) -> Call:
