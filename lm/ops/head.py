@@ -137,10 +137,11 @@ def _compute_in_chunks(job: _Job, kernels: library.Library | None) -> None:
         if job.adversarial:
             job.d_x[part].addcmul_((job.d_target[part] * pushes)[:, None], job.x[part], value=-1)
             job.losses[part] = _without_margins(job.losses[part], margins)
+        d_offsets = logits[:, :candidates].sum(0, dtype=sum_dtype)
         if first == 0:
-            torch.sum(logits[:, :candidates], 0, dtype=sum_dtype, out=job.d_offsets)
+            job.d_offsets.copy_(d_offsets)
         else:
-            job.d_offsets += logits[:, :candidates].sum(0, dtype=sum_dtype)
+            job.d_offsets += d_offsets
         if operand_dtype == sum_dtype and weight.shape == job.d_weight.shape:
             job.d_weight.addmm_(logits.T, x, beta=0 if first == 0 else 1)
         elif first == 0:

@@ -186,6 +186,10 @@ def test_the_first_use_check_refuses_a_wrong_backend(monkeypatch):
     settings, cpu = recipe("model=quick"), torch.device("cpu")
     gpu_check.check_backend(settings, "fused", cpu, graph=False)
     right = update._update_kernel
-    monkeypatch.setattr(update, "_update_kernel", lambda slots, rule: right(slots, rule._replace(rate=rule.rate * 1.1)))
+    monkeypatch.setattr(
+        update,
+        "_update_kernel",
+        lambda slots, rule, varying: right(slots, rule._replace(rate=rule.rate * 1.1), varying),
+    )
     with pytest.raises(UserError, match=r"differs from unrolled.*backend=cudnn"):
         gpu_check.check_backend(settings, "fused", cpu, graph=False)
