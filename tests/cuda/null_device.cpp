@@ -65,7 +65,7 @@ struct Descriptor {
 }  // namespace
 
 // These take any arguments, and succeed. An assembler name lets one differ from its declaration in CUDA's header.
-#define IGNORE(name)                      \
+#define IGNORE(name)                  \
   int ignore_##name() __asm__(#name); \
   int ignore_##name() { return 0; }
 #define LAUNCH(name) \
@@ -109,13 +109,26 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* p, int) {
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
   switch (attribute) {
-    case cudaDevAttrMultiProcessorCount: *value = kProcessors; break;
-    case cudaDevAttrMaxSharedMemoryPerBlockOptin: *value = kSharedBytes; break;
-    case cudaDevAttrMaxSharedMemoryPerBlock: *value = 48 << 10; break;
-    case cudaDevAttrMaxGridDimX: *value = INT32_MAX; break;
-    case cudaDevAttrComputeCapabilityMajor: *value = 9; break;
-    case cudaDevAttrComputeCapabilityMinor: *value = 0; break;
-    default: *value = 1;
+    case cudaDevAttrMultiProcessorCount:
+      *value = kProcessors;
+      break;
+    case cudaDevAttrMaxSharedMemoryPerBlockOptin:
+      *value = kSharedBytes;
+      break;
+    case cudaDevAttrMaxSharedMemoryPerBlock:
+      *value = 48 << 10;
+      break;
+    case cudaDevAttrMaxGridDimX:
+      *value = INT32_MAX;
+      break;
+    case cudaDevAttrComputeCapabilityMajor:
+      *value = 9;
+      break;
+    case cudaDevAttrComputeCapabilityMinor:
+      *value = 0;
+      break;
+    default:
+      *value = 1;
   }
   return cudaSuccess;
 }
@@ -283,7 +296,7 @@ int cudnnSetStream(Library* library, cudaStream_t stream) { return library->stre
 LAUNCH(cudnnRNNForward)
 LAUNCH(cudnnRNNBackwardData_v8)
 LAUNCH(cudnnRNNBackwardWeights_v8)
-#define DESCRIPTOR(kind)                                                                         \
+#define DESCRIPTOR(kind)                                                                     \
   int cudnnCreate##kind##Descriptor(Descriptor** made) { return *made = new Descriptor, 0; } \
   int cudnnDestroy##kind##Descriptor(Descriptor* made) { return delete made, 0; }
 DESCRIPTOR(Tensor)

@@ -140,7 +140,7 @@ struct Head {
   float* d_weight;   // [C, width]; CPU only
   float* d_offsets;  // [C]; CPU only
   // CUDA only.
-  void* logits;                // [N, logit_stride] in the operand type: x weight^T in, its gradient out
+  void* logits;  // [N, logit_stride] in the operand type: x weight^T in, its gradient out
   int64_t logit_stride;
   const float* target_logits;  // [N] with candidates; null when `slots` are the targets
 };

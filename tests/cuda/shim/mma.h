@@ -22,7 +22,8 @@ struct tf32;
 
 template <class Use, int M, int N, int K, class Element, class Layout = void>
 struct fragment {
-  static_assert(M == 16 && N == 16 && (std::is_same_v<Use, accumulator> || K == (std::is_same_v<Element, precision::tf32> ? 8 : 16)));
+  static_assert(M == 16 && N == 16 &&
+                (std::is_same_v<Use, accumulator> || K == (std::is_same_v<Element, precision::tf32> ? 8 : 16)));
   static constexpr int kRows = std::is_same_v<Use, matrix_b> ? K : M, kColumns = std::is_same_v<Use, matrix_a> ? K : N;
   float values[kRows][kColumns];
 };
@@ -32,7 +33,8 @@ template <class T>
 bool meet_at(const T* memory, unsigned stride) {
   const double address = double(reinterpret_cast<uintptr_t>(memory));
   if (shim::exchange(address, 1) != address) shim::fail("the lanes of a warp gave wmma different addresses");
-  if (reinterpret_cast<uintptr_t>(memory) % 32 || stride * sizeof(T) % 16) shim::fail("wmma was given unaligned memory");
+  if (reinterpret_cast<uintptr_t>(memory) % 32 || stride * sizeof(T) % 16)
+    shim::fail("wmma was given unaligned memory");
   return threadIdx.x % 32 == 0;
 }
 
@@ -49,7 +51,8 @@ void load_matrix_sync(fragment<Use, M, N, K, Element, Layout>& to, const T* memo
   if (!meet_at(memory, stride)) return;
   for (int row = 0; row < to.kRows; ++row)
     for (int column = 0; column < to.kColumns; ++column) {
-      const float value = float(memory[std::is_same_v<Layout, row_major> ? row * stride + column : column * stride + row]);
+      const float value =
+          float(memory[std::is_same_v<Layout, row_major> ? row * stride + column : column * stride + row]);
       to.values[row][column] = is_tf32 ? __uint_as_float(__float_as_uint(value) & 0xffffe000u) : value;
     }
 }

@@ -119,7 +119,8 @@ class DecodingStep {
   }
 
   void run_head(Operand<float> x) {
-    const Range words = multiply(x, decoder.head_width, decoder.head, decoder.vocabulary, decoder.log_probs, kOverwrite);
+    const Range words =
+        multiply(x, decoder.head_width, decoder.head, decoder.vocabulary, decoder.log_probs, kOverwrite);
     Normaliser* const mine = scratch.take<Normaliser>(batch);
     for (int64_t row = 0; row < batch; ++row) mine[row] = add_bias(decoder.log_probs + row * decoder.vocabulary, words);
     const Normaliser* const* const all = worker.exchange(mine);
@@ -170,7 +171,8 @@ Decoder with_rows(Decoder decoder, Range rows) {
 
 extern "C" const char* wordlm_pack(const Packing* packing, const Context*) {
   return parallel(1, 0, [&](const Worker& worker) {
-    Matrix(packing->packed, packing->inputs, packing->outputs, worker).pack(outer_major(packing->weight, packing->inputs));
+    Matrix(packing->packed, packing->inputs, packing->outputs, worker)
+        .pack(outer_major(packing->weight, packing->inputs));
   });
 }
 

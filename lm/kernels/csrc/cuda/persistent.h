@@ -79,7 +79,8 @@ class Block {
       const int length = gate < Cell::kGates && unit < units ? int(layer.hidden) : 0;
 #pragma unroll 4
       for (int k = threadIdx.x % kWarp; k < tiling.hidden; k += kWarp)
-        weights[column * tiling.weight_stride() + k] = Core<Operand>::rounded(k < length ? float(source[start + k]) : 0);
+        weights[column * tiling.weight_stride() + k] =
+            Core<Operand>::rounded(k < length ? float(source[start + k]) : 0);
     }
   }
 

@@ -55,8 +55,8 @@ constexpr int kArchitecture = 10000;  // a host has every kind
 // out [16, 16] = a [16, depth] b. In memory b is [16, depth] if `kByColumns`, and else [depth, 16].
 // Every pointer lies on a 32-byte boundary, and every stride is a multiple of 16 bytes.
 template <bool kByColumns, class Operand>
-__device__ __forceinline__ void multiply_tile(const Operand* a, int a_stride, const Operand* b, int b_stride,
-                                              int depth, float* out, int out_stride) {
+__device__ __forceinline__ void multiply_tile(const Operand* a, int a_stride, const Operand* b, int b_stride, int depth,
+                                              float* out, int out_stride) {
   if constexpr (kArchitecture >= Core<Operand>::kArchitecture) {
     constexpr int kDepth = Core<Operand>::kDepth;
     using Element = typename Core<Operand>::Element;
