@@ -1,5 +1,7 @@
 """Any torch optimizer, and gradient accumulation."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -8,7 +10,8 @@ from lm.bench.plain import PlainModel
 from lm.data.batches import Streams
 from lm.training import LanguageModelModule
 from lm.training.graph import GraphedPasses
-from tests.support import arguments, assert_same_weights, checkpoint, curve, losses, refusal, results, train
+from lm.training.optimizer import Optimizer
+from tests.support import arguments, assert_same_weights, checkpoint, curve, losses, recipe, refusal, results, train
 
 RMSPROP = ["model.optimizer=torch.optim.RMSprop", "model.optimizer_args.momentum=0.5", "model.lr=0.01"]
 OPTIMIZERS = {
@@ -124,6 +127,24 @@ def test_a_replayed_graph_accumulates_as_eager_passes_do(text, tmp_path, monkeyp
     replayed = train(tmp_path / "replayed", text, *overrides)
     assert len(replays) == 23, "the last window is shorter, and runs eagerly"
     torch.testing.assert_close(checkpoint(replayed)["state_dict"], checkpoint(eager)["state_dict"])
+
+
+def test_replayed_gradients_reach_autograd_with_the_scale_that_it_asks_for():
+    weight = torch.zeros(2, requires_grad=True)
+    graph = SimpleNamespace(_weights=[weight], _gradients=[torch.tensor([8.0, 16.0])], loss_scale=torch.tensor(8.0))
+    loss = GraphedPasses.differentiable(graph, torch.tensor(3.0))
+    (loss * 8 / 2).backward()  # float16's scaler, and two windows a step
+    assert loss == 3 and weight.grad.tolist() == [4.0, 8.0]
+
+
+def test_a_step_that_the_closure_has_taken_is_not_taken_again():
+    weight = torch.zeros(2, requires_grad=True)
+    weight.grad = torch.full((2,), 0.5)
+    optimizer = Optimizer([weight], recipe("model=small"), fused=False)
+    optimizer.step(optimizer.next_rule)  # as a graph that holds the update does
+    assert weight.tolist() == [0, 0]
+    optimizer.step()
+    assert weight.tolist() == [-0.5, -0.5] and optimizer.param_groups[0]["steps"] == 2
 
 
 def test_an_optimizer_that_evaluates_the_loss_many_times_learns(text, tmp_path):
