@@ -31,3 +31,9 @@ def gpu(device):
     if device.type != "cuda":
         pytest.skip("needs a GPU")
     return device
+
+
+@pytest.fixture
+def cuda_kernels(device):
+    if not library.library_for(device).cuda:
+        pytest.skip("needs a GPU or the shim")

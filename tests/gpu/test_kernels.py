@@ -44,7 +44,7 @@ def path(request, monkeypatch):
 
 
 @pytest.fixture
-def persistent_launches(monkeypatch):
+def persistent_launches(cuda_kernels, monkeypatch):
     """Forces the persistent loop, and lists the layers that take it."""
     monkeypatch.setenv("WORDLM_PERSISTENT", "1")
     taken = []
@@ -125,7 +125,7 @@ def test_the_shim_exposes_a_planted_fault(fault, plant, persistent_launches, dev
 
 
 @pytest.fixture
-def choose(device, monkeypatch, tmp_path):
+def choose(cuda_kernels, device, monkeypatch, tmp_path):
     monkeypatch.delenv("WORDLM_PERSISTENT", raising=False)
     monkeypatch.setattr(choosing, "cache_folder", lambda: tmp_path)
     monkeypatch.setattr(choosing, "_STEPS", 2)
@@ -226,7 +226,7 @@ def test_a_layer_that_the_persistent_loop_cannot_take_goes_the_general_way(case,
     assert not persistent_launches
 
 
-def test_a_layer_too_wide_for_shared_memory_is_not_persistent(device):
+def test_a_layer_too_wide_for_shared_memory_is_not_persistent(cuda_kernels, device):
     kernels = library.cell_library_for(BUILT_IN["lstm"].source(), device)
     half = abi.PRECISIONS.index(torch.float16)
     fits = [cuda_loops.can_be_persistent(cuda_loops.LoopShape(kernels, device, half, 2, width)) for width in (33, 9000)]
@@ -254,7 +254,7 @@ def test_update_matches_torch(optimizer, device):
     references.check_update(device, True, optimizer, shapes=[(70, 33), (5,), (1, 1)])
 
 
-def test_update_reads_its_changing_fields_from_the_device(device):
+def test_update_reads_its_changing_fields_from_the_device(cuda_kernels, device):
     rule = Rule(1, 1.0, 0.1, 0.9, 0.99, 1e-8, correction1=0.3, correction2=0.2, average_share=0.4)
     stale = rule._replace(rate=9.0, correction1=1.0, correction2=1.0, average_share=1.0)
     values = torch.rand(5, 7, 3).to(device)
