@@ -131,7 +131,7 @@ hydra:
     parallel:
       _target_: lm.launch.parallel.GentleJoblib
     summary:
-      _target_: lm.launch.entry.SweepSummary
+      _target_: lm.launch.sweep_summary.SweepSummary
   help:
     template: |
       Train a word-level recurrent language model.

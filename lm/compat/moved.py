@@ -38,6 +38,7 @@ MODULES: dict[str, str] = {
 NAMES: dict[str, dict[str, str]] = {
     "lm.kernels.build": {"Recipe": "lm.kernels.build:BuildPlan"},
     "lm.launch.arguments": {"conf_folder": "lm.runs.settings:conf_folder"},
+    "lm.launch.entry": {"SweepSummary": "lm.launch.sweep_summary:SweepSummary"},
     "lm.launch.pacing": {
         "Interrupted": "lm.launch.signals:Interrupted",
         "Pacing": "lm.compat.training:Pacing",

@@ -1,0 +1,31 @@
+"""What a sweep prints when it ends."""
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import Any
+
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig
+
+from lm.runs.compare import table
+from lm.runs.finding import find_runs
+from lm.runs.ranking import rankings
+from lm.system.errors import warn
+
+
+class SweepSummary(Callback):
+    """Ends a sweep with its trials, best first. The exit status is 1 if none finished."""
+
+    def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
+        folder = Path(config.hydra.sweep.dir)
+        if any(folder.glob("*/results.json")):
+            runs = find_runs([folder])
+            print(table(runs))
+            if "sampler" in config.hydra.sweeper and len(rankings(runs)) > 1:
+                warn("the trials validated on different texts, which Optuna cannot rank; search on one text at a time")
+            if any(run.status == "interrupted" for run in runs) or sys.exception() is not None:
+                with contextlib.suppress(OSError):
+                    print(f"Finish the sweep with resume={folder}", file=sys.stderr)
+            if sys.exception() is None and not any(run.status == "finished" for run in runs):
+                sys.exit(1)
