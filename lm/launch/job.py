@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from lm.launch import arguments, composing, origins, parallel, studies, sweeps
 from lm.launch.signals import Interrupted
+from lm.runs.finding import Run
 from lm.runs.folder import RunFolder
 from lm.runs.settings import Settings
 from lm.system import startup
@@ -25,35 +27,59 @@ def job(composed: DictConfig) -> float:
     """One run or trial. Returns the figure that Optuna minimises."""
     context = HydraConfig.get()
     sweeping = context.mode == RunMode.MULTIRUN
-    started = time.monotonic()
-    if not sweeping:  # a single run's time includes starting Python
-        started -= time.time() - psutil.Process().create_time()
+    is_search = sweeping and "sampler" in context.sweeper
+    started = time.monotonic() if sweeping else _start_of_process()
+    request, origin = _request_and_origin(composed, context, sweeping)
+    measure = studies.measure_for(_varied_keys(request, context) if sweeping else [])
+
+    # A resumed sweep or a requeued job may have been here before.
+    earlier = None if composed.get("resume") else origins.earlier_attempt(request.folder, origin)
+    if earlier is not None:
+        figure = _final_figure(earlier, measure, is_search)
+        if figure is not None:
+            return figure
+    continues = earlier is not None and not origins.was_refused(earlier)
+    if earlier is not None and not continues and sweeps.is_first_process():
+        origins.forget(earlier)
+
+    with parallel.trial_is_running:
+        results = _attempt(request, started, origin and origin.name, continues, sweeping)
+    figure = studies.objective(results, measure)
+    if is_search and results and sweeps.is_first_process():
+        studies.note_told_figure(request.folder, figure)
+    return figure
+
+
+def _start_of_process() -> float:
+    """On the clock of `time.monotonic`. A single run's time includes starting Python."""
+    age = time.time() - psutil.Process().create_time()
+    return time.monotonic() - age
+
+
+def _request_and_origin(
+    composed: DictConfig, context: HydraConf, sweeping: bool
+) -> tuple[composing.Request, origins.Origin | None]:
     unresolved: Any = OmegaConf.to_container(context, resolve=False)  # a path may contain ${
     folder = Path(unresolved["runtime"]["output_dir"])
     request = composing.Request(composed, unresolved["overrides"]["task"], folder)
-    origin = origins.job_origin(request.overrides)
     if sweeping:
-        origin = origins.trial_origin(context.job.num, unresolved["job"]["override_dirname"])
-    earlier = None if composed.get("resume") else origins.earlier_attempt(folder, origin)
-    is_search = sweeping and "sampler" in context.sweeper
-    fixed_keys = context.job.config.override_dirname.exclude_keys
-    varied_keys = [key for key in map(arguments.key_of, request.overrides) if sweeping and key not in fixed_keys]
-    measure = studies.measure_for(varied_keys)
-    if is_search and (told := studies.told_figure(folder)) is not None and earlier is not None:
-        return told
-    if earlier is not None and origins.is_over(earlier, is_search):
-        return studies.objective(earlier.results, measure)
-    if earlier is not None and origins.was_refused(earlier):
-        if sweeps.is_first_process():
-            origins.forget(earlier)
-        earlier = None
+        return request, origins.trial_origin(context.job.num, unresolved["job"]["override_dirname"])
+    return request, origins.job_origin(request.overrides)
 
-    with parallel.trial_is_running:
-        results = _attempt(request, started, origin and origin.name, earlier is not None, sweeping)
-    figure = studies.objective(results, measure)
-    if is_search and results and sweeps.is_first_process():
-        studies.note_told_figure(folder, figure)
-    return figure
+
+def _varied_keys(request: composing.Request, context: HydraConf) -> list[str]:
+    fixed_keys = context.job.config.override_dirname.exclude_keys
+    return [key for key in map(arguments.key_of, request.overrides) if key not in fixed_keys]
+
+
+def _final_figure(earlier: Run, measure: str, is_search: bool) -> float | None:
+    """None if the run is to be taken up again."""
+    told = studies.told_figure(earlier.path) if is_search else None
+    if told is not None:
+        return told
+    if origins.is_over(earlier, is_search):
+        return studies.objective(earlier.results, measure)
+    return None
 
 
 def _attempt(
