@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from lm.data.config import DataConfig
+from lm.data.header import DELIMITERS
 from lm.data.scripts import UNSPACED
-from lm.data.tables import DELIMITERS
 
 MANY_UNKNOWN = 0.2
 SAMPLE_CHARACTERS = 50_000
