@@ -47,7 +47,7 @@ def evaluate(args: Namespace) -> None:
     if len(methods) > 1:
         blocks = list(blocks)
     for method in methods.values():
-        trained.check_tuning_text(method)  # before any long work
+        trained.corpus.check_can_tune(method)  # before any long work
     results = {method: trained.evaluate_measured(blocks, measure, method) for method in dict.fromkeys(methods.values())}
     _warn_if_flattered(results["static"], measure)
     if args.json:
@@ -81,7 +81,7 @@ def _text_to_evaluate(trained: TrainedModel, args: Namespace) -> tuple[Iterable[
     if args.text is None:
         if args.prose or args.keyed or args.column is not None:
             warn("--prose, --keyed and --column do nothing to a split of the model's own corpus; add --text FILE")
-        return [trained.split_ids(args.split)], trained.split_measure(args.split)
+        return [trained.corpus.ids(args.split)], trained.corpus.measure(args.split)
     layout = Layout(args.prose or trained.description.data.is_prose, args.column, args.keyed)
     meter = TextMeter(trained.tokenizer, trained.vocabulary)
     return meter.encode(TextFile(args.text, args.encoding).text(layout)), meter.measure

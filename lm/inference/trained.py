@@ -14,26 +14,23 @@ from typing import overload
 import numpy as np
 from torch import Tensor
 
-from lm.data.config import SPLITS
-from lm.data.corpus import Corpus, load_corpus
-from lm.data.encoding import measure_training_split
 from lm.data.layout import Layout
 from lm.data.measure import TextMeasure, TextMeter
 from lm.data.reading import clean, read_text
-from lm.data.sources import find_sources
 from lm.data.tokenizer import Tokenizer
 from lm.data.vocabulary import EOS_ID, UNK_ID, Vocabulary
 from lm.inference import prefixes
 from lm.inference.decoding import Decoder, DecoderState, Ids
 from lm.inference.evaluate import Evaluation, evaluate, evaluate_method
 from lm.inference.generate import Sampling, generate, next_word
-from lm.inference.methods import Tuner, check_method
+from lm.inference.methods import Tuner
+from lm.inference.model_corpus import ModelCorpus
 from lm.inference.score import NO_CONTEXT, Context, IdScorer, LineScore, read_context, score_ids
 from lm.model import LanguageModel
 from lm.rnn.naming import CellLike
 from lm.runs import model_folder
 from lm.system import hardware, schema
-from lm.system.errors import ArgumentError, UserError
+from lm.system.errors import ArgumentError
 
 Text = str | Iterable[str] | os.PathLike[str]  # the text itself, its lines, or a file
 
@@ -169,7 +166,7 @@ class TrainedModel:
         method: static, ngram_alone, or any of cache, dynamic and ngram joined by +. Those are tuned on validation.
         """
         if text is None:
-            return self.evaluate_measured([self.split_ids(split)], self.split_measure(split), method)
+            return self.evaluate_measured([self.corpus.ids(split)], self.corpus.measure(split), method)
         layout = Layout(prose=self.description.data.is_prose)
         meter = TextMeter(self.tokenizer, self.vocabulary)
         blocks = meter.encode(layout.text(_pieces_of(text, encoding), "the text"))
@@ -184,53 +181,24 @@ class TrainedModel:
     def evaluate_ids(self, blocks: Iterable[np.ndarray], method: str) -> Evaluation:
         if method == "static":
             return evaluate(self.model, blocks)
-        self.check_tuning_text(method)
+        self.corpus.check_can_tune(method)
         return evaluate_method(blocks, method, self._tuner.method(method))
 
-    def check_tuning_text(self, method: str) -> None:
-        check_method(method)
-        if method != "static":
-            self.split_ids("valid")
-        if "ngram" in method:
-            self.split_ids("train")
+    @cached_property
+    def corpus(self) -> ModelCorpus:
+        return ModelCorpus(self.description, self.vocabulary)
+
+    def split_ids(self, split: str) -> np.ndarray:
+        return self.corpus.ids(split)
 
     @cached_property
     def _tuner(self) -> Tuner:
-        training = self.split_ids("train") if self._is_unchanged("train") else None
-        return Tuner(self.model, self.split_ids("valid"), training)
+        training = self.corpus.ids("train") if self.corpus.is_unchanged("train") else None
+        return Tuner(self.model, self.corpus.ids("valid"), training)
 
     def encode(self, pieces: Iterable[str]) -> Iterator[np.ndarray]:
         """The ids of text from `read_text`."""
         return (np.array(self.vocabulary.encode(tokens), np.int32) for tokens in self.tokenizer.stream(pieces))
-
-    @cached_property
-    def _corpus(self) -> Corpus:
-        try:
-            return load_corpus(self.description.data, self.vocabulary)
-        except UserError as error:
-            cause = str(error).partition(";")[0]
-            raise UserError(
-                f"cannot read this model's corpus: {cause}; put it back, or evaluate --text FILE"
-            ) from error
-
-    def _is_unchanged(self, split: str) -> bool:
-        return self._corpus.token_hashes[split] == self.description.token_hashes.get(split)
-
-    def split_ids(self, split: str) -> np.ndarray:
-        if split not in SPLITS:
-            raise UserError(f"there is no split {split}; use one of {', '.join(SPLITS)}")
-        if not self._is_unchanged(split):
-            path = self.description.data.path
-            raise UserError(
-                f"the {split} text at {path} has changed since training; restore it, or evaluate --text FILE"
-            )
-        return self._corpus.ids[split]
-
-    def split_measure(self, split: str) -> TextMeasure:
-        if split in self._corpus.measures:
-            return self._corpus.measures[split]
-        data = self.description.data
-        return measure_training_split(find_sources(data)[0], data, self.vocabulary)
 
     def _prompt_tokens(self, prompt: str) -> list[str]:
         (tokens,) = self.tokenizer.stream([clean(prompt)])

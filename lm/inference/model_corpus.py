@@ -1,0 +1,59 @@
+"""The corpus that a saved model was trained on, read again from where training found it."""
+
+from functools import cached_property
+
+import numpy as np
+
+from lm.data.config import SPLITS
+from lm.data.corpus import Corpus, load_corpus
+from lm.data.encoding import measure_training_split
+from lm.data.measure import TextMeasure
+from lm.data.sources import find_sources
+from lm.data.vocabulary import Vocabulary
+from lm.inference.methods import check_method
+from lm.runs.model_folder import Description
+from lm.system.errors import UserError
+
+
+class ModelCorpus:
+    """Nothing is read until a split is wanted."""
+
+    def __init__(self, description: Description, vocabulary: Vocabulary) -> None:
+        self._data = description.data
+        self._saved_hashes = description.token_hashes
+        self._vocabulary = vocabulary
+
+    @cached_property
+    def _corpus(self) -> Corpus:
+        try:
+            return load_corpus(self._data, self._vocabulary)
+        except UserError as error:
+            cause = str(error).partition(";")[0]
+            raise UserError(
+                f"cannot read this model's corpus: {cause}; put it back, or evaluate --text FILE"
+            ) from error
+
+    def is_unchanged(self, split: str) -> bool:
+        return self._corpus.token_hashes[split] == self._saved_hashes.get(split)
+
+    def ids(self, split: str) -> np.ndarray:
+        if split not in SPLITS:
+            raise UserError(f"there is no split {split}; use one of {', '.join(SPLITS)}")
+        if not self.is_unchanged(split):
+            raise UserError(
+                f"the {split} text at {self._data.path} has changed since training; restore it, or evaluate --text FILE"
+            )
+        return self._corpus.ids[split]
+
+    def measure(self, split: str) -> TextMeasure:
+        if split in self._corpus.measures:
+            return self._corpus.measures[split]
+        return measure_training_split(find_sources(self._data)[0], self._data, self._vocabulary)
+
+    def check_can_tune(self, method: str) -> None:
+        """Refuses a method of evaluation whose splits are missing or have changed."""
+        check_method(method)
+        if method != "static":
+            self.ids("valid")
+        if "ngram" in method:
+            self.ids("train")
