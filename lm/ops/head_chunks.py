@@ -12,59 +12,74 @@ _OTHER_CHUNK_LOGITS = 1 << 24
 
 
 def compute_in_chunks(job: HeadJob, kernels: library.Library | None) -> None:
-    """Library products around a softmax that is our CUDA kernel, or plain tensor operations."""
-    operand_dtype = abi.PRECISIONS[job.precision]
-    sum_dtype = job.weight.dtype
-    weight = job.weight if job.words is None else job.weight[job.words]
-    candidates, width = weight.shape
-    if kernels is None:
-        weight = weight.to(operand_dtype)
-        all_x = job.x.to(operand_dtype)
-    else:
-        copies = Copies()
-        weight = copies.padded(weight, operand_dtype, rows_too=True)
-        all_x = copies.padded(job.x, operand_dtype)
-        copies.run()
+    """The softmax between the products is the CUDA kernel of `kernels`, or else plain tensor operations."""
+    x, weight = _operands(job, kernels)
     chunk_logits = _CHUNK_LOGITS.get(job.x.device.type, _OTHER_CHUNK_LOGITS)
     chunk_tokens = max(1, chunk_logits // len(weight))
     for first in range(0, len(job.x), chunk_tokens):
-        part = slice(first, first + chunk_tokens)
-        x = all_x[part]
-        targets = job.targets[part]
-        logits = x @ weight.T  # [tokens, candidates], and zeros in any padding
-        target_logits = None
-        if job.words is not None:
-            target_logits = (job.x[part] * job.weight[targets]).sum(1) + job.bias[targets]
-        if job.adversarial:
-            pushes, margins = _adversary(job, part)
-            if target_logits is None:
-                logits.scatter_add_(1, targets[:, None], -margins[:, None].to(operand_dtype))
-            else:
-                target_logits = target_logits - margins
-        if kernels is None:
-            logits = _softmax(job, part, logits.to(sum_dtype), target_logits).to(operand_dtype)
+        _compute_chunk(job, kernels, slice(first, first + chunk_tokens), x, weight)
+
+
+def _operands(job: HeadJob, kernels: library.Library | None) -> tuple[Tensor, Tensor]:
+    """x and the candidates' rows, in the products' precision. For the kernel they are padded with zeros."""
+    dtype = abi.PRECISIONS[job.precision]
+    weight = job.weight if job.words is None else job.weight[job.words]
+    if kernels is None:
+        return job.x.to(dtype), weight.to(dtype)
+    copies = Copies()
+    weight = copies.padded(weight, dtype, rows_too=True)
+    x = copies.padded(job.x, dtype)
+    copies.run()
+    return x, weight
+
+
+def _compute_chunk(job: HeadJob, kernels: library.Library | None, part: slice, x: Tensor, weight: Tensor) -> None:
+    targets = job.targets[part]
+    logits = x[part] @ weight.T  # [tokens, candidates], and zeros in any padding
+    target_logits = None
+    if job.words is not None:
+        target_logits = (job.x[part] * job.weight[targets]).sum(1) + job.bias[targets]
+    if job.adversarial:
+        pushes, margins = _adversary(job, part)
+        if target_logits is None:
+            logits.scatter_add_(1, targets[:, None], -margins[:, None].to(logits.dtype))
         else:
-            _softmax_kernel(kernels, job, part, logits, target_logits)
-        if job.d_target is None or job.d_x is None or job.d_weight is None or job.d_offsets is None:
-            continue
-        # From here on, `logits` holds their gradient.
-        job.d_x[part] = (logits @ weight)[:, :width]
-        if job.words is not None:
-            job.d_x[part].addcmul_(job.d_target[part, None], job.weight[targets])
-        if job.adversarial:
-            job.d_x[part].addcmul_((job.d_target[part] * pushes)[:, None], job.x[part], value=-1)
-            job.losses[part] = _without_margins(job.losses[part], margins)
-        d_offsets = logits[:, :candidates].sum(0, dtype=sum_dtype)
-        if first == 0:
-            job.d_offsets.copy_(d_offsets)
-        else:
-            job.d_offsets += d_offsets
-        if operand_dtype == sum_dtype and weight.shape == job.d_weight.shape:
-            job.d_weight.addmm_(logits.T, x, beta=0 if first == 0 else 1)
-        elif first == 0:
-            job.d_weight.copy_((logits.T @ x)[:candidates, :width])
-        else:
-            job.d_weight.add_((logits.T @ x)[:candidates, :width])
+            target_logits = target_logits - margins
+
+    if kernels is None:
+        logits = _softmax(job, part, logits.to(job.weight.dtype), target_logits).to(weight.dtype)
+    else:
+        _softmax_kernel(kernels, job, part, logits, target_logits)
+    if job.d_target is None or job.d_x is None:  # only the losses are wanted
+        return
+
+    d_logits = logits  # the softmax has left their gradient
+    job.d_x[part] = (d_logits @ weight)[:, : job.x.shape[1]]
+    if job.words is not None:
+        job.d_x[part].addcmul_(job.d_target[part, None], job.weight[targets])
+    if job.adversarial:
+        job.d_x[part].addcmul_((job.d_target[part] * pushes)[:, None], job.x[part], value=-1)
+        job.losses[part] = _without_margins(job.losses[part], margins)
+    _add_weight_gradients(job, d_logits, x[part], is_first=part.start == 0)
+
+
+def _add_weight_gradients(job: HeadJob, d_logits: Tensor, x: Tensor, is_first: bool) -> None:
+    """The first chunk overwrites them."""
+    assert job.d_weight is not None and job.d_offsets is not None
+    candidates, width = job.d_weight.shape
+    d_offsets = d_logits[:, :candidates].sum(0, dtype=job.d_offsets.dtype)
+    if is_first:
+        job.d_offsets.copy_(d_offsets)
+    else:
+        job.d_offsets += d_offsets
+
+    is_padded = (d_logits.shape[1], x.shape[1]) != (candidates, width)
+    if x.dtype == job.d_weight.dtype and not is_padded:
+        job.d_weight.addmm_(d_logits.T, x, beta=0 if is_first else 1)
+    elif is_first:
+        job.d_weight.copy_((d_logits.T @ x)[:candidates, :width])
+    else:
+        job.d_weight.add_((d_logits.T @ x)[:candidates, :width])
 
 
 def _adversary(job: HeadJob, part: slice) -> tuple[Tensor, Tensor]:
