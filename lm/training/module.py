@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from pytorch_lightning import LightningModule
 from torch import Tensor
 
 from lm.data.batches import Window
@@ -24,22 +23,23 @@ from lm.system import hardware
 from lm.system.errors import UserError
 from lm.training import averaging, checkpointing, fast_paths, loop_state
 from lm.training.checkpointing import RandomState
-from lm.training.config import Config, Recipe
+from lm.training.config import Config
 from lm.training.datamodule import TextDataModule
 from lm.training.evaluation import LossTotal
-from lm.training.guard import Step, check_perplexity
+from lm.training.figures import ModuleWithFigures
+from lm.training.guard import check_perplexity
 from lm.training.initialisation import first_model, seeded_model, training_corpus
 from lm.training.objective import Objective
 from lm.training.passes import Passes
 from lm.training.recent import RecentSteps
-from lm.training.schedule import TrainingProgress, check_schedule_lasts, learning_rate, schedule_epochs
+from lm.training.schedule import TrainingProgress, check_schedule_lasts, learning_rate
 from lm.training.updaters import Updater, build_updater, imports_other_code
 
 _PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
 _STEPS_KEPT_WITHOUT_LOGGING = 50
 
 
-class LanguageModelModule(LightningModule):
+class LanguageModelModule(ModuleWithFigures):
     """Trains `config.model`. Limits, devices, precision, loggers and callbacks are the Trainer's.
 
     By default the corpus is that of `config.data`, and the weights are drawn from `config.seed`.
@@ -56,7 +56,7 @@ class LanguageModelModule(LightningModule):
         self.objective = Objective(self.recipe, self.corpus.counts)
         self._find_trained_weights()
         self.started = time.monotonic()
-        self._training_since: float | None = None
+        self._training_since = None
         self._may_import_optimizer = True
         self._step_rate = 0.0  # of the step that is being taken
         self._total = LossTotal(self.device)  # of the validation or the test that is running
@@ -65,7 +65,7 @@ class LanguageModelModule(LightningModule):
 
     def _find_trained_weights(self) -> None:
         trained = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
-        self.weights: list[Tensor] = list(trained.values())
+        self.weights = list(trained.values())
         self.weight_names = list(trained)
         self.layers = [self.model.layer_of(name) for name in trained]  # of each weight
 
@@ -77,7 +77,7 @@ class LanguageModelModule(LightningModule):
         self.test_ppl: float | None = None
         self.steps = RecentSteps()
         self.passes = Passes()
-        self._step_with_position: int | None = None  # the last whose position has been logged
+        self._step_with_position = None
         self.resumed_gradients: list[Tensor | None] = []
         self._forget_optimizer()
 
@@ -110,101 +110,6 @@ class LanguageModelModule(LightningModule):
         """Loads a `state_dict` to validate, test or save, and lets go of the optimizer and its average."""
         self._forget_optimizer()
         self.load_state_dict(weights)
-
-    # What callbacks read
-
-    @property
-    def recipe(self) -> Recipe:
-        return self.config.model
-
-    @property
-    def recent(self) -> list[Step]:
-        """The steps since the last log point."""
-        return self.steps.steps
-
-    @property
-    def recent_losses(self) -> list[float]:
-        """Their losses over all processes. They are all there when `log_due` is true."""
-        return self.steps.losses
-
-    @property
-    def log_due(self) -> bool:
-        return self.steps.log_due
-
-    @property
-    def is_within_step(self) -> bool:
-        """Whether gradients have been accumulated, and the weights have yet to move."""
-        return bool(self.steps.windows)
-
-    @property
-    def epochs(self) -> int:
-        """How many the schedule spans."""
-        return schedule_epochs(self.recipe, self.trainer.max_epochs)
-
-    @property
-    def windows(self) -> int:
-        """In the current epoch."""
-        return int(self.trainer.num_training_batches)
-
-    @property
-    def epoch_finished(self) -> bool:
-        return self.progress.window >= self.windows
-
-    @property
-    def seconds(self) -> float:
-        """Wall time of the run, earlier processes included."""
-        return self.progress.seconds + time.monotonic() - self.started
-
-    @property
-    def training_seconds(self) -> float:
-        """That part of `seconds` which training and its validations took."""
-        if self._training_since is None:
-            return self.progress.training_seconds
-        return self.progress.training_seconds + time.monotonic() - self._training_since
-
-    @property
-    def epochs_done(self) -> float:
-        """With the fraction of the current one."""
-        if self.progress.window == 0:
-            return self.progress.epoch
-        return self.progress.epoch + self.progress.window / self.windows
-
-    @property
-    def train_ppl(self) -> float | None:
-        """Over the current epoch, or the last one if the next has not begun."""
-        if self.steps.epoch_tokens:
-            return perplexity(self.steps.epoch_loss, self.steps.epoch_tokens)
-        return self.progress.train_ppl
-
-    def log_scalars(self, metrics: Mapping[str, float]) -> None:
-        """Sends them to every logger at the current step, without `self.log`'s 0.3 ms for each value."""
-        if self._step_with_position != self.progress.step:
-            self._step_with_position = self.progress.step
-            metrics = {"progress/tokens": self.progress.tokens, "progress/epoch": self.epochs_done, **metrics}
-        for logger in self.trainer.loggers:
-            logger.log_metrics(dict(metrics), self.progress.step)
-
-    def sum_over_processes(self, values: Tensor) -> Tensor:
-        if self.trainer.world_size == 1:
-            return values
-        return self.trainer.strategy.reduce(values.to(self.trainer.strategy.root_device, copy=True), reduce_op="sum")
-
-    def mean_over_processes(self, values: Tensor) -> Tensor:
-        if self.trainer.world_size == 1:
-            return values
-        return self.sum_over_processes(values) / self.trainer.world_size
-
-    def corpus_results(self) -> dict[str, Any]:
-        corpus = self.corpus
-        return {
-            "vocab_size": len(corpus.vocabulary),
-            "parameters": sum(weight.numel() for weight in self.weights),
-            "unknown_rate": corpus.unknown_rates(),
-            "measures": {split: dataclasses.asdict(measure) for split, measure in corpus.measures.items()},
-            "data_hashes": corpus.file_hashes,
-            "token_hashes": corpus.token_hashes,
-            "vocabulary_hash": corpus.vocabulary.digest(),
-        }
 
     # Setting up
 
