@@ -64,13 +64,6 @@ def read_text(source: Path | bytes | None, encoding: str = "utf-8", option: str 
         yield rest + "\n"
 
 
-def read_lines(
-    source: Path | bytes | None, encoding: str = "utf-8", option: str = "data.encoding="
-) -> Iterator[list[str]]:
-    """Whole lines, as many at a time as have arrived."""
-    return whole_lines(read_text(source, encoding, option))
-
-
 def whole_lines(pieces: Iterable[str]) -> Iterator[list[str]]:
     start: list[str] = []
     for piece in pieces:

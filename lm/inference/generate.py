@@ -1,13 +1,12 @@
 """Samples text from a model."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from lm.data.splitters.base import spaced
 from lm.data.vocabulary import EOS_ID, UNK_ID
 from lm.model import LanguageModel, State
 from lm.system.errors import UserError
@@ -70,7 +69,3 @@ def generate(model: LanguageModel, prompt: Sequence[int], count: int, sampling: 
         word = sampling.choose(log_p, generator)
         yield word
         ids = [word]
-
-
-def as_text(words: Iterable[str]) -> str:
-    return "".join(spaced(words))

@@ -94,10 +94,6 @@ def choose_nvcc(capabilities: Sequence[Version]) -> Compiler:
     )
 
 
-def find_nvcc() -> Path:
-    return choose_nvcc([]).path
-
-
 def _install_command(version: Version) -> str:
     major, minor = version
     if major < 13:  # those wheels hold no compiler driver

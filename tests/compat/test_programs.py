@@ -89,3 +89,11 @@ def test_training_pacing_and_saving_still_make_a_trainer(settings, tmp_path):
     assert module.valid_ppl == expected["curve"][-1]["valid_ppl"]
     assert checkpoint(folder.path)["global_step"] == 30
     assert signal.getsignal(signal.SIGINT) == handler
+
+
+def test_functions_that_only_programs_still_call():
+    from lm.data.reading import read_lines
+    from lm.inference.generate import as_text
+
+    assert [line for block in read_lines(b"a b\r\nc") for line in block] == ["a b", "c"]
+    assert as_text(["a", "b", "<eos>", "c"]) == "a b\nc"

@@ -40,7 +40,7 @@ def fetch_cublas():
 
 def nvcc_plan(architectures):
     try:
-        nvcc.find_nvcc()
+        nvcc.choose_nvcc([])
     except BackendError as error:
         skip_or_fail(f"the CUDA kernels were not compiled: {error}")
     cublas = fetch_cublas()

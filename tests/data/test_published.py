@@ -8,7 +8,7 @@ import pytest
 from lm.data import published
 from lm.data.config import SPLITS, DataConfig
 from lm.data.corpus import load_corpus
-from lm.data.reading import read_lines
+from lm.data.reading import read_text
 from lm.system.errors import UserError
 from tests.support import results, train, write_lines
 
@@ -51,7 +51,7 @@ def test_wikitext2_is_downloaded_once_and_counts_blank_lines(served):
 
 
 def test_a_byte_order_mark_within_a_line_is_a_word_as_in_wikitext2():
-    assert list(read_lines("a \ufeff b".encode())) == [["a \ufeff b"]]
+    assert "".join(read_text("a \ufeff b".encode())) == "a \ufeff b\n"
 
 
 def test_a_wrong_or_failed_download_names_the_way_round(served):

@@ -74,7 +74,8 @@ def test_every_form_trains_and_scores_as_the_clean_file(form, run, tmp_path, cap
 @pytest.mark.parametrize("size", [1, 7])
 def test_it_does_not_matter_where_blocks_end(form, size, monkeypatch):
     monkeypatch.setattr(reading, "_BLOCK_BYTES", size)
-    lines = [" ".join(line.split()) for block in reading.read_lines(FORMS[form]) for line in block]
+    blocks = reading.whole_lines(reading.read_text(FORMS[form]))
+    lines = [" ".join(line.split()) for block in blocks for line in block]
     assert list(filter(None, lines)) == CLEAN.splitlines()
 
 
@@ -173,7 +174,7 @@ def test_a_pipe_reads_as_standard_input_or_as_a_file(form, by_path, pipe):
 
 
 def test_a_pipe_gives_all_the_lines_that_have_arrived_without_waiting_for_more(pipe):
-    lines = reading.read_lines(None)
+    lines = reading.whole_lines(reading.read_text(None))
     with ThreadPoolExecutor(1) as pool, pipe:
         for count in (1, 2000, 1):
             pipe.write(b"a\n" * count)

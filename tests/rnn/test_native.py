@@ -65,7 +65,7 @@ def test_missing_compilers_give_the_command_that_installs_one(monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("CXX", raising=False)
     monkeypatch.setenv("CUDACXX", "no-nvcc")
-    for find in (cxx.recipe, nvcc.find_nvcc):
+    for find in (cxx.recipe, lambda: nvcc.choose_nvcc([])):
         with pytest.raises(rnn.BackendError, match=r"`.*install.*`.*backend=cudnn"):
             find()
 
