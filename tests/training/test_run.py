@@ -28,6 +28,7 @@ from tests.support import (
     recipe,
     refusal,
     results,
+    sentences,
     start,
     train,
 )
@@ -92,7 +93,9 @@ def test_weight_decay_spares_the_biases_when_asked(decay_biases, fused):
 def test_a_run_folder_has_all_its_parts(run):
     found = results(run)
     assert found["status"] == "finished" and found["epochs"] == 6 and found["backend"] == "fused"
-    assert all(found[key] > 0 for key in ("steps", "seconds", "words_per_sec", "train_ppl", "test_tokens"))
+    assert found["steps"] == len(losses(run))
+    assert found["test_tokens"] == sum(len(line.split()) + 1 for line in sentences(30, seed=2))
+    assert found["seconds"] > found["curve"][-1]["seconds"]
     assert found["test_ppl"] < found["vocab_size"] / 2
     assert found["valid_ppl"] == min(point["valid_ppl"] for point in found["curve"])
     assert set(found["data_hashes"]) == {"train", "valid", "test"} and "torch" in found["versions"]
@@ -120,7 +123,7 @@ def test_a_run_cut_short_still_validates_tests_and_saves(limit, text, tmp_path):
     found = results(train(tmp_path / "run", text, limit, "trainer.log_every_n_steps=50"))
     assert (found["status"], found["steps"]) == ("finished", 1)
     assert curve(tmp_path / "run", "perplexity/valid") == [(1, pytest.approx(found["valid_ppl"]))]
-    assert found["words_per_sec"] > 0
+    assert found["words_per_sec"] > 4 * 6 / found["seconds"], "one window, in part of the run's time"
     assert list(losses(tmp_path / "run")) == [1]
     assert lm.load(tmp_path / "run").perplexity() == found["test_ppl"]
 
