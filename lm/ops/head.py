@@ -31,7 +31,7 @@ def _compute(job: HeadJob, fused: bool) -> None:
         compute_in_chunks(job, kernels)
 
 
-class _Loss(torch.autograd.Function):
+class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -103,7 +103,7 @@ def cross_entropy(
     """
     if not len(targets):
         raise ValueError("targets: expected at least 1 token, got 0")
-    return _Loss.apply(x, weight, bias, targets, candidates, scale, fused, sparse, adversarial)
+    return _CrossEntropy.apply(x, weight, bias, targets, candidates, scale, fused, sparse, adversarial)
 
 
 @torch.no_grad()

@@ -16,7 +16,7 @@ from lm.training.optimizer import Optimizer
 from lm.training.replayed import ReplayedPasses
 
 
-class _Loss(nn.Module):
+class _ModelWithObjective(nn.Module):
     def __init__(self, model: LanguageModel, objective: Objective) -> None:
         super().__init__()
         self.model = model
@@ -55,7 +55,7 @@ class GraphedPasses(ReplayedPasses):
         # Other names for the weights, or autograd would wait for the stream on which they were first used.
         trained = {name: weight for name, weight in self._model.named_parameters() if weight.requires_grad}
         aliases = {f"model.{name}": weight.detach().requires_grad_() for name, weight in trained.items()}
-        loss = _Loss(self._model, self._objective)
+        loss = _ModelWithObjective(self._model, self._objective)
         mixed = torch.is_autocast_enabled("cuda")
         # A cached cast would be made once and never follow the weights.
         with torch.autocast("cuda", torch.get_autocast_dtype("cuda"), enabled=mixed, cache_enabled=False):
