@@ -1,44 +1,22 @@
 """`bench train`: whole training steps of `train.py`, beside plain trainers and the machine's best product."""
 
-import multiprocessing
 import statistics
 import tempfile
-import time
 from argparse import Namespace
-from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
 from lm.bench import contenders, synthetic, timing
-from lm.kernels import abi, buffers
-from lm.ops.linear import product
+from lm.bench.race import Figures, run_race
 from lm.rnn import BACKENDS
 from lm.runs.tables import format_table, plotting
-from lm.system import hardware, schema, startup
-from lm.system.environment import environment_with
+from lm.system import hardware, schema
 from lm.system.errors import UserError
 from lm.training.config import Config
-
-_PRODUCT_SIZE = {"cpu": 2048, "cuda": 8192}
-_TURN_SECONDS = 0.5
-_SETTLE_SECONDS = 0.02  # for the last contender's threads to stop spinning
-
-
-_Figures = dict[str, Any]  # what a contender reports of a turn; the keys depend on the contender
-
-
-@dataclass
-class _Race:
-    product_gflops: dict[torch.dtype, dict[str, float]]  # the median of each way to multiply
-    turns: dict[str, list[_Figures]]  # of the contenders that lasted
-    failures: dict[str, str]  # why the others did not
 
 
 class _Row(TypedDict):
@@ -48,98 +26,11 @@ class _Row(TypedDict):
     product_gflops: float
     products: dict[str, float]
     bfloat16_products: dict[str, float]  # empty unless the trainers use them
-    results: dict[str, _Figures]
+    results: dict[str, Figures]
     failures: dict[str, str]
 
 
-def _products(device: torch.device, dtype: torch.dtype, with_ours: bool) -> dict[str, Callable[[], object]]:
-    """Large products by every means at hand."""
-    size = _PRODUCT_SIZE[device.type]
-    a, b = torch.randn(2, size, size, device=device)
-    rounded_a = a.to(dtype)
-    rounded_b = b.to(dtype)
-    ways: dict[str, Callable[[], object]] = {"torch.mm": lambda: rounded_a @ rounded_b}
-    if device.type == "cpu" and torch.backends.mkldnn.is_available():
-        packed = torch.ops.mkldnn._reorder_linear_weight(rounded_b, size)
-        ways["oneDNN, packed"] = lambda: torch.ops.mkldnn._linear_pointwise(rounded_a, packed, None, "none", [], "")
-    if device.type == "cpu" and with_ours:
-        ways["wordlm"] = lambda: product(a, b, abi.PRECISIONS.index(dtype))
-    return ways
-
-
-def _race(
-    names: list[str],
-    overrides: list[str],
-    device: torch.device,
-    dtypes: list[torch.dtype],
-    seconds: float,
-    folder: Path,
-) -> _Race:
-    """Rounds in which the products and then each contender take a turn."""
-    context = multiprocessing.get_context("spawn")
-    processes = []
-    connections: dict[str, Connection] = {}
-    turns: dict[str, list[_Figures]] = {name: [] for name in names}
-    with_ours = any(name.startswith("fused") for name in names)
-    gflop = 2 * _PRODUCT_SIZE[device.type] ** 3 / 1e9
-    products = {dtype: _products(device, dtype, with_ours) for dtype in dtypes}
-    rates: dict[torch.dtype, dict[str, list[float]]] = {dtype: defaultdict(list) for dtype in dtypes}
-    failures = {}
-
-    def receive(name: str) -> _Figures | None:
-        """A contender that fails sends the reason in place of its figures, and leaves the race."""
-        try:
-            reply = connections[name].recv()
-        except EOFError:
-            reply = "its process died"
-        if isinstance(reply, str):
-            failures[name] = reply
-            del connections[name]
-            return None
-        return reply
-
-    try:
-        for name in names:
-            connections[name], theirs = context.Pipe()
-            process = context.Process(target=contenders.serve, args=(name, overrides, device, folder / name, theirs))
-            processes.append(process)
-            with environment_with(**({} if name in contenders.PLAIN else startup.waiting_policy())):
-                process.start()
-            theirs.close()
-            receive(name)  # it has warmed up
-        deadline = time.perf_counter() + seconds
-        rounds = 0
-        while connections and (rounds < timing.FEWEST_ROUNDS or time.perf_counter() < deadline):
-            rounds += 1
-            for dtype in dtypes:
-                for name, function in products[dtype].items():
-                    function()
-                    rates[dtype][name].append(gflop / timing.time_once(function, device))
-            for name in list(connections):
-                time.sleep(_SETTLE_SECONDS)
-                connections[name].send(min(_TURN_SECONDS, seconds / 10))
-                figures = receive(name)
-                if figures is not None:
-                    turns[name].append(figures)
-    finally:
-        for process in processes:
-            process.kill()
-            process.join()
-        buffers.release()
-    if not connections:
-        raise UserError(next(iter(failures.values())))
-    return _Race(
-        product_gflops={dtype: _medians(rates[dtype]) for dtype in dtypes},
-        turns={name: turns[name] for name in connections},
-        failures=failures,
-    )
-
-
-def _medians(rates: dict[str, list[float]]) -> dict[str, float]:
-    return {name: statistics.median(values) for name, values in rates.items()}
-
-
-def _summarise(turns: list[_Figures], flops_per_word: float, best_gflops: float) -> _Figures:
+def _summarise(turns: list[Figures], flops_per_word: float, best_gflops: float) -> Figures:
     rates = [turn["words_per_sec"] for turn in turns]
     words_per_sec = statistics.median(rates)
     gflops = words_per_sec * flops_per_word / 1e9
@@ -164,7 +55,7 @@ def _measure(preset: str, names: list[str], device: torch.device, args: Namespac
     dtypes = [torch.float32]
     if args.precision == "bf16-mixed" and hardware.has_bfloat16(device.type):
         dtypes.append(torch.bfloat16)
-    race = _race(names, overrides, device, dtypes, args.seconds, Path(tempfile.mkdtemp(dir=folder)))
+    race = run_race(names, overrides, device, dtypes, args.seconds, Path(tempfile.mkdtemp(dir=folder)))
     best_gflops = max(race.product_gflops[torch.float32].values())
     bfloat16_products = race.product_gflops.get(torch.bfloat16, {})
     results = {}
@@ -186,7 +77,7 @@ def _measure(preset: str, names: list[str], device: torch.device, args: Namespac
     }
 
 
-def _table_line(model: str, name: str, result: _Figures) -> list[str]:
+def _table_line(model: str, name: str, result: Figures) -> list[str]:
     return [
         model,
         name,
