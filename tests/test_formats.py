@@ -1,15 +1,21 @@
 """Runs saved by every release still open. The folders in formats/ are never regenerated."""
 
+import json
 import shutil
 
 import pytest
+import yaml
 
 import lm
+from lm.launch import sweeps
+from lm.runs import checkpoints, model_folder
 from lm.runs.compare import find_runs
+from lm.runs.results import FORMAT_VERSION as RESULTS_VERSION
 from lm.training import LanguageModelModule
-from tests.support import ROOT, losses, results, train
+from tests.support import ROOT, checkpoint, losses, results, snapshot, train
 
-RUNS = sorted((ROOT / "tests/formats").iterdir())
+FORMATS = ROOT / "tests/formats"
+RUNS = sorted(FORMATS.glob("[0-9]*"))
 # Each run stopped in mid-epoch. This is its last validation when resumed by the code that saved it.
 LAST_VALID_PPL = {
     "1": 15.578681277698053,
@@ -48,3 +54,30 @@ def test_naming_a_retuned_preset_again_keeps_the_saved_recipe_and_shape():
     assert resumed == lm.compose(f"resume={RUNS[0]}")
     assert (resumed.model.rotate, resumed.model.adversarial, resumed.trainer["precision"]) == (False, 0, "32-true")
     assert lm.compose(f"init_from={RUNS[0]}", "model=quick").model.hidden_size == 8
+
+
+def test_a_saved_search_goes_on_as_it_did_for_the_code_that_saved_it(text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(text, "text")
+    search = shutil.copytree(FORMATS / "sweep-1", tmp_path / "search")
+    saved_trials = {trial: snapshot(trial) for trial in search.glob("[01]_*")}
+
+    train(None, None, "resume=search", "hydra.sweeper.n_trials=3")
+
+    assert {trial: snapshot(trial) for trial in search.glob("[01]_*")} == saved_trials
+    *_, third = find_runs([search])
+    assert third.settings["model.lr"] == pytest.approx(0.0026670020857772463)
+    assert third.figure("valid_ppl") == pytest.approx(18.439536198447435, rel=1e-5)
+
+
+def test_every_version_of_every_format_is_frozen():
+    def versions(pattern, parse):
+        return {parse(path.read_bytes())["format_version"] for path in FORMATS.glob(pattern)}
+
+    def up_to(latest):
+        return set(range(1, latest + 1))
+
+    assert {checkpoint(run)["wordlm"]["format_version"] for run in RUNS} == up_to(checkpoints.FORMAT_VERSION)
+    assert versions("*/model/config.json", json.loads) == up_to(model_folder.FORMAT_VERSION)
+    assert versions("*/results.json", json.loads) == up_to(RESULTS_VERSION)
+    assert versions("*/sweep.yaml", yaml.safe_load) == up_to(sweeps.FORMAT_VERSION)

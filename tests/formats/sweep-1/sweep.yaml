@@ -1,0 +1,19 @@
+format_version: 1
+job: null
+overrides:
+- experiment=optuna
+- model=small
+- model.optimizer=adamw
+- model.hidden_size=8
+- model.batch_size=4
+- model.bptt=6
+- model.epochs=1
+- ++trainer.accelerator=cpu
+- ++trainer.enable_checkpointing=false
+- ++trainer.logger=false
+- threads=1
+- data=text
+- data.path='text'
+- hydra.sweeper.n_trials=2
+- hydra.sweeper.sampler.n_startup_trials=2
+sampler_seed: 0
