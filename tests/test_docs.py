@@ -122,6 +122,11 @@ def test_the_walk_from_a_papers_equations_to_a_sweep(text, tmp_path, monkeypatch
     torch.testing.assert_close(readme_cell["ugrnn"](*given), names["ugrnn"](*given))
 
 
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", (ROOT / "README.md").read_text(), re.M)
+    assert sorted(listed) == sorted(path.name for path in (ROOT / "docs").glob("*.md"))
+
+
 def test_every_built_in_cell_is_listed():
     assert set(BUILT_IN) <= set(re.findall(r"^\| `(\w+)`", page("cells.md"), re.M))
 
@@ -182,7 +187,14 @@ def test_the_guide_to_speech(tmp_path, monkeypatch):
     assert {path.name for path in tmp_path.glob("*.onnx")} == {"online.onnx", "offline.onnx"}
 
 
+def anchors_of(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 def test_links_in_the_docs_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+    for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
+            target = path.parent / file if file else path
+            assert target.exists(), f"{path.name}: {file}"
+            assert not anchor or anchor in anchors_of(target), f"{path.name}: {file}#{anchor}"
