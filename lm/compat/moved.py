@@ -37,7 +37,7 @@ MODULES: dict[str, str] = {
 # A module of today, the names that it has lost, and each one's place as MODULE:NAME.
 NAMES: dict[str, dict[str, str]] = {
     "lm.data.reading": {"read_lines": "lm.compat.functions:read_lines"},
-    "lm.inference.generate": {"as_text": "lm.compat.functions:as_text"},
+    "lm.inference.generate": {"as_text": "lm.compat.functions:as_text", "spaced": "lm.data.splitters.base:spaced"},
     "lm.kernels.nvcc": {"find_nvcc": "lm.compat.functions:find_nvcc"},
     "lm.kernels.build": {"Recipe": "lm.kernels.build:BuildPlan"},
     "lm.launch.arguments": {"conf_folder": "lm.runs.settings:conf_folder"},
