@@ -54,7 +54,8 @@ def test_the_examples_of_extending(text, tmp_path, monkeypatch):
             commands.append(shlex.split(code)[2:])
         else:
             (tmp_path / code.splitlines()[0].removeprefix("# ")).write_text(code)
-    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])  # as the `wordlm` command has it
     optimizer, callback, logger, named_logger = (
         train(tmp_path / str(number), text, "trainer.max_steps=9", *words) for number, words in enumerate(commands)
     )

@@ -15,6 +15,7 @@ from pytorch_lightning.loggers import Logger
 from lm.runs.results import tagged_figures
 from lm.runs.settings import Settings
 from lm.system.errors import UserError
+from lm.system.imports import current_folder_searched
 
 
 def build_callbacks(section: Settings) -> list[Callback]:
@@ -91,7 +92,9 @@ def _closing(logger: Logger) -> Iterator[Logger]:
 
 
 def _instantiate(key: str, settings: Any) -> Any:
+    target = settings.get("_target_") if isinstance(settings, dict) else None
     try:
-        return instantiate(settings, _convert_="all")
+        with current_folder_searched(str(target)):
+            return instantiate(settings, _convert_="all")
     except InstantiationException as error:
         raise UserError(f"{key}: {error.__cause__ or error}") from error

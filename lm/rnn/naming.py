@@ -4,9 +4,7 @@ import difflib
 import importlib
 import importlib.util
 import json
-import os
 import re
-import sys
 from typing import Any
 
 from torch import nn
@@ -14,6 +12,7 @@ from torch import nn
 from lm.rnn.cells import BUILT_IN
 from lm.rnn.definition import AnyCell, DefinedCell, ModuleCell, cell_from_json
 from lm.system.errors import CellError, first_line, line_in
+from lm.system.imports import current_folder_searched
 
 # A cell, a one-step module's class, a built-in name or an import path.
 CellLike = AnyCell | type[nn.Module] | str
@@ -55,11 +54,9 @@ def _as_cell(found: object, name: str) -> AnyCell:
 
 def _import(path: str) -> object:
     module_name, _, name = path.rpartition(".")
-    here = os.getcwd()
-    sys.path.append(here)
-    importlib.invalidate_caches()  # a notebook may have only just written the file
     try:
-        module = importlib.import_module(module_name)
+        with current_folder_searched(path):
+            module = importlib.import_module(module_name)
     except CellError:
         raise
     except Exception as error:
@@ -68,8 +65,6 @@ def _import(path: str) -> object:
             raise CellNotFound(f"cannot find the cell {path}; {cure}") from None
         place = line_in(error, _file_of(module_name))
         raise CellError(f"{place}importing {module_name} raised {first_line(error)}; mend that file") from error
-    finally:
-        del sys.path[len(sys.path) - 1 - sys.path[::-1].index(here)]
     if not hasattr(module, name):
         cells = [key for key, value in vars(module).items() if isinstance(value, DefinedCell)]
         cure = f"its cells are {', '.join(cells)}" if cells else "define it there"
@@ -79,7 +74,8 @@ def _import(path: str) -> object:
 
 def _file_of(module_name: str) -> str | None:
     try:
-        spec = importlib.util.find_spec(module_name)
+        with current_folder_searched(module_name):
+            spec = importlib.util.find_spec(module_name)
     except Exception:  # it is a package above the module that fails
         return None
     return None if spec is None else spec.origin

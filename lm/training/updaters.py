@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lm.ops.update import OPTIMIZERS, gradient_norm
 from lm.system.errors import UserError
+from lm.system.imports import current_folder_searched
 from lm.training import averaging
 from lm.training.config import OptimizerSettings
 from lm.training.optimizer import Optimizer, weight_decay_of
@@ -113,9 +114,12 @@ def imports_other_code(optimizer: str) -> bool:
 def _instantiate(weights: list[Tensor], settings: OptimizerSettings) -> torch.optim.Optimizer:
     name = settings.optimizer
     try:
-        kind = pkgutil.resolve_name(name)
+        with current_folder_searched(name):
+            kind = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(f"cannot import model.optimizer={name} ({error}); check the name and PYTHONPATH") from error
+        raise UserError(
+            f"cannot import model.optimizer={name} ({error}); check the name, and put its file in the current folder"
+        ) from error
     if not isinstance(kind, type) or not issubclass(kind, torch.optim.Optimizer):
         raise UserError(f"model.optimizer={name} is not a torch optimizer; name a class such as torch.optim.RMSprop")
     arguments = dict(settings.optimizer_args)
