@@ -15,7 +15,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lm.kernels.watching import is_recorded
+from lm.kernels.watching import is_traced
 
 _SMALLEST_BYTES = 128 << 10
 _PATIENCE = 200  # requests for which a free block is kept
@@ -29,7 +29,7 @@ _requests = 0
 def empty(shape: Sequence[int], like: Tensor) -> Tensor:
     """An uninitialised tensor with the dtype and device of `like`."""
     size = math.prod(shape) * like.element_size()
-    if size < _SMALLEST_BYTES or not like.is_cpu or not hasattr(mmap, "MAP_PRIVATE") or is_recorded(like):
+    if size < _SMALLEST_BYTES or not like.is_cpu or not hasattr(mmap, "MAP_PRIVATE") or is_traced(like):
         return like.new_empty(tuple(shape))
     block = _take(size)
     view = memoryview(block)[:size]  # the tensor's storage owns it

@@ -8,7 +8,7 @@ from lm.kernels import recording
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
-def is_recorded(tensor: Tensor) -> bool:
+def is_traced(tensor: Tensor) -> bool:
     """Whether operations on it are being traced, counted or faked, so that a kernel must run as an operator."""
     if torch.compiler.is_compiling() or type(tensor) not in _PLAIN_TYPES or tensor.is_meta:
         return True
@@ -34,4 +34,4 @@ def is_transformed(*tensors: Tensor | None) -> bool:
 
 
 def is_watched(tensor: Tensor) -> bool:
-    return is_recorded(tensor) or is_transformed(tensor)
+    return is_traced(tensor) or is_transformed(tensor)

@@ -137,7 +137,7 @@ class _Direct(torch.autograd.Function):
 
 
 def _needs_operator(tensor: Tensor) -> bool:
-    return watching.is_recorded(tensor) or torch.autograd._profiler_enabled()
+    return watching.is_traced(tensor) or torch.autograd._profiler_enabled()
 
 
 def run_kernel(cell: str, call: Call) -> tuple[Tensor, ...]:
