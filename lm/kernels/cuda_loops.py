@@ -1,4 +1,4 @@
-"""Which of a GPU's two time loops a layer takes. lm/rnn/backends/choosing.py fills `chosen`."""
+"""Which of a GPU's two time loops a layer takes. lm/rnn/backends/loop_choice.py fills `chosen`."""
 
 import contextlib
 import functools

@@ -15,7 +15,7 @@ from pytorch_lightning.utilities import rank_zero_only
 from lm.kernels import buffers
 from lm.launch.processes import started_by_slurm
 from lm.launch.trainer_options import TrainerOptions
-from lm.rnn.backends import choosing
+from lm.rnn.backends import loop_choice
 from lm.system import hardware
 from lm.system.environment import environment_with
 
@@ -43,7 +43,7 @@ _MUTED_WARNINGS = (
 def borrowed_process(threads: int | None, options: TrainerOptions) -> Iterator[None]:
     if torch.cuda.is_initialized():
         gc.collect()  # or this run's `gc.freeze` would keep the last one's tensors for good
-    choosing.forget()
+    loop_choice.forget()
     with ExitStack() as stack:
         stack.enter_context(environment_with())
         stack.enter_context(torch.random.fork_rng(devices=[]))

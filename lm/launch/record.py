@@ -10,7 +10,7 @@ from lm.data.vocabulary import Vocabulary
 from lm.launch.budget import planning
 from lm.launch.signals import Interrupted
 from lm.launch.trainer_options import TrainerOptions
-from lm.rnn.backends import choosing
+from lm.rnn.backends import loop_choice
 from lm.runs.folder import RunFolder, log
 from lm.runs.settings import Settings
 from lm.system import hardware
@@ -72,8 +72,8 @@ def report_progress(folder: RunFolder, module: LanguageModelModule, **figures: A
         "train_ppl": module.train_ppl,
         "curve": progress.curve,
     }
-    if choosing.choices():
-        current["time_loops"] = choosing.choices()
+    if loop_choice.choices():
+        current["time_loops"] = loop_choice.choices()
     if progress.curve and not folder.model.exists():  # once there is a model, the figure is that model's
         current["valid_ppl"] = progress.curve[-1]["valid_ppl"]
     results: dict[str, Any] = module.results | current | figures

@@ -22,7 +22,7 @@ from lm.launch.saving import RunCheckpoints
 from lm.launch.signals import Interrupted, SignalTrap
 from lm.launch.trainer import build_trainer, leading_callbacks, loop_arguments, own_errors
 from lm.launch.trainer_options import TrainerOptions, parse_config, parse_trainer
-from lm.rnn.backends import choosing
+from lm.rnn.backends import loop_choice
 from lm.runs import model_folder
 from lm.runs.folder import RunFolder, log
 from lm.runs.settings import Settings, saved_settings, with_defaults
@@ -107,7 +107,7 @@ class _Run:
         self.device = processes.own_device(options)
         check_callbacks(extra, config, options)
         if config.resume is not None:
-            choosing.keep_to(folder.results.get("time_loops", []))
+            loop_choice.keep_to(folder.results.get("time_loops", []))
         prepared = prepare(config, options, folder, self.device)
         self.notes = prepared.notes
         self.module = LanguageModelModule(config, prepared.corpus, prepared.model)

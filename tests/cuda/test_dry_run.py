@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lm
 from lm.kernels import cuda_graphs
-from lm.rnn.backends import choosing
+from lm.rnn.backends import loop_choice
 from lm.system import hardware
 from lm.training import LanguageModelModule, TextDataModule
 from tests.support import ROOT, arguments, output, results, train, write_lines
@@ -30,8 +30,8 @@ UNSAVED = ["trainer.enable_checkpointing=false", "logger=csv"]
 @pytest.fixture(autouse=True)
 def no_checks_of_values(monkeypatch, tmp_path):
     monkeypatch.setattr("lm.launch.gpu_check.relative_error", lambda got, want: 0.0)
-    monkeypatch.setattr(choosing, "largest_error", lambda found, expected: 0.0)
-    monkeypatch.setattr(choosing, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(loop_choice, "largest_error", lambda found, expected: 0.0)
+    monkeypatch.setattr(loop_choice, "cache_folder", lambda: tmp_path)
     monkeypatch.setattr("lm.training.module.perplexity", lambda loss, tokens: 100.0)
     monkeypatch.setattr("lm.training.module.known_perplexity", lambda *sums: 100.0)
 
@@ -88,7 +88,7 @@ def test_the_choice_of_loop_is_printed_cached_and_saved(text, tmp_path, capsys, 
     (choice,) = (choice for choice in results(run)["time_loops"] if choice["batch"] == 4)
     assert choice["loop"] == min(choice["milliseconds"], key=choice["milliseconds"].get)
     assert f"Time loop for lstm at batch 4, width 16, tf32: {choice['loop']}" in capsys.readouterr().err
-    monkeypatch.delattr(choosing, "_try_loops")
+    monkeypatch.delattr(loop_choice, "_try_loops")
     assert choice in results(train(tmp_path / "b", text, GPU, "trainer.max_steps=2"))["time_loops"]
 
     (other,) = {"general", "persistent"} - {choice["loop"]}
@@ -98,13 +98,13 @@ def test_the_choice_of_loop_is_printed_cached_and_saved(text, tmp_path, capsys, 
 
 
 def test_the_trial_suits_a_users_own_program():
-    choosing.forget()
+    loop_choice.forget()
     hardware.set_tf32(False)
     torch.backends.cuda.matmul.fp32_precision = "tf32"
     with torch.device("cuda"):
         layer = lm.rnn.LSTM(8, 8, backend="fused")
         checkpoint(lambda x: layer(x)[0], torch.zeros(3, 5, 8), use_reentrant=False).sum().backward()
-    assert [choice["batch"] for choice in choosing.choices()] == [5]
+    assert [choice["batch"] for choice in loop_choice.choices()] == [5]
 
 
 def test_a_graphs_cublas_workspace_is_its_own():

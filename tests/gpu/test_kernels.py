@@ -12,7 +12,7 @@ from lm.kernels import abi, cuda_loops, library
 from lm.kernels.library import Library
 from lm.launch.gpu_check import check_backend
 from lm.ops.update import Rule, Slot, update
-from lm.rnn.backends import choosing
+from lm.rnn.backends import loop_choice
 from lm.rnn.cells import BUILT_IN
 from lm.system import hardware
 from tests import random_cells, references
@@ -127,21 +127,21 @@ def test_the_shim_exposes_a_planted_fault(fault, plant, persistent_launches, dev
 @pytest.fixture
 def choose(cuda_kernels, device, monkeypatch, tmp_path):
     monkeypatch.delenv("WORDLM_PERSISTENT", raising=False)
-    monkeypatch.setattr(choosing, "cache_folder", lambda: tmp_path)
-    monkeypatch.setattr(choosing, "_STEPS", 2)
+    monkeypatch.setattr(loop_choice, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(loop_choice, "_STEPS", 2)
     monkeypatch.setattr(cuda_loops, "chosen", {})
     half = abi.PRECISIONS.index(torch.float16)
 
     def for_cell(name):
-        choosing.forget()
+        loop_choice.forget()
         shape = cuda_loops.LoopShape(None, device, half, 3, 19)
-        choosing.choose_time_loop(BUILT_IN[name], choosing._random_call(BUILT_IN[name], shape, 1))
-        (choice,) = choosing.choices()
+        loop_choice.choose_time_loop(BUILT_IN[name], loop_choice._random_call(BUILT_IN[name], shape, 1))
+        (choice,) = loop_choice.choices()
         assert list(cuda_loops.chosen.values())[-1] == choice["loop"]
         return choice
 
     yield for_cell
-    choosing.forget()
+    loop_choice.forget()
 
 
 @pytest.mark.parametrize("cell", RECURRENT_CELLS)
@@ -157,7 +157,7 @@ def test_one_wrong_unit_or_row_among_many_is_a_large_error():
     for part, place in ((0, (..., 7)), (2, 3)):
         found = [values.clone() for values in expected]
         found[part][place] = 0
-        assert choosing.largest_error(found, expected) > 0.5
+        assert loop_choice.largest_error(found, expected) > 0.5
 
 
 def test_a_wrong_loop_is_never_chosen_and_is_reported_each_time(plant, choose, capsys):

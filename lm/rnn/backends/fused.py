@@ -6,7 +6,7 @@ from torch import Tensor
 from lm.kernels import watching
 from lm.kernels.abi import precision_of
 from lm.kernels.scan import Call
-from lm.rnn.backends import choosing, unrolled
+from lm.rnn.backends import loop_choice, unrolled
 from lm.rnn.backends.stack import run_stack
 from lm.rnn.definition import AnyCell, DefinedCell, define_cell
 from lm.rnn.operators import run_kernel
@@ -30,7 +30,7 @@ def scan(cell: DefinedCell, x: Tensor, direction: Direction, lengths: Tensor | N
     dtype = torch.float64 if weight_dtype == torch.float64 else torch.float32
     call = _kernel_call(x, direction, lengths, reverse, dtype)
     if x.is_cuda:
-        choosing.choose_time_loop(cell, call)
+        loop_choice.choose_time_loop(cell, call)
     output, h, c = run_kernel(cell.json, call)
     if weight_dtype != dtype:
         output = output.to(weight_dtype)
