@@ -26,7 +26,7 @@ def choose(module: LanguageModelModule, base: type[LanguageModelModule]) -> None
         return
     if not module.on_gpu:
         if sparse and recorded.suits(module, base):  # a recording needs all that sparse gradients do
-            module.passes.graph_steps = module.recipe.bptt
+            module.passes.replayed_steps = module.recipe.bptt
         return
     if reason := obstacle(module, base):
         module.print(f"Training without a CUDA graph, which is slower, because {reason}.")
@@ -35,7 +35,7 @@ def choose(module: LanguageModelModule, base: type[LanguageModelModule]) -> None
     optimizer = module.optimizer
     has_kernel = isinstance(optimizer, Optimizer) and optimizer.fused
     holds_update = has_kernel and only_the_update_reads_gradients and scaler is None
-    module.passes.graph_steps = module.recipe.bptt
+    module.passes.replayed_steps = module.recipe.bptt
     module.passes.options = GraphOptions(
         every_length=module.recipe.vary_bptt,
         optimizer=optimizer if isinstance(optimizer, Optimizer) and holds_update else None,

@@ -184,7 +184,7 @@ class LanguageModelModule(ModuleWithFigures):
         self._training_since = None
         self.random_state = RandomState.of(self.device)
         self.model.sparse_gradients = False
-        self.passes.drop_graph()
+        self.passes.drop_replays()
         self._hold_average(True)
 
     # Training

@@ -28,10 +28,10 @@ class GraphOptions:
 class Passes:
     def __init__(self) -> None:
         self.state: State = []  # after the latest window
-        self.graph_steps: int | None = None  # windows of this length are replayed, as a CUDA graph or a recording
+        self.replayed_steps: int | None = None  # windows of this length are replayed, as a CUDA graph or a recording
         self.options = GraphOptions()
         self._state_before: State = []
-        self._graphs: dict[int, ReplayedPasses] = {}  # by length
+        self._replays: dict[int, ReplayedPasses] = {}  # by length
         self._replayed: ReplayedPasses | None = None  # if its gradients are waiting
 
     def move_on(self, model: LanguageModel, window: Window, starts_epoch: bool) -> None:
@@ -43,56 +43,58 @@ class Passes:
     def forward(self, model: LanguageModel, objective: Objective, window: Window) -> tuple[Tensor, Tensor]:
         """What to pass to `backward`, and the mean loss per token."""
         self._replayed = None
-        graph = self._graph_for(model, objective, window)
-        if graph is None:
+        replay = self._replay_for(model, objective, window)
+        if replay is None:
             value, loss, self.state = objective(model, window, self._state_before)
             return value, loss
-        if isinstance(graph, GraphedPasses) and self.options.scaler is not None:
-            graph.loss_scale.copy_(self.options.scaler.scale(torch.ones_like(graph.loss_scale)))
-        loss, self.state = graph.replay(window, self._state_before)
-        if isinstance(graph, GraphedPasses) and self.options.through_autograd:
-            return graph.differentiable(loss), loss
-        self._replayed = graph
+        if isinstance(replay, GraphedPasses) and self.options.scaler is not None:
+            replay.loss_scale.copy_(self.options.scaler.scale(torch.ones_like(replay.loss_scale)))
+        loss, self.state = replay.replay(window, self._state_before)
+        if isinstance(replay, GraphedPasses) and self.options.through_autograd:
+            return replay.differentiable(loss), loss
+        self._replayed = replay
         return loss, loss
 
-    def _graph_for(self, model: LanguageModel, objective: Objective, window: Window) -> ReplayedPasses | None:
+    def _replay_for(self, model: LanguageModel, objective: Objective, window: Window) -> ReplayedPasses | None:
         steps = len(window.inputs)
-        if self.graph_steps is None or (steps != self.graph_steps and not self.options.every_length):
+        if self.replayed_steps is None or (steps != self.replayed_steps and not self.options.every_length):
             return None
-        if steps not in self._graphs:
-            self._graphs[steps] = self._new_graph(model, objective, window)
-        graph = self._graphs[steps]
-        if graph.is_outdated(model, objective):
+        if steps not in self._replays:
+            self._replays[steps] = self._new_replay(model, objective, window)
+        replay = self._replays[steps]
+        if replay.is_outdated(model, objective):
             if window.inputs.is_cuda:
                 warn("the model has changed, so training goes on without a CUDA graph; change it before `fit`")
             self.stop_replaying()  # it may change at every step, and recording costs more than one
             return None
-        return graph if graph.fits(window) else None
+        return replay if replay.fits(window) else None
 
-    def _new_graph(self, model: LanguageModel, objective: Objective, window: Window) -> ReplayedPasses:
+    def _new_replay(self, model: LanguageModel, objective: Objective, window: Window) -> ReplayedPasses:
         if not window.inputs.is_cuda:
             return RecordedPasses(model, objective, window, self._state_before)
-        captured = (graph for graph in self._graphs.values() if isinstance(graph, GraphedPasses) and graph.is_captured)
+        captured = (
+            replay for replay in self._replays.values() if isinstance(replay, GraphedPasses) and replay.is_captured
+        )
         sibling = next(captured, None)
         return GraphedPasses(model, objective, window, self._state_before, self.options.optimizer, sibling)
 
     def backward(self, value: Tensor, windows_in_step: int) -> None:
-        """Lightning has divided `value` by the windows in a step. A graph's gradients are divided here."""
+        """Lightning has divided `value` by the windows in a step. A replay's gradients are divided here."""
         if self._replayed is None:
             value.backward()
         else:
             self._replayed.add_gradients(1 / windows_in_step)
 
-    def drop_graph(self) -> None:
-        """It holds the weights' addresses, which change when they leave the device."""
-        self._graphs = {}
+    def drop_replays(self) -> None:
+        """They hold the weights' addresses, which change when they leave the device."""
+        self._replays = {}
         self._replayed = None
 
     def stop_replaying(self) -> None:
-        self.drop_graph()
-        self.graph_steps = None
+        self.drop_replays()
+        self.replayed_steps = None
         self.options = GraphOptions()
 
     def __getstate__(self) -> dict[str, object]:
-        """A copy of the module makes a graph of its own."""
-        return vars(self) | {"_graphs": {}, "_replayed": None, "options": GraphOptions()}
+        """A copy of the module makes replays of its own."""
+        return vars(self) | {"_replays": {}, "_replayed": None, "options": GraphOptions()}

@@ -123,7 +123,9 @@ def test_a_replayed_graph_accumulates_as_eager_passes_do(text, tmp_path, monkeyp
     overrides = ["trainer.accumulate_grad_batches=2", "model.epochs=1"]
     eager = train(tmp_path / "eager", text, *overrides)
     monkeypatch.setattr("lm.training.passes.RecordedPasses", Replayed)  # which a CPU would take
-    monkeypatch.setattr("lm.training.fast_paths.choose", lambda module, base: setattr(module.passes, "graph_steps", 6))
+    monkeypatch.setattr(
+        "lm.training.fast_paths.choose", lambda module, base: setattr(module.passes, "replayed_steps", 6)
+    )
     replayed = train(tmp_path / "replayed", text, *overrides)
     assert len(replays) == 23, "the last window is shorter, and runs eagerly"
     torch.testing.assert_close(checkpoint(replayed)["state_dict"], checkpoint(eager)["state_dict"])
