@@ -27,7 +27,7 @@ def fit(overrides: Sequence[str], callbacks: Sequence[Callback], started: float)
     request = compose_request(overrides)
     origin = None if request.composed.resume else origins.job_origin(request.overrides)
     earlier = origins.earlier_attempt(request.folder, origin)
-    if earlier is not None and origins.is_over(earlier):
+    if earlier is not None and origins.announce_if_over(earlier):
         return earlier.results
     try:
         settings = run_settings(request, started, continues=earlier is not None)

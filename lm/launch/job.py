@@ -77,7 +77,7 @@ def _final_figure(earlier: Run, measure: str, is_search: bool) -> float | None:
     told = studies.told_figure(earlier.path) if is_search else None
     if told is not None:
         return told
-    if origins.is_over(earlier, is_search):
+    if origins.announce_if_over(earlier, is_search):
         return studies.objective(earlier.results, measure)
     return None
 

@@ -60,7 +60,7 @@ def was_refused(earlier: Run) -> bool:
     return earlier.status == "failed" and not has_begun and not any(earlier.path.glob("checkpoints/*.ckpt"))
 
 
-def is_over(earlier: Run, is_search: bool = False) -> bool:
+def announce_if_over(earlier: Run, is_search: bool = False) -> bool:
     """A run that diverged would do so again, and a search has gone on from a failure. Other failures are retried."""
     has_failed_for_good = earlier.results.get("diverged") or (is_search and not was_refused(earlier))
     if earlier.status != "finished" and not (earlier.status == "failed" and has_failed_for_good):

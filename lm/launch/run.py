@@ -57,7 +57,7 @@ def train(
             stack.enter_context(folder.locked(resuming=True))
         elif is_first:
             folder.check_unused()
-        run = _Run(config, options, folder, started, callbacks, trap)
+        run = _AssembledRun(config, options, folder, started, callbacks, trap)
         wait_for_all()
         if is_first and not resuming:  # only now that nothing has refused it
             stack.enter_context(folder.locked(resuming=False))
@@ -89,7 +89,7 @@ def _requeueing(trap: SignalTrap, is_first: bool) -> Iterator[None]:
         raise
 
 
-class _Run:
+class _AssembledRun:
     """Building one makes every check, and writes nothing."""
 
     def __init__(

@@ -9,26 +9,26 @@ import torch
 from torch import Tensor
 
 from lm.kernels import abi, buffers, library, watching
+from lm.ops.head_call import HeadCall, new_call
 from lm.ops.head_chunks import compute_in_chunks
-from lm.ops.head_job import HeadJob, new_job
 from lm.ops.rows import row_gradient
 from lm.ops.sampling import Candidates
 
 
-def _compute(job: HeadJob, fused: bool) -> None:
-    device = job.x.device
+def _compute(call: HeadCall, fused: bool) -> None:
+    device = call.x.device
     kernels = None
-    if fused and job.weight.dtype == torch.float32 and not watching.is_watched(job.x):
+    if fused and call.weight.dtype == torch.float32 and not watching.is_watched(call.x):
         kernels = library.library_for(device)
     if kernels is not None and not kernels.cuda:
-        tokens, width = job.x.shape
-        struct = abi.pack("Head", device, **vars(job), tokens=tokens, width=width, candidates=len(job.offsets))
+        tokens, width = call.x.shape
+        struct = abi.pack("Head", device, **vars(call), tokens=tokens, width=width, candidates=len(call.offsets))
         kernels.call("head", struct, device)
         return
-    if job.entropies is not None:  # the CUDA kernel computes none
+    if call.entropies is not None:  # the CUDA kernel computes none
         kernels = None
     with torch.autocast(device.type, enabled=False):
-        compute_in_chunks(job, kernels)
+        compute_in_chunks(call, kernels)
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -45,32 +45,32 @@ class _CrossEntropy(torch.autograd.Function):
         sparse: bool,
         adversarial: float,
     ) -> Tensor:
-        job = new_job(x, weight, bias, targets, candidates)
-        job.adversarial = adversarial
-        count = len(job.offsets)
+        call = new_call(x, weight, bias, targets, candidates)
+        call.adversarial = adversarial
+        count = len(call.offsets)
         # With candidates, the targets' own rows follow theirs.
-        rows = count if job.words is None else count + len(x)
+        rows = count if call.words is None else count + len(x)
         d_weight = buffers.empty((rows, weight.shape[1]), weight)
         d_bias = bias.new_empty(rows)
         # Scaled probabilities would underflow in float16, so there the scale waits for float32.
-        if abi.PRECISIONS[job.precision] == torch.float16:
-            job.scale = 1.0
+        if abi.PRECISIONS[call.precision] == torch.float16:
+            call.scale = 1.0
             ctx.scale = scale
         else:
-            job.scale = scale
+            call.scale = scale
             ctx.scale = 1.0
-        job.d_weight = d_weight[:count]
-        job.d_offsets = d_bias[:count]
-        job.d_x = buffers.empty(x.shape, weight)
-        job.d_target = weight.new_empty(len(x)) if job.words is None else d_bias[count:]
-        _compute(job, fused)
-        if job.words is not None:
-            torch.mul(job.x, job.d_target[:, None], out=d_weight[count:])
-            ids = torch.cat([job.words, job.targets])
+        call.d_weight = d_weight[:count]
+        call.d_offsets = d_bias[:count]
+        call.d_x = buffers.empty(x.shape, weight)
+        call.d_target = weight.new_empty(len(x)) if call.words is None else d_bias[count:]
+        _compute(call, fused)
+        if call.words is not None:
+            torch.mul(call.x, call.d_target[:, None], out=d_weight[count:])
+            ids = torch.cat([call.words, call.targets])
             d_weight = row_gradient(ids, d_weight, weight.shape, sparse)
             d_bias = row_gradient(ids, d_bias, bias.shape, sparse=False)
-        ctx.gradients = [job.d_x, d_weight, d_bias]
-        return job.losses.sum() * scale
+        ctx.gradients = [call.d_x, d_weight, d_bias]
+        return call.losses.sum() * scale
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -111,8 +111,8 @@ def token_losses(
     x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, *, fused: bool, entropy: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     """Each target's negative log-probability, and the entropy of its prediction, in nats."""
-    job = new_job(x, weight, bias, targets, None)
+    call = new_call(x, weight, bias, targets, None)
     if entropy:
-        job.entropies = torch.empty_like(job.losses)
-    _compute(job, fused)
-    return job.losses, job.entropies
+        call.entropies = torch.empty_like(call.losses)
+    _compute(call, fused)
+    return call.losses, call.entropies

@@ -12,7 +12,7 @@ from lm.ops.sampling import Candidates
 
 
 @dataclass
-class HeadJob:
+class HeadCall:
     """The fields of `Head` in csrc/abi.h."""
 
     precision: int
@@ -39,7 +39,7 @@ def _check_ids(targets: Tensor, vocab_size: int) -> None:
         raise ValueError(f"targets: expected ids from 0 to {vocab_size - 1}, got {lowest} to {highest}")
 
 
-def new_job(x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, candidates: Candidates | None) -> HeadJob:
+def new_call(x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, candidates: Candidates | None) -> HeadCall:
     check_tensor("x", x, (len(targets), weight.shape[1]), None, weight.device)
     check_tensor("bias", bias, weight.shape[:1], weight.dtype, weight.device)
     check_tensor("targets", targets, x.shape[:1], torch.int64, weight.device)
@@ -56,7 +56,7 @@ def new_job(x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, candidates
         offsets = bias[words] - candidates.log_chances
         slots = torch.searchsorted(words, targets).clamp_(max=len(words) - 1)
         slots = torch.where(words[slots] == targets, slots, -1)
-    return HeadJob(
+    return HeadCall(
         precision=abi.precision_of(weight),
         x=x,
         weight=weight,
