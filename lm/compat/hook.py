@@ -11,6 +11,8 @@ from typing import Any
 
 from lm.compat import moved
 
+CALLER_OF_A_LOST_ATTRIBUTE = 4  # as a `stacklevel`
+
 
 def install() -> None:
     sys.meta_path.insert(0, _Finder())

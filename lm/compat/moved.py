@@ -75,6 +75,10 @@ NAMES: dict[str, dict[str, str]] = {
 
 # A class of today as MODULE:CLASS, the attributes that it has lost, and for each the MODULE:FUNCTION that reads it.
 ATTRIBUTES: dict[str, dict[str, str]] = {
+    "lm.inference.trained:TrainedModel": {
+        "encode": "lm.compat.trained:encode_of",
+        "split_ids": "lm.compat.trained:split_ids_of",
+    },
     "lm.rnn.definition:DefinedCell": {
         "kind": "lm.compat.cells:kind_of",
         "gate_activation": "lm.compat.cells:gate_activation_of",

@@ -7,7 +7,7 @@ from typing import Any
 from pytorch_lightning import Callback, Trainer
 from torch import Tensor
 
-from lm.compat.hook import warn
+from lm.compat.hook import CALLER_OF_A_LOST_ATTRIBUTE, warn
 from lm.data.corpus import Corpus
 from lm.launch.pacing import Pacer
 from lm.launch.saving import RunCheckpoints
@@ -18,26 +18,24 @@ from lm.model import LanguageModel
 from lm.training import Config, LanguageModelModule, TextDataModule
 from lm.training.loaders import TrainingWindows, ValidationWindows
 
-_CALLER_OF_A_LOST_ATTRIBUTE = 4
-
 
 def options_of(module: LanguageModelModule) -> TrainerOptions:
-    warn("LanguageModelModule.options", "the Trainer's attributes", _CALLER_OF_A_LOST_ATTRIBUTE)
+    warn("LanguageModelModule.options", "the Trainer's attributes", CALLER_OF_A_LOST_ATTRIBUTE)
     return parse_trainer(module.config.trainer)[0]
 
 
 def record_of(module: LanguageModelModule) -> Callable[[Mapping[str, float]], None]:
-    warn("LanguageModelModule.record", "log_scalars", _CALLER_OF_A_LOST_ATTRIBUTE)
+    warn("LanguageModelModule.record", "log_scalars", CALLER_OF_A_LOST_ATTRIBUTE)
     return module.log_scalars
 
 
 def settle_of(module: LanguageModelModule) -> Callable[[], None]:
-    warn("LanguageModelModule.settle", "read_losses", _CALLER_OF_A_LOST_ATTRIBUTE)
+    warn("LanguageModelModule.settle", "read_losses", CALLER_OF_A_LOST_ATTRIBUTE)
     return module.read_losses
 
 
 def total_of(module: LanguageModelModule) -> Callable[[Tensor], Tensor]:
-    warn("LanguageModelModule.total", "sum_over_processes", _CALLER_OF_A_LOST_ATTRIBUTE)
+    warn("LanguageModelModule.total", "sum_over_processes", CALLER_OF_A_LOST_ATTRIBUTE)
     return module.sum_over_processes
 
 

@@ -188,17 +188,10 @@ class TrainedModel:
     def corpus(self) -> ModelCorpus:
         return ModelCorpus(self.description, self.vocabulary)
 
-    def split_ids(self, split: str) -> np.ndarray:
-        return self.corpus.ids(split)
-
     @cached_property
     def _tuner(self) -> Tuner:
         training = self.corpus.ids("train") if self.corpus.is_unchanged("train") else None
         return Tuner(self.model, self.corpus.ids("valid"), training)
-
-    def encode(self, pieces: Iterable[str]) -> Iterator[np.ndarray]:
-        """The ids of text from `read_text`."""
-        return (np.array(self.vocabulary.encode(tokens), np.int32) for tokens in self.tokenizer.stream(pieces))
 
     def _prompt_tokens(self, prompt: str) -> list[str]:
         (tokens,) = self.tokenizer.stream([clean(prompt)])

@@ -8,6 +8,7 @@ import torch
 import yaml
 from pytorch_lightning import Callback, Trainer
 
+import lm
 from tests.support import ROOT, checkpoint, curve, losses, results
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* is deprecated")
@@ -97,3 +98,11 @@ def test_functions_that_only_programs_still_call():
 
     assert [line for block in read_lines(b"a b\r\nc") for line in block] == ["a b", "c"]
     assert as_text(["a", "b", "<eos>", "c"]) == "a b\nc"
+
+
+def test_a_models_ids_of_a_split_and_of_a_text(run, text):
+    model = lm.load(run)
+    lines = (text / "test.txt").read_text()
+    expected = [number for line in lines.splitlines() for number in [*model.ids(line), 0]]
+    assert model.split_ids(split="test").tolist() == expected
+    assert [number for block in model.encode(pieces=[lines]) for number in block] == expected

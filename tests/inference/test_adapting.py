@@ -27,7 +27,7 @@ METHODS = {
 def test_no_word_is_seen_before_it_is_scored(method, place, run):
     """Then, and only then, the chances of every possible word at a place add up to 1."""
     trained = lm.load(run)
-    ids, chances, before = np.array(trained.split_ids("test")[:30]), [], []
+    ids, chances, before = np.array(trained.corpus.ids("test")[:30]), [], []
     for word in range(len(trained.vocabulary)):
         ids[place:] = word
         losses = torch.cat(list(METHODS[method](trained.model, ids)))
@@ -74,11 +74,11 @@ def test_both_are_labelled_apart_and_tuned_on_validation_alone(run, model_copy, 
 
 def test_the_whole_mixture_is_a_distribution_that_sees_no_word_early(run):
     trained = lm.load(run)
-    method = Tuner(trained.model, trained.split_ids("valid")[:100], trained.split_ids("train")).method(
+    method = Tuner(trained.model, trained.corpus.ids("valid")[:100], trained.corpus.ids("train")).method(
         "cache+dynamic+ngram"
     )
     for place in (0, 22):
-        ids, total = np.array(trained.split_ids("test")[:25]), 0.0
+        ids, total = np.array(trained.corpus.ids("test")[:25]), 0.0
         for word in range(len(trained.vocabulary)):
             ids[place:] = word
             total += float((-torch.cat(list(method.losses(unbroken_windows([ids], 21))))[place]).exp())
@@ -87,7 +87,7 @@ def test_the_whole_mixture_is_a_distribution_that_sees_no_word_early(run):
 
 def test_the_ngram_does_not_depend_on_where_windows_end(run):
     trained = lm.load(run)
-    ids, training = trained.split_ids("test"), trained.split_ids("train")
+    ids, training = trained.corpus.ids("test"), trained.corpus.ids("train")
     method = Tuner(trained.model, ids, training).method("ngram_alone")
     expected = -np.log(build_ngram(training, len(trained.vocabulary)).probabilities(np.append(0, ids)))
     for steps in (1, 7):
