@@ -1,4 +1,4 @@
-"""The head in library products, a chunk of tokens at a time: the CPU kernel's plain twin, and the way of a GPU."""
+"""The head in library products, a chunk of tokens at a time: the CPU kernel's plain twin, which a GPU uses too."""
 
 import torch
 from torch import Tensor

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 
 def choose(module: LanguageModelModule, base: type[LanguageModelModule]) -> None:
+    """`base` is wordlm's own class, by which the hooks that a subclass overrides are told."""
     trainer = module.trainer
     alone = isinstance(trainer.strategy, SingleDeviceStrategy)  # DDP must see dense gradients arrive
     only_the_update_reads_gradients = alone and trainer.accumulate_grad_batches == 1 and not trainer.gradient_clip_val

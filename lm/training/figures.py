@@ -1,4 +1,4 @@
-"""What callbacks read from the module: how far the run has come, and its figures."""
+"""The side of the module that callbacks use: its recipe, its position, its figures, and the way to log them."""
 
 import dataclasses
 import time
@@ -17,7 +17,7 @@ from lm.training.schedule import TrainingProgress, schedule_epochs
 
 
 class ModuleWithFigures(LightningModule):
-    """The base of `LanguageModelModule`, which keeps these attributes up to date. It has no hooks."""
+    """The base of `LanguageModelModule`, which sets these attributes. Nothing here trains, and all hooks are there."""
 
     config: Config
     corpus: Corpus

@@ -43,6 +43,7 @@ class LanguageModelModule(ModuleWithFigures):
     """Trains `config.model`. Limits, devices, precision, loggers and callbacks are the Trainer's.
 
     By default the corpus is that of `config.data`, and the weights are drawn from `config.seed`.
+    This class has Lightning's hooks. `recipe`, `windows`, `epochs` and all else that is only read are in figures.py.
     """
 
     def __init__(self, config: Config, corpus: Corpus | None = None, model: LanguageModel | None = None) -> None:
@@ -67,7 +68,7 @@ class LanguageModelModule(ModuleWithFigures):
         trained = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
         self.weights = list(trained.values())
         self.weight_names = list(trained)
-        self.layers = [self.model.layer_of(name) for name in trained]  # of each weight
+        self.layers = [self.model.layer_of(name) for name in trained]  # the name of each weight's layer
 
     def _start_afresh(self) -> None:
         """Keeps the weights, and forgets how they were reached."""
