@@ -43,16 +43,16 @@ class Passes:
     def forward(self, model: LanguageModel, objective: Objective, window: Window) -> tuple[Tensor, Tensor]:
         """What to pass to `backward`, and the mean loss per token."""
         self._replayed = None
-        replay = self._replay_for(model, objective, window)
-        if replay is None:
+        passes = self._replay_for(model, objective, window)
+        if passes is None:
             value, loss, self.state = objective(model, window, self._state_before)
             return value, loss
-        if isinstance(replay, GraphedPasses) and self.options.scaler is not None:
-            replay.loss_scale.copy_(self.options.scaler.scale(torch.ones_like(replay.loss_scale)))
-        loss, self.state = replay.replay(window, self._state_before)
-        if isinstance(replay, GraphedPasses) and self.options.through_autograd:
-            return replay.differentiable(loss), loss
-        self._replayed = replay
+        if isinstance(passes, GraphedPasses) and self.options.scaler is not None:
+            passes.loss_scale.copy_(self.options.scaler.scale(torch.ones_like(passes.loss_scale)))
+        loss, self.state = passes.replay(window, self._state_before)
+        if isinstance(passes, GraphedPasses) and self.options.through_autograd:
+            return passes.differentiable(loss), loss
+        self._replayed = passes
         return loss, loss
 
     def _replay_for(self, model: LanguageModel, objective: Objective, window: Window) -> ReplayedPasses | None:
@@ -61,19 +61,19 @@ class Passes:
             return None
         if steps not in self._replays:
             self._replays[steps] = self._new_replay(model, objective, window)
-        replay = self._replays[steps]
-        if replay.is_outdated(model, objective):
+        passes = self._replays[steps]
+        if passes.is_outdated(model, objective):
             if window.inputs.is_cuda:
                 warn("the model has changed, so training goes on without a CUDA graph; change it before `fit`")
             self.stop_replaying()  # it may change at every step, and recording costs more than one
             return None
-        return replay if replay.fits(window) else None
+        return passes if passes.fits(window) else None
 
     def _new_replay(self, model: LanguageModel, objective: Objective, window: Window) -> ReplayedPasses:
         if not window.inputs.is_cuda:
             return RecordedPasses(model, objective, window, self._state_before)
         captured = (
-            replay for replay in self._replays.values() if isinstance(replay, GraphedPasses) and replay.is_captured
+            passes for passes in self._replays.values() if isinstance(passes, GraphedPasses) and passes.is_captured
         )
         sibling = next(captured, None)
         return GraphedPasses(model, objective, window, self._state_before, self.options.optimizer, sibling)
