@@ -136,7 +136,7 @@ hydra:
     template: |
       Train a word-level recurrent language model.
 
-        python train.py                                   a good model in a few minutes
+        python train.py                                   a good model in minutes
         python train.py minutes=10                        a recipe scaled to take that long
         python train.py backend=fused model=medium        a published recipe
         python train.py data=prose data.path=book.txt     your own text, as it is

@@ -121,6 +121,7 @@ def test_the_walk_from_a_papers_equations_to_a_sweep(text, tmp_path, monkeypatch
     assert names["output"].shape == (35, 20, 65)
     given = [tuple(torch.randn(2, 3, 4))] * 2 + [(torch.randn(3, 4),), ()]
     torch.testing.assert_close(readme_cell["ugrnn"](*given), names["ugrnn"](*given))
+    assert readme_cell["ugrnn"].forget_gate == names["ugrnn"].forget_gate
 
 
 def test_the_readme_lists_every_page():

@@ -1,4 +1,4 @@
-# A good model in a minute or two on two cores.
+# A good model in minutes on two cores.
 defaults: [/trainer/auto@_global_.trainer, _self_]
 name: quick
 hidden_size: 256
