@@ -45,7 +45,7 @@ LINE = "the cat sees a dog"
 
 
 def forget_imports():
-    sys.modules.pop("mycells", None)
+    sys.modules.pop("owncells", None)
     naming._named.clear()
 
 
@@ -53,8 +53,8 @@ def forget_imports():
 def file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    (tmp_path / "mycells.py").write_text(SOURCE)
-    yield tmp_path / "mycells.py"
+    (tmp_path / "owncells.py").write_text(SOURCE)
+    yield tmp_path / "owncells.py"
     forget_imports()
 
 
@@ -78,7 +78,7 @@ def assert_exports(run, *flags, cell=None):
 
 
 def test_a_users_cell_gives_one_model_on_both_backends_and_outlives_its_file(file, text, tmp_path):
-    options = ["model.cell=mycells.leaky", "model.dropout=0.2", "model.zoneout_c=0.1"]
+    options = ["model.cell=owncells.leaky", "model.dropout=0.2", "model.zoneout_c=0.1"]
     whole = train(tmp_path / "whole", text, *options)
     unrolled = train(tmp_path / "unrolled", text, *options, "backend=unrolled")
     assert losses(unrolled) == pytest.approx(losses(whole), rel=1e-4)
@@ -97,50 +97,50 @@ def test_a_users_cell_gives_one_model_on_both_backends_and_outlives_its_file(fil
     assert lm.load(tmp_path / "saved").score(LINE).logprob == expected
     tuned = lm.fit(*starting_from(tmp_path / "saved", text), "model.lr=0", "model.epochs=1")
     assert tuned["test_ppl"] == pytest.approx(results(whole)["test_ppl"])
-    assert "mycells" not in sys.modules
+    assert "owncells" not in sys.modules
 
 
 def test_every_operation_is_exported(file, text, tmp_path):
     options = ["model.init_range=0.5", "model.zoneout_h=0.1", "model.zoneout_c=0.2", "trainer.max_steps=1"]
-    assert_exports(train(tmp_path / "run", text, "model.cell=mycells.everything", *options))
+    assert_exports(train(tmp_path / "run", text, "model.cell=owncells.everything", *options))
 
 
 def test_an_edited_cell_is_noticed_by_resuming_and_by_compare(file, text, tmp_path):
-    options = ["model.cell=mycells.leaky", "backend=unrolled", "trainer.max_steps=2"]
+    options = ["model.cell=owncells.leaky", "backend=unrolled", "trainer.max_steps=2"]
     run = train(tmp_path / "runs/a", text, *options)
     train(tmp_path / "runs/lstm", text, *options[1:])
     assert list(rows(find_runs([tmp_path / "runs"]))[0]["settings"]) == ["model.cell"]
 
     file.write_text(SOURCE.replace("0.5 *", "0.25 *"))
     forget_imports()
-    assert "mycells.leaky has changed" in refusal("train", f"resume={run}", options[0])
-    assert "mycells.leaky has changed" in refusal(
+    assert "owncells.leaky has changed" in refusal("train", f"resume={run}", options[0])
+    assert "owncells.leaky has changed" in refusal(
         "train", *arguments(tmp_path / "b", text, f"init_from={run}", *options)
     )
-    assert "holds its own cell" in refusal("generate", run, "--cell", "mycells.leaky")
+    assert "holds its own cell" in refusal("generate", run, "--cell", "owncells.leaky")
     train(tmp_path / "runs/b", text, *options, "seed=2")
     assert [row["seeds"] for row in rows(find_runs([tmp_path / "runs"]))] == [1, 1, 1]
 
 
 def test_a_users_module_must_be_named_again(file, text, tmp_path):
-    options = ["model.cell=mycells.Plain", "backend=unrolled", "model.tied=true", "model.embedding_size=8"]
+    options = ["model.cell=owncells.Plain", "backend=unrolled", "model.tied=true", "model.embedding_size=8"]
     options += ["model.num_layers=3", "model.weight_drop=0.2", "model.epochs=1"]
     whole = train(tmp_path / "whole", text, *options)
     run = train(tmp_path / "run", text, *options, "trainer.max_steps=9")
     forget_imports()
-    assert "--cell mycells.Plain" in refusal("score", run)
-    assert "give model.cell=mycells.Plain again" in refusal("train", f"resume={run}")
-    assert "give model.cell=mycells.Plain again" in refusal("train", *starting_from(run, text))
+    assert "--cell owncells.Plain" in refusal("score", run)
+    assert "give model.cell=owncells.Plain again" in refusal("train", f"resume={run}")
+    assert "give model.cell=owncells.Plain again" in refusal("train", *starting_from(run, text))
     with pytest.raises(lm.UserError, match="has not been imported"):
         LanguageModelModule.load_from_checkpoint(run / "checkpoints/last.ckpt")
-    assert "mycells" not in sys.modules
+    assert "owncells" not in sys.modules
 
     train(run, None, f"resume={run}", "trainer.max_steps=null", options[0])
     assert_same_weights(run, whole)
-    assert "use backend=unrolled" in refusal("generate", run, "--cell", "mycells.Plain", "--backend", "fused")
+    assert "use backend=unrolled" in refusal("generate", run, "--cell", "owncells.Plain", "--backend", "fused")
     assert "name that module" in refusal("generate", run, "--cell", "lstm")
     assert "does not fit the module" in refusal("generate", run, "--cell", "mogrifier")
-    assert_exports(run, "--cell", "mycells.Plain", cell=sys.modules["mycells"].Plain)
+    assert_exports(run, "--cell", "owncells.Plain", cell=sys.modules["owncells"].Plain)
 
 
 @pytest.mark.parametrize(
@@ -148,11 +148,11 @@ def test_a_users_module_must_be_named_again(file, text, tmp_path):
     [
         ("peephol", "fused", "use one of capped, coupled"),
         ("nowhere.leaky", "fused", "put nowhere.py in the current folder"),
-        ("mycells.leeky", "fused", "its cells are leaky, everything"),
-        ("mycells.not_a_cell", "fused", "put @define_cell"),
-        ("mycells.leaky", "cudnn", "use backend=fused or backend=unrolled"),
-        ("mycells.Plain", "fused", "use backend=unrolled"),
-        ("mycells.Forgetful", "unrolled", "mycells.py, line 20: mycells.Forgetful must return 3 new states"),
+        ("owncells.leeky", "fused", "its cells are leaky, everything"),
+        ("owncells.not_a_cell", "fused", "put @define_cell"),
+        ("owncells.leaky", "cudnn", "use backend=fused or backend=unrolled"),
+        ("owncells.Plain", "fused", "use backend=unrolled"),
+        ("owncells.Forgetful", "unrolled", "owncells.py, line 20: owncells.Forgetful must return 3 new states"),
         ("faulty.leaky", "fused", "faulty.py, line 9: sin is not supported"),
         ("torch.nn.GRUCell", "unrolled", "must take x and a tuple of 2 states"),
         ("typo.leaky", "fused", "typo.py, line 2: importing typo raised NameError"),
@@ -196,6 +196,6 @@ def test_a_built_in_cell_learns_and_exports(name, text, tmp_path):
 
 @pytest.mark.slow
 def test_two_processes_share_a_users_module(file, text, tmp_path):
-    options = ["model.cell=mycells.Plain", "backend=unrolled", "trainer.max_steps=4"]
+    options = ["model.cell=owncells.Plain", "backend=unrolled", "trainer.max_steps=4"]
     finish(start("-m", "lm", "train", *arguments(tmp_path / "two", text, *options, "trainer.devices=2"), cwd=tmp_path))
     assert losses(tmp_path / "two") == pytest.approx(losses(train(tmp_path / "one", text, *options)), rel=1e-4)
