@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -22,6 +23,8 @@ for name in [name for name in os.environ if name.startswith("SLURM_")]:  # or a 
     del os.environ[name]
 if sys.platform == "linux":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup, runs would ignore the tests' hang-ups too
+    signal.signal(signal.SIGHUP, lambda number, frame: None)
 
 
 @pytest.fixture(autouse=True, scope="session")
