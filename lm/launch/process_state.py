@@ -20,14 +20,14 @@ from lm.system import hardware
 from lm.system.environment import environment_with
 
 # Most list the hardware, give tips and report each stage. The profilers' logger, with its reports, is left alone.
-_TALKATIVE_LOGGERS = (
-    "wordlm",  # the first process makes it speak again when it opens the run's log
-    "tensorboard",
-    "pytorch_lightning.utilities.rank_zero",
-    "pytorch_lightning.accelerators.cuda",
-    "lightning_fabric.utilities.rank_zero",
-    "lightning_fabric.utilities.distributed",
-)
+_LOGGER_LEVELS = {
+    "wordlm": logging.WARNING,  # the first process makes it speak again when it opens the run's log
+    "tensorboard": logging.ERROR,  # on reading a resumed run's curves, it warns of the purge that was asked for
+    "pytorch_lightning.utilities.rank_zero": logging.WARNING,
+    "pytorch_lightning.accelerators.cuda": logging.WARNING,
+    "lightning_fabric.utilities.rank_zero": logging.WARNING,
+    "lightning_fabric.utilities.distributed": logging.WARNING,
+}
 _MUTED_WARNINGS = (
     r".*LeafSpec",  # this and the next are Lightning's own uses of what torch deprecates
     r"torch\.distributed\.nn\.functional\.all_gather is deprecated",
@@ -75,10 +75,10 @@ def _own_share_of_cores(options: TrainerOptions) -> int:
 @contextmanager
 def _quiet_libraries() -> Iterator[None]:
     with ExitStack() as stack:
-        for name in _TALKATIVE_LOGGERS:
+        for name, level in _LOGGER_LEVELS.items():
             logger = logging.getLogger(name)
             stack.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.WARNING)
+            logger.setLevel(level)
         stack.enter_context(warnings.catch_warnings())
         for message in _MUTED_WARNINGS:
             warnings.filterwarnings("ignore", message)

@@ -77,6 +77,16 @@ def test_the_row_has_the_kept_models_figures_and_follows_a_resumed_run(text, tmp
     assert not (run / "tensorboard/running").exists()
 
 
+def test_a_second_resume_prints_none_of_tensorboards_remarks_on_the_first(text, tmp_path, capsys):
+    run = train(tmp_path / "run", text, "trainer.max_epochs=1")
+    train(run, None, f"resume={run}", "trainer.max_epochs=2")
+    capsys.readouterr()
+    train(run, None, f"resume={run}", "trainer.max_epochs=3")
+    printed = "".join(capsys.readouterr())
+    assert "Epoch 3" in printed
+    assert "TensorFlow" not in printed
+
+
 @pytest.mark.parametrize("validation", ["null", "0"])
 def test_an_infinite_perplexity_is_a_failure(validation, text, tmp_path):
     run = tmp_path / "run"
