@@ -60,7 +60,7 @@ class DecodingStep {
     layer.cs = cs;
     layer.output = hs + batch * hidden;
     const Share share{nth_step(layer, 0), my_rows, {0, hidden}, product, own.gate_count * hidden};
-    reinterpret_cast<CellStep>(decoder.cell_step)(&layer, &share);
+    as_cell_step(decoder.cell_step)(&layer, &share);
     for (int64_t row = my_rows.begin; row < my_rows.end; ++row) {
       float* const after = decoder.next_state + row * state_width + offset;
       memcpy(after, hs + (batch + row) * hidden, hidden * sizeof(float));

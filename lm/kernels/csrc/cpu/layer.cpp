@@ -67,7 +67,7 @@ class Scan {
 
   void call_cell(Step step, const T* product, int64_t stride) const {
     const Share share{step, mine.rows, mine.units, product, stride};
-    reinterpret_cast<CellStep>(layer.cell_step)(&layer, &share);
+    as_cell_step(layer.cell_step)(&layer, &share);
   }
 
   // Calls visit(site) for each vector of this thread's units of h in each of its rows.

@@ -16,4 +16,6 @@ struct Share {
 
 using CellStep = void (*)(const Layer* layer, const Share* share);
 
+inline CellStep as_cell_step(const void* address) { return reinterpret_cast<CellStep>(const_cast<void*>(address)); }
+
 }  // namespace wordlm
