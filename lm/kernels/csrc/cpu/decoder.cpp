@@ -109,7 +109,7 @@ class DecodingStep {
       const Lanes<float> io{words.end - at};
       const Floats logit = io.get(logits + at) + io.get(decoder.bias + at);
       io.put(logits + at, logit);
-      peaks = (lanes < int32_t(io.count)) & (logit > peaks) ? logit : peaks;
+      peaks = ((lanes < int32_t(io.count)) & (logit > peaks)) ? logit : peaks;
     }
     float peak = peaks[0];
     for (int i = 1; i < kWidth; ++i) peak = peaks[i] > peak ? peaks[i] : peak;

@@ -1,4 +1,4 @@
-// Starts teams: on torch's OpenMP threads where the compiler has OpenMP, on new threads otherwise.
+// A team's scratch memory, its barrier, and the state in which each of its threads computes.
 #include "team.h"
 
 #include <sched.h>
@@ -7,11 +7,8 @@
 
 #include <new>
 
-#if defined(_OPENMP)
-#include <omp.h>
-#else
-#include <thread>
-#endif
+#include "spin.h"
+#include "threads.h"
 
 namespace wordlm {
 namespace {
@@ -25,14 +22,17 @@ struct FlushDenormals {
   const unsigned saved = __builtin_ia32_stmxcsr();
   FlushDenormals() { __builtin_ia32_ldmxcsr(saved | 0x8040); }
   ~FlushDenormals() { __builtin_ia32_ldmxcsr(saved); }
+#elif defined(__aarch64__)
+  static constexpr uint64_t kFlushToZero = 1 << 24;
+  uint64_t saved;
+  FlushDenormals() {
+    asm volatile("mrs %0, fpcr" : "=r"(saved));
+    set(saved | kFlushToZero);
+  }
+  ~FlushDenormals() { set(saved); }
+  static void set(uint64_t control) { asm volatile("msr fpcr, %0" : : "r"(control) : "memory"); }
 #endif
 };
-
-WORDLM_INLINE void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#endif
-}
 
 }  // namespace
 
@@ -61,8 +61,8 @@ Arena::~Arena() {
 }
 
 struct Team {
-  alignas(64) std::atomic<int64_t> arrived{0};
-  alignas(64) std::atomic<int64_t> round{0};
+  alignas(128) std::atomic<int64_t> arrived{0};  // Apple's cache lines are that long
+  alignas(128) std::atomic<int64_t> round{0};
   std::atomic<bool> failed{false};
   void* pointers[kMaxThreads];
 };
@@ -78,7 +78,7 @@ void Worker::barrier() const {
   }
   for (int64_t spins = 0; team.round.load(std::memory_order_acquire) == round; ++spins) {
     if (team.failed.load(std::memory_order_relaxed)) throw std::bad_alloc();
-    spins < 1000 ? relax() : void(sched_yield());
+    spins < kSpins ? relax() : void(sched_yield());
   }
 }
 
@@ -104,15 +104,8 @@ const char* run_team(int64_t threads, void (*call)(const void*, const Worker&), 
   if (threads <= 1) {
     work(0, 1);
   } else {
-#if defined(_OPENMP)
-#pragma omp parallel num_threads(threads)
-    work(omp_get_thread_num(), omp_get_num_threads());
-#else
-    std::thread others[kMaxThreads];
-    for (int64_t id = 1; id < threads; ++id) others[id] = std::thread(work, id, threads);
-    work(0, threads);
-    for (int64_t id = 1; id < threads; ++id) others[id].join();
-#endif
+    const Job job = [](const void* w, int64_t id, int64_t count) { (*static_cast<decltype(&work)>(w))(id, count); };
+    if (!run_on_threads(threads, job, &work)) return "the system gives no more threads; lower threads=";
   }
   return team.failed ? "out of memory" : nullptr;
 }
