@@ -15,6 +15,7 @@ from omegaconf import DictConfig
 
 from lm.launch.signals import NUMBERS, SignalTrap
 from lm.runs.finding import is_being_written, run_folders
+from lm.system.lifetime import wait_until_ended
 
 _SECONDS_TO_SAVE = 30
 _PAUSE = 0.2
@@ -28,8 +29,7 @@ def _leave_signals_to_trials(parent: int) -> None:
 
 
 def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(_PAUSE)
+    wait_until_ended(parent)
     while not trial_is_running.acquire(timeout=_PAUSE):
         os.kill(os.getpid(), signal.SIGTERM)
     os._exit(1)

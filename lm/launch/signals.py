@@ -7,8 +7,15 @@ from typing import Any
 
 from lm.launch import slurm
 
-_WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # a scheduler's, before it ends a job
-NUMBERS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, *_WARNINGS)
+
+def _those_that_exist(*names: str) -> tuple[int, ...]:
+    """The numbers of these signals, less those that the system lacks, as Windows lacks most."""
+    return tuple(getattr(signal, name) for name in names if hasattr(signal, name))
+
+
+_WARNINGS = _those_that_exist("SIGUSR1", "SIGUSR2")  # a scheduler's, before it ends a job
+_HANG_UPS = _those_that_exist("SIGHUP")
+NUMBERS = (signal.SIGINT, signal.SIGTERM, *_HANG_UPS, *_WARNINGS)
 
 
 class Interrupted(Exception):
@@ -28,7 +35,7 @@ class SignalTrap:
         if threading.current_thread() is not threading.main_thread():
             return
         for number in NUMBERS:
-            if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:  # under nohup
+            if number in _HANG_UPS and signal.getsignal(number) == signal.SIG_IGN:  # under nohup
                 continue
             previous = signal.signal(number, self._note)
             self._callers_handlers.setdefault(number, previous)

@@ -1,47 +1,35 @@
-"""The entry point of the processes that `workers` starts. A pipe links each to the first process."""
+"""The entry point of the processes that `workers` starts. Each reports to the first process in a folder of its own."""
 
-import contextlib
-import functools
 import json
 import os
 import signal
 import sys
 import threading
 import traceback
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 from lm.launch.signals import Interrupted
 from lm.runs.settings import Settings
+from lm.system import atomic
 from lm.system.errors import explain, first_line
+from lm.system.lifetime import wait_until_ended
 
-LINK_VARIABLE = "WORDLM_LINK"  # the pipe's file descriptor
-READY = b""  # any other message is an error
+# The files of that folder.
+SETTINGS = "settings.json"
+READY = "ready"
+ERROR = "error.txt"
 
-
-@functools.cache
-def _link() -> Connection | None:
-    descriptor = os.environ.pop(LINK_VARIABLE, None)
-    return None if descriptor is None else Connection(int(descriptor))
-
-
-def _send(message: bytes) -> None:
-    link = _link()
-    if link is not None:
-        link.send_bytes(message)
+_mailbox: Path | None = None
 
 
 def report_ready() -> None:
-    """It does nothing in a process that is not a worker."""
-    _send(READY)
+    """Tells the first process that nothing has refused the run. It does nothing in a process that is not a worker."""
+    if _mailbox is not None:
+        (_mailbox / READY).touch()
 
 
-def _exit_with_first_process() -> None:
-    link = _link()
-    if link is None:
-        return
-    with contextlib.suppress(EOFError, OSError):
-        link.recv_bytes()
+def _exit_with(first_process: int) -> None:
+    wait_until_ended(first_process)
     os._exit(1)
 
 
@@ -55,23 +43,25 @@ def _train(folder: Path, settings: Settings) -> None:
     train(settings, folder)
 
 
-def main() -> None:
+def main(run_folder: Path, mailbox: Path, first_process: int) -> None:
+    global _mailbox
+    _mailbox = mailbox
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback for a Ctrl-C in start-up
-    _link()
-    threading.Thread(target=_exit_with_first_process, daemon=True).start()
+    threading.Thread(target=_exit_with, args=[first_process], daemon=True).start()
     try:
-        _train(Path(sys.argv[1]), json.loads(sys.argv[2]))
+        _train(run_folder, json.loads((mailbox / SETTINGS).read_bytes()))
     except Interrupted as interruption:
         sys.exit(interruption.exit_code)
     except Exception as error:
         message = explain(error)
         if message is None:
             traceback.print_exception(error)
-        _send((message or first_line(error)).encode(errors="replace"))
+        with atomic.replacing(mailbox / ERROR) as file:
+            file.write((message or first_line(error)).encode(errors="replace"))
         sys.exit(1)
 
 
 if __name__ == "__main__":
     from lm.launch import worker  # the copy that the rest of wordlm imports
 
-    worker.main()
+    worker.main(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))

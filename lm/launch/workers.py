@@ -4,12 +4,11 @@ Lightning's launcher would run the whole command line again, and so a whole swee
 are handed one run's resolved settings instead.
 """
 
-import json
-import multiprocessing
 import os
 import re
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -18,9 +17,9 @@ from pathlib import Path
 
 from lm.launch import signals
 from lm.launch.signals import Interrupted, SignalTrap
-from lm.launch.worker import LINK_VARIABLE, READY
+from lm.launch.worker import ERROR, READY, SETTINGS
 from lm.runs.settings import Settings
-from lm.system import package
+from lm.system import atomic, package
 from lm.system.errors import UserError
 
 _POLL_SECONDS = 0.1
@@ -37,30 +36,22 @@ class _Worker:
     def __init__(self, local_rank: int, settings: Settings, folder: Path) -> None:
         """It finds modules where this process does, so it finds the user's callbacks and optimizer too."""
         self._local_rank = local_rank
-        self._messages: list[bytes] = []
-        self._link, far_end = multiprocessing.Pipe()
+        self._temporary = tempfile.TemporaryDirectory(prefix="wordlm-worker-")
+        self._mailbox = Path(self._temporary.name)
+        atomic.write_json(self._mailbox / SETTINGS, settings)
         search = [str(package.FOLDER.parent), *map(os.path.abspath, sys.path)]
-        environment = os.environ | {
-            "LOCAL_RANK": str(local_rank),
-            "PYTHONPATH": os.pathsep.join(search),
-            LINK_VARIABLE: str(far_end.fileno()),
-        }
-        command = [sys.executable, "-P", "-m", "lm.launch.worker", str(folder), json.dumps(settings)]
-        with far_end:
-            self.process = subprocess.Popen(command, env=environment, pass_fds=[far_end.fileno()])
-        self._listener = threading.Thread(target=self._listen, daemon=True)
-        self._listener.start()
+        environment = os.environ | {"LOCAL_RANK": str(local_rank), "PYTHONPATH": os.pathsep.join(search)}
+        command = [sys.executable, "-P", "-m", "lm.launch.worker", str(folder), str(self._mailbox), str(os.getpid())]
+        self.process = subprocess.Popen(command, env=environment)
 
-    def _listen(self) -> None:
-        try:
-            while True:
-                self._messages.append(self._link.recv_bytes())
-        except (EOFError, OSError):
-            self._link.close()
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self._temporary.cleanup()
 
     @property
     def is_ready(self) -> bool:
-        return READY in self._messages
+        return (self._mailbox / READY).exists()
 
     def failure(self) -> Exception | None:
         """Why it has ended, unless it is running or has done its part."""
@@ -70,10 +61,9 @@ class _Worker:
         number = -code if code < 0 else code - 128
         if number in signals.NUMBERS:
             return Interrupted(number)
-        self._listener.join(1)
-        words = [message.decode() for message in self._messages if message != READY]
-        if words:
-            return UserError(f"process {self._local_rank}: {words[-1]}")
+        report = self._mailbox / ERROR
+        if report.exists():
+            return UserError(f"process {self._local_rank}: {report.read_text(encoding='utf-8')}")
         how = f"was killed by signal {number}" if code < 0 else f"exited with status {code}"
         return UserError(f"process {self._local_rank} {how}; if memory ran out, lower trainer.devices")
 
@@ -142,5 +132,4 @@ def supervised_workers(
     finally:
         done.set()
         for worker in workers:
-            worker.process.kill()
-            worker.process.wait()
+            worker.stop()

@@ -1,6 +1,5 @@
 """Finds the runs under some folders, and reads them without writing anything."""
 
-import fcntl
 import math
 import os
 import sys
@@ -8,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 from lm.runs.ranking import rankings
 from lm.runs.results import LOCK, read_results
@@ -30,9 +31,13 @@ class Run:
 
 
 def is_being_written(run: Path) -> bool:
+    """Whether a process holds the run's lock. Asking changes no file, as taking a `FileLock` would."""
+    mode = "r+b" if os.access(run / LOCK, os.W_OK) else "rb"  # NFS locks only a file that is open for writing
     try:
-        with (run / LOCK).open("rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        with (run / LOCK).open(mode) as lock:
+            if not filelock.lock_descriptor(lock.fileno(), blocking=False):
+                return True
+            filelock.unlock_descriptor(lock.fileno())
     except FileNotFoundError:
         return False
     except OSError:

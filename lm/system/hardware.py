@@ -24,7 +24,8 @@ def thread_count() -> int:
 @functools.cache
 def use_one_thread_after_fork() -> None:
     """A forked child has none of OpenMP's threads, and would wait for them for ever."""
-    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+    if hasattr(os, "register_at_fork"):  # Windows cannot fork
+        os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 def _cpu_name() -> str:
