@@ -1,5 +1,6 @@
 """`python train.py`: Hydra composes the settings, and hands them to `job`."""
 
+import argparse
 import atexit
 import contextlib
 import gc
@@ -8,6 +9,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
+from unittest import mock
 
 import hydra
 
@@ -31,6 +33,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         application = hydra.main(str(conf_folder()), "config", version_base="1.3")(job)
         with (
             _command_line([*line.flags, *line.overrides]),
+            # From Python 3.14 argparse wants each help to be a string, and that of Hydra's --shell-completion is not.
+            mock.patch.object(argparse.ArgumentParser, "_check_help", lambda parser, action: None, create=True),
             environment_with(HYDRA_FULL_ERROR="1"),  # Hydra then raises errors, in place of printing them at length
             removing_unused(line.folder),  # Hydra makes it before a run can be refused
             composing.one_line_hydra_errors(),
