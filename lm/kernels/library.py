@@ -75,7 +75,7 @@ def _capability(device: torch.device) -> Capability | None:
         return None
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)
-    raise BackendError(f"the fused backend runs on cpu and cuda, not {device.type}; use backend=unrolled")
+    raise BackendError(f"the fused backend runs on cpu and cuda, not {device.type}; move the model to the cpu")
 
 
 @functools.cache

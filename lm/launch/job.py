@@ -20,7 +20,7 @@ from lm.runs.finding import Run
 from lm.runs.folder import RunFolder
 from lm.runs.settings import Settings
 from lm.system import startup
-from lm.system.errors import explain, one_line_errors
+from lm.system.errors import explain
 
 
 def job(composed: DictConfig) -> float:
@@ -100,11 +100,13 @@ def _attempt(
     except Interrupted as interruption:
         sys.exit(interruption.exit_code)
     except Exception as error:
-        if not sweeping:
-            with one_line_errors():  # here, or Hydra would add lines of its own
-                raise
-        _record_failure(RunFolder(request.folder, origin), settings or {}, error)
-        return {}
+        if sweeping:
+            _record_failure(RunFolder(request.folder, origin), settings or {}, error)
+            return {}
+        message = explain(error)
+        if message is None:
+            raise
+        sys.exit(f"error: {message}")  # here, or Hydra would add lines of its own
     finally:
         with contextlib.suppress(OSError):
             request.folder.rmdir()

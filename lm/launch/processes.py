@@ -18,6 +18,7 @@ from lm.launch.trainer_options import TrainerOptions
 from lm.launch.worker import report_ready
 from lm.launch.workers import is_lost_peer, supervised_workers
 from lm.runs.settings import Settings
+from lm.system import hardware
 from lm.system.environment import environment_with
 from lm.system.errors import UserError
 
@@ -170,5 +171,6 @@ def own_device(options: TrainerOptions) -> torch.device:
     local_rank = rank(options) % options.processes
     index = options.devices[local_rank] if isinstance(options.devices, list) else local_rank
     device = torch.device("cuda", index)
+    hardware.check_torch_has_code_for(device)
     torch.cuda.set_device(device)
     return device

@@ -157,6 +157,8 @@ def parse_trainer(section: dict[str, Any]) -> tuple[TrainerOptions, dict[str, An
             raise UserError(f"trainer.{key} is not supported: {REFUSED[key]}")
         if key == "strategy" and value not in ("auto", "ddp"):
             raise UserError(f"trainer.strategy={value} is not supported: {_OTHER_STRATEGIES}")
+        if key == "accelerator" and (value == "mps" or (value == "gpu" and torch.backends.mps.is_available())):
+            raise hardware.no_mac_gpu("trainer.accelerator=cpu")
         if key not in known:
             raise schema.unknown_key(f"trainer.{key}", [f"trainer.{name}" for name in sorted(known)])
         if key in _PASSED_ON:

@@ -33,6 +33,18 @@ class BackendError(RuntimeError):
     """A backend cannot run here. The message names the cause and a cure."""
 
 
+class BuildError(BackendError):
+    """The fused kernels cannot be built or loaded here. The other backends need no build."""
+
+    def __init__(self, problem: str, instead: str = "cudnn") -> None:
+        super().__init__(problem, instead)
+        self.problem = problem  # the cause, then what would make them build
+        self.instead = instead
+
+    def __str__(self) -> str:
+        return f"{self.problem}, or use backend={self.instead}"
+
+
 def warn(message: str) -> None:
     """For input that works but may mislead. The message is one line that names the cause and the cure."""
     print(f"warning: {message}", file=sys.stderr)
@@ -54,13 +66,27 @@ def newer_format(path: os.PathLike[str], version: int, known: int) -> UserError:
     return UserError(f"{path} has format version {version}, newer than this wordlm's {known}; upgrade wordlm")
 
 
+_CURES_BY_ERRNO = {
+    **dict.fromkeys([errno.ENOSPC, errno.EDQUOT], "free some space"),
+    **dict.fromkeys([errno.EACCES, errno.EPERM], "check the path and its permissions"),
+    **dict.fromkeys([errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ELOOP], "check the path"),
+    **dict.fromkeys([errno.EMFILE, errno.ENFILE], "raise the limit on open files (ulimit -n)"),
+    errno.EFBIG: "raise the limit on a file's size (ulimit -f), or use a disk that takes larger files",
+    errno.EROFS: "use a folder that can be written",
+    errno.ENAMETOOLONG: "use a shorter path",
+    errno.EIO: "check the disk",
+}
+
+
 def _explain_os_error(error: OSError) -> str:
-    cause = error.strerror or str(error)
+    cause = error.strerror or str(error) or type(error).__name__
     if error.filename:
         cause = f"{error.filename}: {cause}"
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return f"{cause}; free some space"
-    return f"{cause}; check the path and its permissions"
+    if isinstance(error, ConnectionError):
+        return f"a connection failed ({cause}); check that the server is running and can be reached"
+    if error.errno in _CURES_BY_ERRNO:
+        return f"{cause}; {_CURES_BY_ERRNO[error.errno]}"
+    return f"{type(error).__name__}: {cause}"
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -4,6 +4,8 @@ import functools
 import os
 import platform
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import torch
@@ -29,6 +31,9 @@ def use_one_thread_after_fork() -> None:
 
 
 def _cpu_name() -> str:
+    if sys.platform == "darwin":
+        answer = subprocess.run(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], capture_output=True, text=True)
+        return answer.stdout.strip() or platform.machine()
     info = Path("/proc/cpuinfo")
     if info.exists():
         found = re.search(r"model name\s*: (.*)", info.read_text())
@@ -47,6 +52,8 @@ def describe(device: torch.device) -> str:
 def find_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name.startswith("mps"):
+        raise no_mac_gpu("the device cpu")
     if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
         raise UserError(f"unknown device {name}; use cpu, cuda or cuda:N")
     device = torch.device(name)
@@ -55,7 +62,29 @@ def find_device(name: str) -> torch.device:
     index = device.index or 0
     if index >= torch.cuda.device_count():
         raise UserError(f"torch sees {torch.cuda.device_count()} GPUs, so there is no {name}; use the device cpu")
-    return torch.device("cuda", index)
+    device = torch.device("cuda", index)
+    check_torch_has_code_for(device)
+    return device
+
+
+def no_mac_gpu(instead: str) -> UserError:
+    return UserError(f"wordlm does not run on a Mac's GPU (mps), but on its CPU; use {instead}")
+
+
+def check_torch_has_code_for(gpu: torch.device) -> None:
+    """Refuses a card that this build of torch was not compiled for. torch would fail at its first operation."""
+    major, minor = torch.cuda.get_device_capability(gpu)
+    card = 10 * major + minor
+    compiled = " ".join(torch.cuda.get_arch_list())
+    binaries = [int(number) for number in re.findall(r"sm_(\d+)", compiled)]
+    portable = [int(number) for number in re.findall(r"compute_(\d+)", compiled)]  # the driver compiles these
+    has_binary = any(10 * major <= number <= card for number in binaries)
+    if not binaries or has_binary or any(number <= card for number in portable):
+        return
+    cure = "install a build of torch for a newer CUDA"
+    if card < min(binaries):
+        cure = "install a build of torch that still has it, such as one for CUDA 12.6, and use backend=cudnn"
+    raise UserError(f"torch {torch.__version__} has no code for this GPU (compute capability {major}.{minor}); {cure}")
 
 
 def has_bfloat16(device_type: str) -> bool:

@@ -11,7 +11,10 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 
 
 def available_bytes() -> int:
-    limits = [int(psutil.virtual_memory().available)]
+    machine = psutil.virtual_memory()
+    if sys.platform == "darwin":  # macOS keeps its memory full, and makes room by compressing what is not wired
+        return int(machine.total - machine.wired)
+    limits = [int(machine.available)]
     for path in map(Path, _CONTAINER_LIMITS):
         if not path.is_file():
             continue

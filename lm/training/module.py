@@ -118,6 +118,8 @@ class LanguageModelModule(ModuleWithFigures):
         trainer = self.trainer
         if trainer.precision not in _PRECISIONS:
             raise UserError(f"the weights stay in float32, so precision={trainer.precision} cannot be; use bf16-mixed")
+        if trainer.strategy.root_device.type == "mps":  # a Trainer's own choice on a Mac
+            raise hardware.no_mac_gpu('Trainer(accelerator="cpu")')
         if trainer.strategy.root_device.type == "cuda":
             hardware.set_tf32(self.config.tf32 and stage != "test")  # the test is as `evaluate` has it
         if stage != "fit":
