@@ -17,7 +17,14 @@ from filelock import FileLock
 from lm.kernels.abi import SOURCES
 from lm.system import atomic
 from lm.system.cache import cache_folder
-from lm.system.errors import BackendError
+from lm.system.errors import BuildError
+
+
+class CompilerError(BuildError):
+    """A compiler has failed. `output` is what it printed, and `log` the file that holds that."""
+
+    output: str
+    log: Path
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,10 @@ def library_path(recipe: BuildPlan) -> Path:
     return cache_folder() / "kernels" / f"{recipe.name}-{digest.hexdigest()[:20]}.so"
 
 
+def is_built(recipe: BuildPlan) -> bool:
+    return _is_whole(library_path(recipe))
+
+
 def build(recipe: BuildPlan) -> Path:
     path = library_path(recipe)
     if _is_whole(path):
@@ -60,9 +71,9 @@ def build(recipe: BuildPlan) -> Path:
                 _compile(recipe, path)
                 print(f"Compiled in {time.perf_counter() - start:.0f} s.", file=sys.stderr, flush=True)
     except OSError as error:
-        raise BackendError(
+        raise BuildError(
             f"cannot build the fused kernels in {path.parent} ({error.strerror}); "
-            "set WORDLM_CACHE to a folder you can write, or use backend=cudnn"
+            "set WORDLM_CACHE to a folder you can write"
         ) from error
     return path
 
@@ -85,9 +96,10 @@ def _compile(plan: BuildPlan, path: Path) -> None:
         if done.returncode:
             log = path.with_suffix(".log")
             log.write_text(f"{' '.join(command)}\n{done.stdout}{done.stderr}", encoding="utf-8")
-            raise BackendError(
-                f"{command[0]} could not build the fused kernels (see {log}); backend=cudnn needs no build"
-            )
+            error = CompilerError(f"{command[0]} could not build the fused kernels; see {log}")
+            error.output = done.stdout + done.stderr
+            error.log = log
+            raise error
 
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         Path(folder, "generated_cell.h").write_text(plan.cell, encoding="utf-8")

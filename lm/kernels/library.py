@@ -10,7 +10,7 @@ import torch
 from lm.kernels import cxx, nvcc, recording
 from lm.kernels.abi import STRUCTS
 from lm.kernels.build import BuildPlan, build, for_cell
-from lm.system.errors import BackendError
+from lm.system.errors import BackendError, BuildError
 from lm.system.hardware import thread_count, use_one_thread_after_fork
 
 Capability = tuple[int, int]  # of a GPU
@@ -57,7 +57,7 @@ def open_library(recipe: BuildPlan, cuda: bool) -> Library:
     try:
         return Library(build(recipe), cuda)
     except OSError as error:
-        raise BackendError(f"cannot load the fused kernels ({error}); backend=cudnn needs no build") from error
+        raise BuildError(f"cannot load the fused kernels ({error}); choose another compiler") from error
 
 
 def library_for(device: torch.device) -> Library:
@@ -79,20 +79,24 @@ def _capability(device: torch.device) -> Capability | None:
 
 
 @functools.cache
-def _main_plan(capability: Capability | None) -> BuildPlan:
-    return cxx.recipe() if capability is None else nvcc.recipe_for_torch(capability)
+def _cpu_plan() -> BuildPlan:
+    return cxx.recipe()
 
 
 @functools.cache
 def _main_library(capability: Capability | None) -> Library:
-    return open_library(_main_plan(capability), cuda=capability is not None)
+    if capability is None:
+        return open_library(_cpu_plan(), cuda=False)
+    return nvcc.try_each_for_torch(capability, lambda plan: open_library(plan, cuda=True))
 
 
 @functools.cache
 def _cell_library(cell: str, capability: Capability | None) -> Library:
-    cuda = capability is not None
-    source = nvcc.CELL_SOURCE if cuda else cxx.CELL_SOURCE
-    return open_library(for_cell(_main_plan(capability), source, cell), cuda)
+    if capability is None:
+        return open_library(for_cell(_cpu_plan(), cxx.CELL_SOURCE, cell), cuda=False)
+    return nvcc.try_each_for_torch(
+        capability, lambda plan: open_library(for_cell(plan, nvcc.CELL_SOURCE, cell), cuda=True)
+    )
 
 
 def has_fast_bfloat16() -> bool:

@@ -1,4 +1,4 @@
-"""Chooses an nvcc that suits the card, the driver and torch, and finds cuBLAS."""
+"""Builds for a GPU with the first nvcc that serves the card, the driver and torch's cuBLAS."""
 
 import ctypes
 import os
@@ -6,29 +6,35 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from lm.kernels.abi import SOURCES
-from lm.kernels.build import BuildPlan
+from lm.kernels.build import BuildPlan, CompilerError, is_built
 from lm.kernels.cxx import find_compiler
-from lm.system.errors import BackendError
+from lm.system.errors import BuildError, warn
 
 Version = tuple[int, int]
+T = TypeVar("T")
 
 OLDEST = (7, 5)
 CELL_SOURCE = SOURCES / "cuda" / "layer.cu"
 # From 2.42, glibc's GNU extensions declare rsqrt and others in a way that clashes with CUDA's headers.
 _WITHOUT_GNU_EXTENSIONS = ["-U_GNU_SOURCE", "-D_DEFAULT_SOURCE"]
+_UNSUPPORTED_HOST = re.compile(r"unsupported [\w ]+ version! (?:gcc versions later than (\d+)|.*?less than (\d+))")
 
 
 class Compiler(NamedTuple):
     path: Path
     version: Version
     architectures: list[str]  # such as sm_90
+
+    def __str__(self) -> str:
+        major, minor = self.version
+        return f"nvcc {major}.{minor} at {self.path}"
 
 
 def _pip_folders() -> list[Path]:
@@ -70,28 +76,68 @@ def driver_version() -> Version | None:
     return number.value // 1000, number.value % 1000 // 10
 
 
-def _fault(compiler: Compiler, capabilities: Sequence[Version], driver: Version | None) -> str | None:
-    name = "nvcc {}.{}".format(*compiler.version)
+def _torchs_version() -> Version:
+    return _version_in(torch.version.cuda or "13.0")
+
+
+def find_compilers() -> list[Compiler]:
+    """Every nvcc on this machine, with that of torch's own CUDA version first, and then the nearest."""
+    major, minor = _torchs_version()
+    compilers = [_describe(path) for path in _nvcc_paths()]
+    return sorted(compilers, key=lambda found: (abs(found.version[0] - major), abs(found.version[1] - minor)))
+
+
+def known_fault(compiler: Compiler, capabilities: Sequence[Version]) -> str | None:
+    """Why the compiler cannot serve these cards, as far as that shows without compiling."""
+    if not compiler.architectures:
+        return "does not run"
     for major, minor in capabilities:
         if f"sm_{major}{minor}" not in compiler.architectures:
-            return f"{name} at {compiler.path} cannot compile for sm_{major}{minor}"
+            return f"cannot compile for sm_{major}{minor}"
+    driver = driver_version()
     if driver is not None and compiler.version[0] > driver[0]:  # within one major version, a newer one's code runs
-        return f"{name} at {compiler.path} is too new for this driver"
+        return "is too new for this driver"
     return None
 
 
-def choose_nvcc(capabilities: Sequence[Version]) -> Compiler:
-    """Of those that can serve, the one of torch's own CUDA version, or else the nearest."""
-    wanted = _version_in(torch.version.cuda or "13.0")
-    driver = driver_version()
-    compilers = [_describe(path) for path in _nvcc_paths()]
-    usable = [compiler for compiler in compilers if _fault(compiler, capabilities, driver) is None]
-    if usable:
-        return min(usable, key=lambda found: (abs(found.version[0] - wanted[0]), abs(found.version[1] - wanted[1])))
-    cause = f", and {_fault(compilers[0], capabilities, driver)}" if compilers else ""
-    raise BackendError(
-        f"backend=fused needs nvcc on a GPU{cause}; install it with `{_install_command(wanted)}`, or use backend=cudnn"
-    )
+def try_each(capabilities: Sequence[Version], cublas: Path, use: Callable[[BuildPlan], T]) -> T:
+    """Calls `use` with each compiler's plan until one builds. If none does, the error has the fault of each."""
+    faults = []
+    plans = []
+    for compiler in find_compilers():
+        if fault := known_fault(compiler, capabilities):
+            faults.append(f"{compiler} {fault}")
+        else:
+            plans.append((compiler, recipe(compiler, capabilities, cublas)))
+    plans.sort(key=lambda pair: not is_built(pair[1]))  # so that later runs do not repeat the failures
+
+    cure = f"install one with `{_install_command(_torchs_version())}`"
+    failures: list[str] = []
+    for compiler, plan in plans:
+        if failures:
+            warn(f"{failures[-1]}; trying {compiler}")
+        try:
+            return use(plan)
+        except CompilerError as error:
+            failures.append(f"{compiler} {_cause_of(error, compiler)}")
+            if _UNSUPPORTED_HOST.search(error.output):
+                cure = "install such a compiler and name it with CXX="
+    tried = "; ".join([*failures, *faults]) or "none was found"
+    raise BuildError(f"the fused kernels need a working nvcc on a GPU ({tried}); {cure}")
+
+
+def _cause_of(error: CompilerError, compiler: Compiler) -> str:
+    """What a failed build's output means, as the end of a sentence about the compiler."""
+    if host := _UNSUPPORTED_HOST.search(error.output):
+        return f"needs GCC {host[1]} or older" if host[1] else f"needs a Clang older than {host[2]}"
+    if re.search(r"Unsupported \.version|__cudaLaunch", error.output):
+        return "has parts of different CUDA versions"
+    major, _ = _torchs_version()
+    if compiler.version[0] != major and re.search(r"cublas\w*\.h\(\d+\): error", error.output):
+        return f"cannot read the headers of torch's cuBLAS, which is for CUDA {major}"
+    if header := re.search(r"fatal error: '?([\w./]+)'?:? (No such file|file not found)", error.output):
+        return f"lacks the header {header[1]}"
+    return f"failed as {error.log} shows"
 
 
 def _install_command(version: Version) -> str:
@@ -101,9 +147,9 @@ def _install_command(version: Version) -> str:
     return f"pip install 'cuda-toolkit[nvcc,nvvm,crt,cccl,cudart]=={major}.{minor}.*'"
 
 
-def recipe(capabilities: Sequence[Version], cublas: Path, flags: Sequence[str] = ()) -> BuildPlan:
+def recipe(compiler: Compiler, capabilities: Sequence[Version], cublas: Path, flags: Sequence[str] = ()) -> BuildPlan:
     """`cublas` is the shared library to link with; its headers lie in ../include, or in nvcc's own."""
-    nvcc = choose_nvcc(capabilities).path
+    nvcc = compiler.path
     host_compiler = find_compiler()[-1]
     targets = [f"-gencode=arch=compute_{major}{minor},code=sm_{major}{minor}" for major, minor in capabilities]
     common = [str(nvcc), "-ccbin", host_compiler, *targets, "-Xcompiler", "-fPIC"]
@@ -120,14 +166,12 @@ def recipe(capabilities: Sequence[Version], cublas: Path, flags: Sequence[str] =
     )
 
 
-def recipe_for_torch(capability: Version) -> BuildPlan:
-    """Links with the cuBLAS that torch has loaded, since the kernels are given torch's handle."""
+def try_each_for_torch(capability: Version, use: Callable[[BuildPlan], T]) -> T:
+    """Does `try_each` with the cuBLAS that torch has loaded, since the kernels are given torch's handle."""
     if capability < OLDEST:
-        raise BackendError(
-            f"backend=fused needs compute capability 7.5 and this GPU has {capability}; use backend=cudnn"
-        )
-    choose_nvcc([capability])
-    return recipe([capability], _loaded_cublas())
+        major, minor = capability
+        raise BuildError(f"the fused kernels need compute capability 7.5, and this GPU has {major}.{minor}; choose a newer one")
+    return try_each([capability], _loaded_cublas(), use)
 
 
 def _loaded_cublas() -> Path:
@@ -137,4 +181,4 @@ def _loaded_cublas() -> Path:
         loaded = re.search(r" (/.*/libcublas\.so[.\d]*)$", maps.read_text(), re.M)
         if loaded:
             return Path(loaded[1])
-    raise BackendError("backend=fused needs a torch that loads cuBLAS as a shared library on Linux; use backend=cudnn")
+    raise BuildError("the fused kernels need Linux, and a torch that loads cuBLAS as a shared library; install PyPI's")

@@ -16,7 +16,7 @@ FOLDER = Path(__file__).parent
 
 def build_null_device(folder: Path) -> Path:
     """It has the driver's name, since torch opens that library itself."""
-    compiler = nvcc.choose_nvcc([]).path
+    compiler = nvcc.find_compilers()[0].path
     library = folder / "libcuda.so.1"
     command = [
         compiler,

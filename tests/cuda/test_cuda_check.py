@@ -38,14 +38,12 @@ def fetch_cublas():
     return next(folder.rglob("libcublas.so.13"))
 
 
-def nvcc_plan(architectures):
-    try:
-        nvcc.choose_nvcc([])
-    except BackendError as error:
-        skip_or_fail(f"the CUDA kernels were not compiled: {error}")
-    cublas = fetch_cublas()
+def nvcc_plan(architectures, cublas=None):
+    if not nvcc.find_compilers():
+        skip_or_fail("the CUDA kernels were not compiled: there is no nvcc")
+    cublas = cublas or fetch_cublas()
     ctypes.CDLL(str(cublas))  # as torch would have
-    return nvcc.recipe(architectures, cublas, STRICT)
+    return nvcc.recipe(nvcc.find_compilers()[0], architectures, cublas, STRICT)
 
 
 def assert_builds(plan, *names):
@@ -69,7 +67,7 @@ def test_nvcc_builds_where_paths_have_spaces(tmp_path):
     nvcc_plan([(9, 0)])
     cublas = fetch_cublas()
     (tmp_path / "my env").symlink_to(cublas.parents[1])
-    assert_builds(nvcc.recipe([(9, 0)], tmp_path / "my env/lib" / cublas.name), "product")
+    assert_builds(nvcc_plan([(9, 0)], tmp_path / "my env/lib" / cublas.name), "product")
 
 
 def test_nvcc_builds_with_a_glibc_that_declares_rsqrt(tmp_path):

@@ -10,7 +10,7 @@ import torch
 
 from lm import rnn
 from lm.bench import selfcheck
-from lm.kernels import buffers, build, cxx, library, nvcc
+from lm.kernels import buffers, build, cxx, library
 from tests import references, support
 from tests.support import finish, start
 
@@ -61,28 +61,21 @@ def test_a_failed_build_names_its_log_and_another_backend(toy):
         build.build(toy)
 
 
-def test_missing_compilers_give_the_command_that_installs_one(monkeypatch):
+def test_a_missing_compiler_gives_the_command_that_installs_one(monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("CXX", raising=False)
-    monkeypatch.setenv("CUDACXX", "no-nvcc")
-    for find in (cxx.recipe, lambda: nvcc.choose_nvcc([])):
-        with pytest.raises(rnn.BackendError, match=r"`.*install.*`.*backend=cudnn"):
-            find()
+    with pytest.raises(rnn.BackendError, match=r"`.*install.*`.*backend=cudnn"):
+        cxx.recipe()
 
 
-def test_nvcc_is_chosen_to_suit_the_card_the_driver_and_torch(tmp_path, monkeypatch):
-    compilers = {"11.8": "sm_75 sm_90", "14.0": "sm_90 sm_120", "13.2": "sm_90 sm_120", "13.0": "sm_90"}
-    for version, architectures in compilers.items():
-        script = tmp_path / version
-        script.write_text(f'#!/bin/sh\n[ $1 = --version ] && echo "release {version}, V" || echo {architectures}\n')
-        script.chmod(0o755)
-    monkeypatch.setattr(nvcc, "_nvcc_paths", lambda: [tmp_path / version for version in compilers])
-    monkeypatch.setattr(nvcc, "driver_version", lambda: (13, 0))
-    monkeypatch.setattr(torch.version, "cuda", "13.0")
-    assert [nvcc.choose_nvcc([card]).path.name for card in ((9, 0), (12, 0), (7, 5))] == ["13.0", "13.2", "11.8"]
-    compilers = ["14.0"]
-    with pytest.raises(rnn.BackendError, match=r"14.0 is too new.*\[nvcc,nvvm,crt,cccl,cudart\]==13.0.\*"):
-        nvcc.choose_nvcc([(9, 0)])
+@pytest.mark.parametrize(
+    ("system", "machine", "flags"),
+    [("linux", "x86_64", "-march=native"), ("linux", "aarch64", "-mcpu=native"), ("darwin", "arm64", "")],
+)
+def test_each_kind_of_machine_gets_flags_that_its_compilers_know(system, machine, flags, monkeypatch):
+    monkeypatch.setattr("sys.platform", system)
+    monkeypatch.setattr(platform, "machine", lambda: machine)
+    assert cxx._flags_for_this_cpu() == flags
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="x86 flags")
