@@ -33,7 +33,7 @@ template <class T>
 bool meet_at(const T* memory, unsigned stride) {
   const double address = double(reinterpret_cast<uintptr_t>(memory));
   if (shim::exchange(address, 1) != address) shim::fail("the lanes of a warp gave wmma different addresses");
-  if (reinterpret_cast<uintptr_t>(memory) % 32 || stride * sizeof(T) % 16)
+  if (reinterpret_cast<uintptr_t>(memory) % 32 || stride * sizeof(T) % 32)
     shim::fail("wmma was given unaligned memory");
   return threadIdx.x % 32 == 0;
 }

@@ -23,7 +23,8 @@ constexpr int kPersistentThreads = 256, kPersistentWarps = kPersistentThreads / 
 // Sizes in whole tiles. Padding holds zeros.
 template <class Operand>
 struct Tiling {
-  static constexpr int kSkew = 16 / sizeof(Operand);  // spreads a tile's rows over shared memory's banks
+  // Spreads a tile's rows over shared memory's banks, by the least that keeps each row aligned for wmma.
+  static constexpr int kSkew = 32 / sizeof(Operand);
   int units, blocks;
   int rows, columns, hidden;  // the batch, a block's G units, and H
   int slices;                 // of the depth, forward

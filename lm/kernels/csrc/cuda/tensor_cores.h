@@ -53,7 +53,7 @@ constexpr int kArchitecture = 10000;  // a host has every kind
 #endif
 
 // out [16, 16] = a [16, depth] b. In memory b is [16, depth] if `kByColumns`, and else [depth, 16].
-// Every pointer lies on a 32-byte boundary, and every stride is a multiple of 16 bytes.
+// Every row of the three starts on a 32-byte boundary, as the PTX manual asks.
 template <bool kByColumns, class Operand>
 __device__ __forceinline__ void multiply_tile(const Operand* a, int a_stride, const Operand* b, int b_stride, int depth,
                                               float* out, int out_stride) {
