@@ -4,6 +4,7 @@ import argparse
 import importlib
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -209,6 +210,11 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     return args
 
 
+def _with_backend_flags(message: str) -> str:
+    """Rewrites advice such as `use backend=cudnn` for the verbs, which take a flag."""
+    return re.sub(r"\b(use|or) backend=(\w+)", r"\1 --backend \2", message)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if argv is None else argv)
     if arguments[:1] == ["train"]:
@@ -218,7 +224,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         os.environ.update(startup.before_torch())
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
-    with one_line_errors():
+    with one_line_errors(_with_backend_flags if hasattr(args, "backend") else str):
         module_name, _, function_name = args.target.partition(":")
         command = getattr(importlib.import_module(module_name), function_name)
         command(args)

@@ -4,6 +4,7 @@ import itertools
 import math
 import operator
 import os
+import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import overload
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lm.data.layout import Layout
@@ -27,10 +29,11 @@ from lm.inference.methods import Tuner
 from lm.inference.model_corpus import ModelCorpus
 from lm.inference.score import NO_CONTEXT, Context, IdScorer, LineScore, read_context, score_ids
 from lm.model import LanguageModel
+from lm.rnn.backends.building import build_kernels
 from lm.rnn.naming import CellLike
 from lm.runs import model_folder
 from lm.system import hardware, schema
-from lm.system.errors import ArgumentError
+from lm.system.errors import ArgumentError, BuildError
 
 Text = str | Iterable[str] | os.PathLike[str]  # the text itself, its lines, or a file
 
@@ -50,6 +53,17 @@ def _check_text(name: str, value: object) -> None:
         raise ArgumentError(f"{name} is a {type(value).__name__}; give one string")
 
 
+def _default_backend(description: model_folder.Description, device: torch.device) -> str:
+    if description.backend == "fused":
+        architecture = description.architecture
+        try:
+            build_kernels(architecture.resolved_cell, architecture.has_zoneout, device)
+        except BuildError as error:
+            print(f"Using the {error.instead} backend, which is slower, since {error.problem}.", file=sys.stderr)
+            return error.instead
+    return description.backend
+
+
 @dataclass(eq=False, repr=False)
 class TrainedModel:
     model: LanguageModel
@@ -60,17 +74,20 @@ class TrainedModel:
     def open(
         cls, run: str | os.PathLike[str], backend: str | None = None, device: str = "cpu", cell: CellLike | None = None
     ) -> "TrainedModel":
-        """By default on the backend that trained it."""
+        """Opens the model on `backend`: by default the one that trained it, unless that cannot be built here."""
         hardware.use_one_thread_after_fork()
         folder = model_folder.locate(run)
         description = model_folder.describe(folder)
         model_folder.supply_cell(folder, description.architecture, cell)
-        backend = schema.convert(model_folder.BackendName, backend or description.backend, "backend")
         vocabulary = model_folder.load_vocabulary(folder, description)
-        model = model_folder.load_model(folder, description, len(vocabulary), backend)
         place = hardware.find_device(device)
         if place.type == "cuda":
             hardware.set_tf32(False)
+        if backend:
+            backend = schema.convert(model_folder.BackendName, backend, "backend")
+        else:
+            backend = _default_backend(description, place)
+        model = model_folder.load_model(folder, description, len(vocabulary), backend)
         return cls(model.to(place).requires_grad_(False), vocabulary, description)
 
     @cached_property

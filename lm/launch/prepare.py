@@ -20,6 +20,7 @@ from lm.launch.processes import own_device
 from lm.launch.saving import BestWeights
 from lm.launch.trainer_options import TrainerOptions, parse_trainer
 from lm.model import LanguageModel
+from lm.rnn.backends.building import build_kernels
 from lm.rnn.definition import DefinedCell, ModuleCell
 from lm.runs.checkpoints import Checkpoint, read_checkpoint, saved_vocabulary
 from lm.runs.folder import RunFolder
@@ -209,9 +210,8 @@ def _check_backend(config: Config, options: TrainerOptions, device: torch.device
     notes: list[str] = []
     bfloat16 = options.precision_name == "bf16-mixed"
     cell = config.model.resolved_cell
-    if config.backend == "fused" and isinstance(cell, DefinedCell):
-        library.library_for(device)
-        library.cell_library_for(cell.source(), device)
+    if config.backend == "fused":
+        build_kernels(cell, config.model.has_zoneout, device)
     if config.model.weight_drop and not config.model.has_recurrent_matrix:
         notes.append(f"{config.model.cell} has no recurrent matrix weight_hh, so model.weight_drop drops nothing.")
     if config.model.forget_bias and cell.forget_gate is None:

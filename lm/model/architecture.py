@@ -59,6 +59,10 @@ class Architecture:
     def has_recurrent_matrix(self) -> bool:
         return self.resolved_cell.has_recurrent_matrix(self.input_width, self.hidden_size)
 
+    @property
+    def has_zoneout(self) -> bool:
+        return bool(self.zoneout_h or self.zoneout_c)
+
     def body_weights(self) -> int:
         """Weights in the matrices between the embedding and the head."""
         total = 0
@@ -88,7 +92,7 @@ class Architecture:
         if cell.states == 1 and self.zoneout_c:
             raise UserError(f"{self.cell} has no c, so model.zoneout_c must be 0; use model.zoneout_h")
         try:
-            check_support(backend, cell, zoneout=bool(self.zoneout_h or self.zoneout_c))
+            check_support(backend, cell, self.has_zoneout)
         except ValueError as error:
             raise UserError(str(error)) from None
 

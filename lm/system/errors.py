@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
@@ -109,7 +109,7 @@ def explain(error: BaseException) -> str | None:
 
 
 @contextmanager
-def one_line_errors() -> Iterator[None]:
+def one_line_errors(reword: Callable[[str], str] = str) -> Iterator[None]:
     """Ends the process with one line for bad input, and quietly for Ctrl-C or a closed pipe."""
     try:
         yield
@@ -123,4 +123,4 @@ def one_line_errors() -> Iterator[None]:
         message = explain(error)
         if message is None:
             raise
-        sys.exit(f"error: {message}")
+        sys.exit(f"error: {reword(message)}")
