@@ -1,5 +1,6 @@
 """Everything that can refuse a run, done before its folder is made."""
 
+import dataclasses
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from lm.data.sources import text_sample
 from lm.data.vocabulary import Vocabulary
 from lm.kernels import library
 from lm.launch.components import build_callbacks
-from lm.launch.gpu_check import check_backend
+from lm.launch.gpu_check import Arithmetic, check_backend
 from lm.launch.processes import own_device
 from lm.launch.saving import BestWeights
 from lm.launch.trainer_options import TrainerOptions, parse_trainer
@@ -32,6 +33,7 @@ from lm.training.datamodule import check_batches
 from lm.training.initialisation import first_model, seeded_model, training_corpus
 from lm.training.updaters import try_optimizer
 
+_AUTOCAST_TYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _GATES_OF_A_MODULE = 4  # a guess, for the estimate of memory
 
 
@@ -219,8 +221,9 @@ def _check_backend(config: Config, options: TrainerOptions, device: torch.device
     if device.type == "cuda":
         if bfloat16 and torch.cuda.get_device_capability(device) < (8, 0):
             raise UserError("this GPU has no bfloat16 products; use trainer.precision=16-mixed")
-        check_backend(config.model, config.backend, device, config.cuda_graph)
-        hardware.set_tf32(config.tf32)
+        own_share = dataclasses.replace(config.model, batch_size=config.model.batch_size // options.world_size)
+        arithmetic = Arithmetic(_AUTOCAST_TYPES.get(options.precision_name), config.tf32)
+        check_backend(own_share, config.backend, device, config.cuda_graph, arithmetic)
         return notes
     if config.backend == "cudnn":
         notes.append("There is no cuDNN on a CPU: backend=cudnn runs PyTorch's native RNN.")

@@ -97,6 +97,19 @@ def test_the_choice_of_loop_is_printed_cached_and_saved(text, tmp_path, capsys, 
     assert choice | {"loop": other} in results(run)["time_loops"]
 
 
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_the_check_before_a_run_replays_the_persistent_loop(precision, tmp_path, monkeypatch):
+    class AtStart(Callback):
+        def on_fit_start(self, *_):
+            seen.append(counts() - before)
+
+    monkeypatch.setenv("WORDLM_PERSISTENT", "1")
+    seen, before = [], counts()
+    fit(tmp_path / "run", "model=medium", f"trainer.precision={precision}", callbacks=[AtStart()])
+    _, persistent_launches, replays = seen[0]
+    assert persistent_launches >= 2 * 2 * 4 and replays == 4  # two steps of four launches, eager and replayed
+
+
 def test_the_trial_suits_a_users_own_program():
     loop_choice.forget()
     hardware.set_tf32(False)

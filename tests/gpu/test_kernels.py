@@ -8,13 +8,14 @@ import torch
 
 from lm import rnn
 from lm.bench.selfcheck import MULTIPLE, Case, error, layer_results
-from lm.kernels import abi, cuda_loops, library
+from lm.kernels import abi, cuda_graphs, cuda_loops, library
 from lm.kernels.library import Library
-from lm.launch.gpu_check import check_backend
+from lm.launch.gpu_check import Arithmetic, check_backend
 from lm.ops.update import Rule, Slot, update
 from lm.rnn.backends import loop_choice
 from lm.rnn.cells import BUILT_IN
 from lm.system import hardware
+from lm.system.errors import UserError
 from tests import random_cells, references
 from tests.cuda import host
 from tests.support import recipe, use_cell_builds
@@ -274,5 +275,25 @@ def test_update_refuses_a_non_finite_gradient(fused, device):
     references.check_refusal(device, fused)
 
 
-def test_first_use_check_passes(device):
-    check_backend(recipe("model=quick"), "fused", device, graph=False)  # raises on a difference
+NARROW = ["model=quick", "model.hidden_size=40", "model.embedding_size=8", "model.batch_size=5"]
+
+
+@pytest.mark.parametrize("arithmetic", [Arithmetic(tf32=True), Arithmetic(torch.float16)], ids=str)
+def test_the_check_before_a_run_takes_the_runs_loop_and_precision(arithmetic, persistent_launches, device):
+    check_backend(recipe(*NARROW), "fused", device, device.type == "cuda", arithmetic)  # raises on a difference
+    assert set(persistent_launches) == {"forward", "backward"}
+
+
+def test_the_check_before_a_run_refuses_a_fault_in_the_persistent_loop(plant, persistent_launches, device):
+    plant("layout")
+    with pytest.raises(UserError, match=r"differs from unrolled.* in TF32; use backend=cudnn"):
+        check_backend(recipe(*NARROW), "fused", device, False, Arithmetic(tf32=True))
+
+
+def test_a_loop_that_cannot_be_captured_is_reported(choose, monkeypatch, capsys):
+    def refuse(device, work):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(cuda_graphs, "captured", refuse)
+    assert set(choose("lstm")["milliseconds"]) == {"general", "persistent"}
+    assert "persistent time loop cannot be captured as a CUDA graph (RuntimeError: operation" in capsys.readouterr().err

@@ -22,7 +22,7 @@ from lm.rnn.definition import DefinedCell, kernel_of
 from lm.rnn.operators import direction_of
 from lm.system import atomic, hardware
 from lm.system.cache import cache_folder
-from lm.system.errors import BackendError, warn
+from lm.system.errors import BackendError, first_line, is_out_of_memory, warn
 
 _STEPS = 32
 _CHECKED_STEPS = 4  # over many, a wild cell's rounding errors could grow without limit
@@ -131,24 +131,27 @@ def _try_loops(cell: DefinedCell, shape: LoopShape) -> Choice:
     )
 
 
+def error_allowed(operands: torch.dtype) -> float:
+    """The relative error that products on tensor cores may cause. They read float32 as TF32, with float16's digits."""
+    return _ROUNDINGS_ALLOWED * torch.finfo(torch.float16 if operands == torch.float32 else operands).eps
+
+
 def _check_and_time(cell: DefinedCell, shape: LoopShape) -> tuple[dict[str, float], dict[str, str]]:
     """The time of each correct loop, and the fault of each other."""
-    dtype = abi.PRECISIONS[shape.precision]
-    rounding = torch.finfo(torch.float16 if dtype == torch.float32 else dtype).eps  # TF32 has float16's digits
     short = _random_call(cell, shape, _CHECKED_STEPS)
     long = _random_call(cell, shape, _STEPS)
     expected = _unrolled_results(cell, short)
     if any(result.isnan().any() or result.isinf().any() for result in expected):  # the cell needs other inputs
         with cuda_loops.trying(GENERAL):
-            return {GENERAL: _milliseconds(cell, long)}, {}
+            return {GENERAL: _milliseconds(cell, long, GENERAL)}, {}
     milliseconds = {}
     wrong = {}
     for loop in (GENERAL, PERSISTENT):
         try:
             with cuda_loops.trying(loop):
                 error = largest_error(_fused_results(cell, short), expected)
-                if error < _ROUNDINGS_ALLOWED * rounding:
-                    milliseconds[loop] = _milliseconds(cell, long)
+                if error < error_allowed(abi.PRECISIONS[shape.precision]):
+                    milliseconds[loop] = _milliseconds(cell, long, loop)
                 else:
                     wrong[loop] = f"it differs from unrolled by {error:.1e}"
         except BackendError as fault:
@@ -218,12 +221,16 @@ def largest_error(found: list[Tensor], expected: list[Tensor]) -> float:
     return float(torch.cat([*by_row, by_unit]).max())
 
 
-def _milliseconds(cell: DefinedCell, call: Call) -> float:
+def _milliseconds(cell: DefinedCell, call: Call, loop: str) -> float:
     """As a graph, since that is how training runs it."""
     device = call.x.device
     run: Callable[[], object] = functools.partial(_fused_results, cell, call)
-    with contextlib.suppress(RuntimeError):  # where nothing can be captured, training has no graph either
+    try:
         run = cuda_graphs.captured(device, run)
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        warn(f"the {loop} time loop cannot be captured as a CUDA graph ({first_line(error)}), and is timed without one")
     times = []
     for _ in range(_TIMINGS):
         hardware.synchronize(device)
