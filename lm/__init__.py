@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from lm.compat import hook
 from lm.system import package, startup
 from lm.system.environment import environment_with
 from lm.system.errors import UserError
@@ -25,8 +24,6 @@ __version__ = package.VERSION
 
 if package.CONF_PARENT != package.FOLDER:  # so that a checkout has lm.conf and lm.callbacks too
     __path__.append(str(package.CONF_PARENT))
-
-hook.install()
 
 
 def load(
