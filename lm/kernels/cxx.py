@@ -38,7 +38,7 @@ def _install_hint() -> str:
 def _flags_for_this_cpu() -> str:
     if platform.machine().lower() in ("x86_64", "amd64"):
         return "-march=native"
-    if sys.platform == "darwin":  # its compilers assume an M1, which has all that the kernels use, and some lack `native`
+    if sys.platform == "darwin":  # some of its compilers lack `native`, and all assume an M1, which is enough
         return ""
     return "-mcpu=native"
 

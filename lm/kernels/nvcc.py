@@ -170,7 +170,9 @@ def try_each_for_torch(capability: Version, use: Callable[[BuildPlan], T]) -> T:
     """Does `try_each` with the cuBLAS that torch has loaded, since the kernels are given torch's handle."""
     if capability < OLDEST:
         major, minor = capability
-        raise BuildError(f"the fused kernels need compute capability 7.5, and this GPU has {major}.{minor}; choose a newer one")
+        raise BuildError(
+            f"the fused kernels need compute capability 7.5, and this GPU has {major}.{minor}; choose a newer one"
+        )
     return try_each([capability], _loaded_cublas(), use)
 
 

@@ -1,12 +1,11 @@
 """Two CPU processes, talking over loopback."""
 
-import multiprocessing
 import socket
 
 import pytest
 
 from lm.launch.signals import NUMBERS
-from lm.launch.worker import LINK_VARIABLE
+from lm.launch.worker import SETTINGS
 from tests.support import (
     ROOT,
     arguments,
@@ -89,11 +88,12 @@ def test_a_workers_failure_becomes_the_runs(step, words, text, tmp_path):
 
 def test_a_worker_ends_with_the_first_process(tmp_path):
     """Here while it is still importing, so that nothing of torch's can have told it."""
-    link, far_end = multiprocessing.Pipe()
-    variables = {LINK_VARIABLE: str(far_end.fileno())}
-    worker = start("-m", "lm.launch.worker", tmp_path, "{}", env=variables, pass_fds=[far_end.fileno()])
-    link.close()
+    first = start("-c", "import time; time.sleep(60)")
+    (tmp_path / SETTINGS).write_text("{}")
+    worker = start("-m", "lm.launch.worker", tmp_path, tmp_path, first.pid)
+    first.kill()  # and not yet collected, as a shell may leave it
     assert finish(worker, 1) == ("", "")
+    finish(first, -signal.SIGKILL)
 
 
 def srun(*words):
