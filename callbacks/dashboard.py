@@ -5,7 +5,7 @@ import dataclasses
 import yaml
 from pytorch_lightning import Callback, Trainer
 
-from lm.callbacks.board import fenced, writer_of
+from lm.callbacks import board
 from lm.runs import hparams
 from lm.training import LanguageModelModule
 
@@ -33,14 +33,12 @@ LAYOUT = {
 
 class Dashboard(Callback):
     def on_train_start(self, trainer: Trainer, module: LanguageModelModule) -> None:
-        writer = writer_of(trainer)
-        if writer is None:
+        if not board.has_board(trainer):
             return
-        writer.add_custom_scalars(LAYOUT)
+        board.write(trainer, lambda writer: writer.add_custom_scalars(LAYOUT))
         settings = yaml.safe_dump(dataclasses.asdict(module.config), sort_keys=False, allow_unicode=True)
-        writer.add_text("config", fenced(settings), module.progress.step)
+        board.write_text(trainer, "config", settings, module.progress.step)
 
         if not any(hasattr(logger, "log_results") for logger in trainer.loggers):  # a run's own logger has a row
-            columns = module.config.hyperparameters() | {"trainer.precision": trainer.precision}
-            assert writer.file_writer is not None
-            writer.file_writer.add_summary(hparams.session_start(columns))
+            row = hparams.session_start(module.config.hyperparameters() | {"trainer.precision": trainer.precision})
+            board.write(trainer, lambda writer: writer._get_file_writer().add_summary(row))

@@ -6,7 +6,7 @@ from pytorch_lightning import Callback, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lm.callbacks.board import writer_of
+from lm.callbacks import board
 from lm.system.schema import Count, convert
 from lm.training import LanguageModelModule
 
@@ -46,6 +46,6 @@ class Histograms(Callback):
 
 
 def _log(trainer: Trainer, tag: str, values: Tensor, step: int) -> None:
-    writer = writer_of(trainer)
-    if writer is not None and values.isfinite().all():
-        writer.add_histogram(tag, values, step)
+    if board.has_board(trainer) and values.isfinite().all():
+        copy = values.to("cpu", copy=True)
+        board.write(trainer, lambda writer: writer.add_histogram(tag, copy, step))

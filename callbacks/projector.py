@@ -2,7 +2,7 @@
 
 from pytorch_lightning import Callback, Trainer
 
-from lm.callbacks.board import writer_of
+from lm.callbacks import board
 from lm.system.schema import Count, convert
 from lm.training import LanguageModelModule
 
@@ -12,9 +12,7 @@ class Projector(Callback):
         self._words = convert(Count, words, "words")
 
     def on_train_end(self, trainer: Trainer, module: LanguageModelModule) -> None:
-        writer = writer_of(trainer)
-        if writer is None:
-            return
-        vectors = module.model.embedding.weight[: self._words].detach().cpu()
+        vectors = module.model.embedding.weight[: self._words].detach().to("cpu", copy=True)
         words = module.corpus.vocabulary.words[: self._words]
-        writer.add_embedding(vectors, words, global_step=module.progress.step)
+        step = module.progress.step
+        board.write(trainer, lambda writer: writer.add_embedding(vectors, words, global_step=step))

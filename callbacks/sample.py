@@ -5,7 +5,7 @@ import textwrap
 
 from pytorch_lightning import Callback, Trainer
 
-from lm.callbacks.board import fenced, writer_of
+from lm.callbacks import board
 from lm.data.tokenizer import Tokenizer
 from lm.inference.generate import Sampling, generate
 from lm.system.schema import Count, convert
@@ -19,11 +19,10 @@ class Sample(Callback):
         self._words = convert(Count, words, "words")
 
     def on_validation_end(self, trainer: Trainer, module: LanguageModelModule) -> None:
-        writer = writer_of(trainer)
-        if writer is None or trainer.sanity_checking or module.valid_ppl == math.inf:
+        if not board.has_board(trainer) or trainer.sanity_checking or module.valid_ppl == math.inf:
             return
         ids = generate(module.model, [], self._words, Sampling(seed=0))  # its own generator: training's is untouched
         vocabulary = module.corpus.vocabulary
         text = "".join(Tokenizer(module.config.data, vocabulary.tokenizer_model).join(vocabulary.words[i] for i in ids))
         lines = [textwrap.fill(line, _WIDTH, break_on_hyphens=False) for line in text.splitlines()]
-        writer.add_text("sample", fenced("\n".join(lines)), module.progress.step)
+        board.write_text(trainer, "sample", "\n".join(lines), module.progress.step)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from pytorch_lightning import Callback, Trainer
 
-from lm.callbacks.board import fenced, writer_of
+from lm.callbacks import board
 from lm.system.schema import Count, Natural, convert
 from lm.training import LanguageModelModule
 
@@ -43,8 +43,7 @@ class Trace(Callback):
         self._profile = None
         profile.stop()
         profile.export_chrome_trace(str(Path(trainer.default_root_dir) / "trace.json"))
-        writer = writer_of(trainer)
-        if writer is not None:
+        if board.has_board(trainer):
             order = "self_device_time_total" if module.on_gpu else "self_cpu_time_total"
             table = profile.key_averages().table(order, row_limit=20)
-            writer.add_text("profile", fenced(table), module.progress.step)
+            board.write_text(trainer, "profile", table, module.progress.step)

@@ -1,8 +1,9 @@
 """Builds the callbacks and the loggers that a configuration names by `_target_`."""
 
+import functools
 import inspect
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from hydra.utils import instantiate
 from pytorch_lightning import Callback
 from pytorch_lightning.loggers import Logger
 
+from lm.launch.loggers.relay import Relay
 from lm.runs.results import tagged_figures
 from lm.runs.settings import Settings
 from lm.system.errors import UserError
@@ -31,22 +33,25 @@ def build_callbacks(section: Settings) -> list[Callback]:
 
 
 @contextmanager
-def open_loggers(section: Settings, folder: Path, resumed_step: int) -> Iterator[list[Logger]]:
-    """If one cannot start, what the others have added to `folder` is removed."""
+def open_loggers(
+    section: Settings, folder: Path, resumed_step: int, is_signalled: Callable[[], bool]
+) -> Iterator[list[Relay]]:
+    """Starts each logger behind its relay. If one cannot start, what the others have added to `folder` is removed."""
     before = set(folder.iterdir())
     with ExitStack() as stack:
         try:
-            loggers = []
+            relays = []
             for name, settings in section.items():
                 if settings is not None:
-                    logger = _build_logger(f"logger.{name}", settings, folder, resumed_step)
-                    loggers.append(stack.enter_context(_closing(logger)))
+                    key = f"logger.{name}"
+                    relay = Relay(key, functools.partial(_build_logger, key, settings, folder, resumed_step))
+                    relays.append(stack.enter_context(_closing(relay, is_signalled)))
         except UserError:
             stack.close()
             for path in set(folder.iterdir()) - before:
                 shutil.rmtree(path, ignore_errors=True)
             raise
-        yield loggers
+        yield relays
 
 
 def tell_results(loggers: Sequence[Logger], settings: Settings, results: dict[str, Any]) -> None:
@@ -78,17 +83,18 @@ def _build_logger(key: str, settings: Any, folder: Path, resumed_step: int) -> L
 
 
 @contextmanager
-def _closing(logger: Logger) -> Iterator[Logger]:
+def _closing(relay: Relay, is_signalled: Callable[[], bool]) -> Iterator[Relay]:
     """Lightning finalizes a logger after each stage. One that has a `close` is also told when the run is over."""
     succeeded = False
     try:
-        yield logger
+        yield relay
         succeeded = True
     finally:
-        logger.finalize("success" if succeeded else "failed")
-        close = getattr(logger, "close", None)
+        relay.logger.finalize("success" if succeeded else "failed")
+        close = getattr(relay.logger, "close", None)
         if close is not None:
             close(succeeded)
+        relay.close(is_signalled)
 
 
 def _instantiate(key: str, settings: Any) -> Any:

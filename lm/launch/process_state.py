@@ -1,11 +1,13 @@
 """What a run changes in its process, and puts back afterwards."""
 
+import functools
 import gc
 import logging
 import os
 import sys
+import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -79,7 +81,17 @@ def _quiet_libraries() -> Iterator[None]:
             logger = logging.getLogger(name)
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(level)
+        stack.callback(setattr, threading, "excepthook", threading.excepthook)
+        threading.excepthook = functools.partial(_unless_tensorboards, threading.excepthook)
         stack.enter_context(warnings.catch_warnings())
         for message in _MUTED_WARNINGS:
             warnings.filterwarnings("ignore", message)
         yield
+
+
+def _unless_tensorboards(
+    report: Callable[[threading.ExceptHookArgs], object], failure: threading.ExceptHookArgs
+) -> None:
+    """Reports a thread's failure. TensorBoard's writer raises its own again at the next write, which gets one line."""
+    if not type(failure.thread).__module__.startswith("tensorboard."):
+        report(failure)

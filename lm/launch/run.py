@@ -61,7 +61,7 @@ def train(
         wait_for_all()
         if is_first and not resuming:  # only now that nothing has refused it
             stack.enter_context(folder.locked(resuming=False))
-        loggers = stack.enter_context(run.loggers(is_first))
+        loggers = stack.enter_context(run.loggers(is_first, trap))
         trap.arm()
         if is_first:
             folder.on_report = functools.partial(tell_results, loggers, settings)
@@ -140,12 +140,17 @@ class _AssembledRun:
         if 0 < self.loop["max_epochs"] < progress["epoch"]:
             self.loop["max_epochs"] = progress["epoch"]  # Lightning refuses a limit that has been passed
 
-    def loggers(self, is_first: bool) -> contextlib.AbstractContextManager[list[Logger]]:
+    @contextlib.contextmanager
+    def loggers(self, is_first: bool, trap: SignalTrap) -> Iterator[list[Logger]]:
         if not self.options.logger or not any(self.config.logger.values()):
-            return contextlib.nullcontext([])
-        if not is_first or self.is_dry_run:
-            return contextlib.nullcontext([DummyLogger()])
-        return open_loggers(self.config.logger, self.folder.path, self.resumed_step)
+            yield []
+        elif not is_first or self.is_dry_run:
+            yield [DummyLogger()]
+        else:
+            section = self.config.logger
+            with open_loggers(section, self.folder.path, self.resumed_step, lambda: bool(trap.received)) as relays:
+                self.checkpoints.relays = relays
+                yield [relay.logger for relay in relays]
 
     def train_and_test(self, loggers: list[Logger]) -> None:
         module = self.module

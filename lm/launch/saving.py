@@ -1,6 +1,6 @@
 """Writes a run's checkpoints, and ends an interrupted run once it is saved."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import Checkpoint
 from torch import Tensor
 
+from lm.launch.loggers.relay import Relay
 from lm.launch.pacing import Pacer
 from lm.launch.signals import Interrupted
 from lm.runs.checkpoints import read_checkpoint
@@ -43,6 +44,7 @@ class RunCheckpoints(Checkpoint):
         self._on_save = on_save
         self._write = write
         self._unwritten_best: BestWeights | None = None
+        self.relays: Sequence[Relay] = ()  # of the run's loggers, once they are open
 
     def best(self) -> BestWeights | None:
         path = self._folder / "best.ckpt"
@@ -83,8 +85,9 @@ class RunCheckpoints(Checkpoint):
             self._unwritten_best = BestWeights(valid_ppl, copies)
 
     def _save_last(self, trainer: Trainer) -> None:
-        for logger in trainer.loggers:  # curves must reach at least as far as the checkpoint
-            logger.save()
+        for relay in self.relays:  # curves should reach at least as far as the checkpoint
+            relay.logger.save()
+            relay.catch_up()
         if self._write:
             trainer.save_checkpoint(self._folder / "last.ckpt", weights_only=False)
         self._pacer.saved()

@@ -17,13 +17,14 @@ _DEFAULTS: dict[str, Any] = {"name": "", "version": "csv", "flush_logs_every_n_s
 class RunCSVLogger(CSVLogger):
     def __init__(self, save_dir: str, resumed_step: int = 0, **arguments: Any) -> None:
         super().__init__(save_dir, **_DEFAULTS | arguments)
-        self._resumed_step = resumed_step
+        self._experiment = _KeepingWriter(self.log_dir, resumed_step)
 
-    @property
-    def experiment(self) -> ExperimentWriter:
-        if not isinstance(self._experiment, _KeepingWriter):
-            self._experiment = _KeepingWriter(self.log_dir, self._resumed_step)
-        return self._experiment
+    def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:  # type: ignore[override]
+        try:
+            super().log_metrics(metrics, step)
+        except OSError:
+            self.experiment.metrics.pop()  # or the row would stand twice after the next try
+            raise
 
 
 class _KeepingWriter(ExperimentWriter):
@@ -36,6 +37,12 @@ class _KeepingWriter(ExperimentWriter):
             rows = [row for row in self._read() if _still_holds(row, resumed_step)]
             self.metrics_keys = sorted({"step"}.union(*rows))
             self._write(rows)
+
+    def save(self) -> None:
+        if not self._path.exists():  # it may have been deleted, and the header with it
+            self._path.parent.mkdir(exist_ok=True)
+            self.metrics_keys = []
+        super().save()
 
     def _check_log_dir_exists(self) -> None:
         pass

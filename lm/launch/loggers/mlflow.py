@@ -1,6 +1,7 @@
 """`logger=mlflow`."""
 
 import os
+import threading
 from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,27 +19,69 @@ _STATUSES = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"
 
 
 class RunMLFlowLogger(MLFlowLogger):
-    """A resumed run goes on under its first id, which is kept in mlflow/run_id.txt."""
+    """A resumed run goes on under its first id, which is kept in mlflow/run_id.txt.
+
+    Only the methods that write meet the server. Lightning's class meets it for `experiment`, `name` and `version` too,
+    which a Trainer reads on its own thread.
+    """
 
     def __init__(self, save_dir: str, tracking_uri: str | None = None, **arguments: Any) -> None:
         try:
-            import mlflow
+            import mlflow  # noqa: F401
         except ImportError as error:
             raise UserError("logger=mlflow needs the `mlflow` extra; run `pip install mlflow`") from error
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # its own would sleep for minutes
         folder = Path(save_dir).absolute() / "mlflow"
         folder.mkdir(exist_ok=True)
-        id_file = folder / "run_id.txt"
+        self._id_file = folder / "run_id.txt"
         defaults: dict[str, Any] = {"run_name": Path(save_dir).name}
-        if id_file.exists():
-            defaults["run_id"] = id_file.read_text(encoding="utf-8").strip()
+        if self._id_file.exists():
+            defaults["run_id"] = self._id_file.read_text(encoding="utf-8").strip()
         tracking_uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
         if not tracking_uri:
             tracking_uri = _sqlite_uri(folder / "mlflow.db")
             defaults["artifact_location"] = (folder / "artifacts").as_uri()
-        self._callers_uri: Any = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
         super().__init__(tracking_uri=tracking_uri, **defaults | arguments)
-        self.experiment.update_run(self.run_id, status="RUNNING")
-        atomic.write_text(id_file, str(self.run_id))
+        self._opening = threading.Lock()
+        self._is_open = False
+
+    @property
+    def experiment(self) -> Any:
+        return self._mlflow_client
+
+    @property
+    def name(self) -> str:
+        return self._experiment_name
+
+    @property
+    def version(self) -> str | None:
+        return self._run_name
+
+    @property
+    def run_id(self) -> str | None:
+        self._open_run()
+        return self._run_id
+
+    @property
+    def experiment_id(self) -> str | None:
+        self._open_run()
+        return self._experiment_id
+
+    def _open_run(self) -> None:
+        """Makes the run on the server, or takes it up again, unless that has been done."""
+        import mlflow
+
+        with self._opening:
+            if self._is_open:
+                return
+            callers_uri: Any = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
+            try:
+                client = super().experiment
+            finally:
+                mlflow.set_tracking_uri(callers_uri)  # Lightning has set it for the whole process
+            atomic.write_text(self._id_file, str(self._run_id))
+            client.update_run(self._run_id, status="RUNNING")
+            self._is_open = True
 
     def log_hyperparams(self, params: dict[str, Any] | Namespace) -> None:
         """MLflow refuses to change a parameter, so one that a resumed run has changed becomes a tag."""
@@ -50,6 +93,7 @@ class RunMLFlowLogger(MLFlowLogger):
                 self.experiment.set_tag(self.run_id, f"resumed.{key}", given[key])
 
     def log_results(self, settings: Settings, results: Mapping[str, Any]) -> None:
+        self._open_run()
         if results["status"] != "running":
             self.log_metrics(tagged_figures(results), results["steps"])
             self.experiment.set_terminated(self.run_id, _STATUSES[results["status"]])
@@ -60,11 +104,8 @@ class RunMLFlowLogger(MLFlowLogger):
             self._scan_and_log_checkpoints(self._checkpoint_callback)
 
     def close(self, succeeded: bool) -> None:
-        import mlflow
-
-        if self.experiment.get_run(self.run_id).info.status == "RUNNING":  # the run never started
-            self.experiment.set_terminated(self.run_id, "FAILED")
-        mlflow.set_tracking_uri(self._callers_uri)  # Lightning has set it for the whole process
+        if self._is_open and self.experiment.get_run(self.run_id).info.status == "RUNNING":  # it has had no results
+            self.experiment.set_terminated(self.run_id, "FINISHED" if succeeded else "FAILED")
 
 
 def _sqlite_uri(path: Path) -> str:

@@ -19,7 +19,11 @@ _RELAYED = (
     *("log_metrics", "log_hyperparams", "log_graph", "save", "finalize", "after_save_checkpoint"),  # Lightning's
     *("log_results", "write", "close"),  # ours
 )
-_AWAITED = ("log_graph", "after_save_checkpoint", "finalize")  # they use the model, a file or a writer that the run shares
+_AWAITED = (
+    "log_graph",
+    "after_save_checkpoint",
+    "finalize",
+)  # they use the model, a file or a writer that the run shares
 _LONGEST_BACKLOG = 100_000  # calls; beyond it the newest are lost
 _RETRY_SECONDS = 5.0
 _SILENT_SECONDS = 30.0  # a call that takes longer counts as a failure

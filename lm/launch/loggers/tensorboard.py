@@ -2,12 +2,13 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from pytorch_lightning.loggers import TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import SCALARS, EventAccumulator
+from torch.utils.tensorboard import SummaryWriter
 
 from lm.runs import hparams
 from lm.runs.settings import Settings
@@ -46,7 +47,27 @@ class RunTensorBoardLogger(TensorBoardLogger):
         if earlier is not None:
             self._restore_other_axes(earlier, resumed_step)
 
+    def write(self, add: Callable[[SummaryWriter], object]) -> None:
+        """Lets `add` use the writer. One that has failed would fail for good, so the next try gets a new file."""
+        writer = self.experiment
+        try:
+            add(writer)
+        except Exception:
+            writer.file_writer = writer.all_writers = None
+            raise
+
+    def save(self) -> None:
+        self.write(SummaryWriter.flush)
+        super().save()
+
+    def finalize(self, status: str) -> None:
+        self.write(SummaryWriter.close)
+        super().finalize(status)
+
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        self.write(lambda writer: self._add_scalars(metrics, step))
+
+    def _add_scalars(self, metrics: Mapping[str, float], step: int | None) -> None:
         super().log_metrics(metrics, step)
         self._position |= {tag: metrics[tag] for tag, _ in _AXES.values() if tag in metrics}
         for tag in _OVERVIEW.keys() & metrics.keys():
