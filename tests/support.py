@@ -113,6 +113,11 @@ def refusal(*words):
     return message
 
 
+def skip_or_fail(reason):
+    """CI installs every tool that a check needs, so there a missing one is a failure."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
 def recipe(*overrides):
     return lm.compose(*overrides).model
 

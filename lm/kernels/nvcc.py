@@ -171,7 +171,7 @@ def try_each_for_torch(capability: Version, use: Callable[[BuildPlan], T]) -> T:
     if capability < OLDEST:
         major, minor = capability
         raise BuildError(
-            f"the fused kernels need compute capability 7.5, and this GPU has {major}.{minor}; choose a newer one"
+            f"the fused kernels need compute capability 7.5, not {major}.{minor}; choose a newer GPU"
         )
     return try_each([capability], _loaded_cublas(), use)
 

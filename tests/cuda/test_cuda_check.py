@@ -16,6 +16,7 @@ from lm.rnn.cells import BUILT_IN
 from lm.rnn.definition import DefinedCell
 from lm.system.cache import cache_folder
 from tests.random_cells import random_cell
+from tests.support import skip_or_fail
 
 pytestmark = pytest.mark.cuda_check
 
@@ -23,10 +24,6 @@ ROOT = Path(__file__).parents[2]
 CUBLAS = "nvidia-cublas==13.1.1.3"
 STRICT = ["--Werror=all-warnings", "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage", "-Xcompiler=-Wall,-Werror"]
 OTHER_CELLS = [name for name, cell in BUILT_IN.items() if isinstance(cell, DefinedCell) and name != "lstm"]
-
-
-def skip_or_fail(reason):
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 def fetch_cublas():

@@ -1,5 +1,6 @@
 """Two CPU processes, talking over loopback."""
 
+import signal
 import socket
 
 import pytest

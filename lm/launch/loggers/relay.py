@@ -19,11 +19,8 @@ _RELAYED = (
     *("log_metrics", "log_hyperparams", "log_graph", "save", "finalize", "after_save_checkpoint"),  # Lightning's
     *("log_results", "write", "close"),  # ours
 )
-_AWAITED = (
-    "log_graph",
-    "after_save_checkpoint",
-    "finalize",
-)  # they use the model, a file or a writer that the run shares
+# These use the model, a file or a writer that the run goes on to change, so it waits briefly for them.
+_AWAITED = ("log_graph", "after_save_checkpoint", "finalize")
 _LONGEST_BACKLOG = 100_000  # calls; beyond it the newest are lost
 _RETRY_SECONDS = 5.0
 _SILENT_SECONDS = 30.0  # a call that takes longer counts as a failure
@@ -126,7 +123,8 @@ class Relay:
             built.set_exception(error)
             return
         while not self._is_closing:
-            self._has_news.wait(_RETRY_SECONDS if self._is_failing else None)
+            if self._is_failing or not self._calls:
+                self._has_news.wait(_RETRY_SECONDS)
             self._has_news.clear()
             self._is_failing = not self._deliver()
         self._deliver_or_drop()
