@@ -170,9 +170,7 @@ def try_each_for_torch(capability: Version, use: Callable[[BuildPlan], T]) -> T:
     """Does `try_each` with the cuBLAS that torch has loaded, since the kernels are given torch's handle."""
     if capability < OLDEST:
         major, minor = capability
-        raise BuildError(
-            f"the fused kernels need compute capability 7.5, not {major}.{minor}; choose a newer GPU"
-        )
+        raise BuildError(f"the fused kernels need compute capability 7.5, not {major}.{minor}; choose a newer GPU")
     return try_each([capability], _loaded_cublas(), use)
 
 

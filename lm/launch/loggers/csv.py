@@ -19,7 +19,7 @@ class RunCSVLogger(CSVLogger):
         super().__init__(save_dir, **_DEFAULTS | arguments)
         self._experiment = _KeepingWriter(self.log_dir, resumed_step)
 
-    def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:  # type: ignore[override]
+    def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
         try:
             super().log_metrics(metrics, step)
         except OSError:
