@@ -7,16 +7,19 @@ TRAINING := .venv/.training$(if $(GPU),-gpu)
 FOR_TRAINING := $(if $(OWN_ENVIRONMENT),$(TRAINING))
 FOR_EVERYTHING := $(if $(OWN_ENVIRONMENT),.venv/.installed)
 
-.PHONY: setup train board test test-slow lint clang-check python-check cuda-check cuda-dry-run gpu-check
+# Its Python may have been upgraded away since it was set up.
+IF_BROKEN := $(if $(shell .venv/bin/python -c 'print("ok")' 2>/dev/null),,always)
+
+.PHONY: always setup train board test test-slow lint clang-check python-check cuda-check cuda-dry-run gpu-check
 
 setup: $(FOR_EVERYTHING)
 
-.venv/.training: pyproject.toml
+.venv/.training: pyproject.toml $(IF_BROKEN)
 	@scripts/make-venv
 	.venv/bin/python -m pip install --quiet --editable .
 	touch $@
 
-.venv/.training-gpu: pyproject.toml
+.venv/.training-gpu: pyproject.toml $(IF_BROKEN)
 	@scripts/make-venv gpu
 	.venv/bin/python -m pip install --quiet --editable '.[gpu]'
 	@.venv/bin/python -c 'import torch; raise SystemExit(0 if torch.cuda.is_available() else \

@@ -53,7 +53,10 @@ def _nvcc_paths() -> list[Path]:
 
 
 def _ask(nvcc: Path, option: str) -> str:
-    return subprocess.run([nvcc, option], capture_output=True, text=True, errors="replace").stdout
+    try:
+        return subprocess.run([nvcc, option], capture_output=True, text=True, errors="replace").stdout
+    except OSError:  # it is no program for this machine
+        return ""
 
 
 def _version_in(text: str) -> Version:
@@ -122,6 +125,10 @@ def try_each(capabilities: Sequence[Version], cublas: Path, use: Callable[[Build
             failures.append(f"{compiler} {_cause_of(error, compiler)}")
             if _UNSUPPORTED_HOST.search(error.output):
                 cure = "install such a compiler and name it with CXX="
+        except BuildError as error:
+            if not is_built(plan):  # the cache is at fault, and not this compiler
+                raise
+            failures.append(f"{compiler}: {error.problem.rpartition(';')[0]}")
     tried = "; ".join([*failures, *faults]) or "none was found"
     raise BuildError(f"the fused kernels need a working nvcc on a GPU ({tried}); {cure}")
 

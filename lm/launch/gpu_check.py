@@ -28,7 +28,6 @@ _PLAIN_TRAINING: dict[str, Any] = {
     "sampled_words": 0,
     "optimizer": "sgd",
     "optimizer_args": {},
-    "lr": 0.5,
     "clip": 1.0,
 }
 
@@ -99,12 +98,13 @@ def check_backend(
     loop, so it takes the loop that the run will take. `recipe.batch_size` is this device's share.
     """
     small = dataclasses.replace(
-        recipe, **_PLAIN_TRAINING, hidden_size=33, embedding_size=17, num_layers=2, batch_size=3, init_range=0.3
+        recipe, **_PLAIN_TRAINING, hidden_size=33, embedding_size=17, num_layers=2, batch_size=3, init_range=0.3, lr=0.5
     )
     own = dataclasses.replace(
         recipe,
         **_PLAIN_TRAINING,
         num_layers=min(recipe.num_layers, 2),
+        lr=0.001,  # a long step would magnify the rounding at a cell's kinks
         init_range=math.sqrt(3 / max(recipe.hidden_size, recipe.input_width, 33)),  # rounding errors then do not grow
     )
     _compare(small, backend, device, graph, FLOAT32)

@@ -20,7 +20,7 @@ from lm.runs.finding import Run
 from lm.runs.folder import RunFolder
 from lm.runs.settings import Settings
 from lm.system import startup
-from lm.system.errors import explain
+from lm.system.errors import explain, one_line_errors
 
 
 def job(composed: DictConfig) -> float:
@@ -87,7 +87,7 @@ def _attempt(
 ) -> dict[str, Any]:
     """The run's results; none for a trial that fails."""
     is_first_trial = "lm.launch.run" not in sys.modules
-    with startup.without_full_collections():
+    with startup.without_full_collections(), one_line_errors():
         from lm.launch.run import train  # it imports Lightning, which --help does not need
 
         if is_first_trial:  # later it would keep the last trial's garbage

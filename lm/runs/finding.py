@@ -32,17 +32,23 @@ class Run:
 
 def is_being_written(run: Path) -> bool:
     """Whether a process holds the run's lock. Asking changes no file, as taking a `FileLock` would."""
-    mode = "r+b" if os.access(run / LOCK, os.W_OK) else "rb"  # NFS locks only a file that is open for writing
     try:
-        with (run / LOCK).open(mode) as lock:
-            if not filelock.lock_descriptor(lock.fileno(), blocking=False):
-                return True
-            filelock.unlock_descriptor(lock.fileno())
+        with (run / LOCK).open("rb") as lock:
+            return not _can_lock(lock.fileno())
     except FileNotFoundError:
         return False
     except OSError:
         return True
-    return False
+
+
+def _can_lock(descriptor: int) -> bool:
+    """filelock has only exclusive locks, which NFS refuses for a read-only file and two readers would fight over."""
+    try:
+        import fcntl
+    except ImportError:  # Windows
+        return filelock.lock_descriptor(descriptor, blocking=False)
+    fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    return True
 
 
 def read_run(path: Path) -> Run:

@@ -61,6 +61,7 @@ def test_the_compiler_nearest_to_torch_that_suits_the_card_and_the_driver_builds
 
 def test_the_next_compiler_is_tried_and_the_failure_is_not_repeated(install, capsys):
     broken = install("13.0", MIXED_WHEELS)
+    install("13.0").write_bytes(b"for another machine")
     good = install("13.1")
     assert builder_for() == good
     assert f"{broken} has parts of different CUDA versions; trying nvcc 13.1 at {good}" in capsys.readouterr().err

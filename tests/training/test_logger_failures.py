@@ -1,5 +1,6 @@
 """A logger can neither end a run nor hold it up."""
 
+import itertools
 import shutil
 import socket
 import sqlite3
@@ -14,7 +15,7 @@ from pytorch_lightning.loggers import Logger, TensorBoardLogger
 import lm
 from lm.launch.loggers import relay
 from tests.support import arguments, losses
-from tests.training.test_loggers import csv_points
+from tests.training.test_loggers import csv_points, wandb_points
 
 STEPS = list(range(1, 49))
 
@@ -29,13 +30,19 @@ class Remote(Logger):
 
     def __init__(self):
         super().__init__()
-        self.connection = sqlite3.connect(":memory:")  # which keeps to the thread that made it
+        self.connection = None
+
+    @property
+    def experiment(self):
+        Remote.fault("experiment")
+        self.connection = self.connection or sqlite3.connect(":memory:")  # which keeps to the thread that made it
+        return self.connection
 
     def log_hyperparams(self, params):
         Remote.fault(None)
 
     def log_metrics(self, metrics, step=None):
-        self.connection.execute("select 1")
+        self.experiment.execute("select 1")
         Remote.fault(step)
         if "loss/train" in metrics:
             self.received.append(step)
@@ -78,6 +85,46 @@ def test_an_outage_gets_one_line_and_loses_no_point(fit, tmp_path):
     (line,) = fit(fault, callbacks=outage)
     assert "logger.remote failed (ConnectionError: refused); training goes on" in line
     assert sorted(Remote.received) == list(losses(tmp_path / "run")) == STEPS
+
+
+def test_a_server_that_never_comes_back_costs_the_run_nothing(fit):
+    is_down = threading.Event()
+
+    def fault(step):
+        if is_down.is_set():
+            raise ConnectionError("refused")
+
+    failed, missed = fit(fault, callbacks=[AtStep(30, lambda _: is_down.set())])
+    assert "logger.remote failed" in failed and "has missed" in missed
+    assert Remote.received[:24] == STEPS[:24]
+
+
+def test_passing_failures_lose_nothing_and_keep_the_order(fit):
+    calls = itertools.count()
+
+    def fault(step):
+        if step != "experiment" and next(calls) % 3 == 2:
+            raise ConnectionError("503")
+
+    assert len(fit(fault)) == 1
+    assert Remote.received == STEPS
+
+
+def test_a_slow_upload_to_wandb_does_not_refuse_the_next_run(fit, text, tmp_path, monkeypatch):
+    from wandb.sdk.wandb_run import Run
+
+    monkeypatch.setattr(relay, "_SILENT_SECONDS", 3)
+    released = threading.Event()
+    finish = Run.finish
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "finish", lambda run, **options: released.wait() and finish(run, **options))
+        fit(lambda step: None, "logger=wandb", "trainer.max_steps=1")
+    try:
+        lm.fit(*arguments(tmp_path / "next", text, "logger=wandb", "trainer.max_steps=2"))
+    finally:
+        released.set()
+    ids = {(tmp_path / name / "wandb/run_id.txt").read_text() for name in ("run", "next")}
+    assert len(ids) == 2 and list(wandb_points(tmp_path / "next")["loss/train"]) == [1, 2]
 
 
 def test_a_call_that_always_fails_blocks_no_later_one(fit):

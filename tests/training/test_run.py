@@ -185,6 +185,12 @@ def test_cudnn_needs_no_compiler_and_the_screen_stays_clean(text, tmp_path):
     assert results(folder)["steps"] == 9
 
 
+@pytest.mark.parametrize("width", [128, 200])
+def test_the_first_use_check_allows_for_rounding_at_a_cells_kinks(width):
+    settings = recipe("model=small", "model.cell=rnn_relu", f"model.hidden_size={width}")
+    gpu_check.check_backend(settings, "unrolled", torch.device("cpu"), False, gpu_check.Arithmetic(torch.float16))
+
+
 def test_the_first_use_check_refuses_a_wrong_backend(monkeypatch):
     settings, cpu = recipe("model=quick"), torch.device("cpu")
     gpu_check.check_backend(settings, "fused", cpu, graph=False)

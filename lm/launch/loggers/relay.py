@@ -1,6 +1,7 @@
 """Runs a logger on a thread of its own, so that it can neither end a run nor hold it up."""
 
 import functools
+import math
 import threading
 import time
 from collections import deque
@@ -19,10 +20,13 @@ _RELAYED = (
     *("log_metrics", "log_hyperparams", "log_graph", "save", "finalize", "after_save_checkpoint"),  # Lightning's
     *("log_results", "write", "close"),  # ours
 )
+_REMEMBERED = ("experiment", "name", "version")  # a Trainer reads these, and they may need the server
 # These use the model, a file or a writer that the run goes on to change, so it waits briefly for them.
 _AWAITED = ("log_graph", "after_save_checkpoint", "finalize")
 _LONGEST_BACKLOG = 100_000  # calls; beyond it the newest are lost
+_LONGEST_BACKLOG_FOR_TENSORS = 100  # a `write` may hold a copy of the weights
 _RETRY_SECONDS = 5.0
+_TRIES = 3  # before a call is suspected of being the cause
 _SILENT_SECONDS = 30.0  # a call that takes longer counts as a failure
 _BRIEF_SECONDS = 2.0  # the most that a run waits for a logger
 _POLL_SECONDS = 0.002
@@ -33,10 +37,11 @@ class _Call:
     method: str
     run: Callable[[], object]
     made_at: float
+    failures: int = 0
 
 
 class Relay:
-    """Builds a logger, and from then on queues the calls to it. They are delivered in order, and retried if they fail.
+    """Builds a logger, and from then on queues the calls to it. They are tried in order, and again if they fail.
 
     The logger is built on the relay's thread, since some, such as those with an SQLite connection, keep to one.
     """
@@ -67,7 +72,8 @@ class Relay:
             return
         if self._seconds_in_call() > _SILENT_SECONDS:
             self._warn_once(f"has not answered for {_SILENT_SECONDS:.0f} s")
-        if method == "log_metrics" and len(self._calls) >= _LONGEST_BACKLOG:
+        limit = {"log_metrics": _LONGEST_BACKLOG, "write": _LONGEST_BACKLOG_FOR_TENSORS}.get(method, math.inf)
+        if len(self._calls) >= limit and self._seconds_behind() > _BRIEF_SECONDS:
             self._lost += 1
             return
         copied = [dict(value) if type(value) is dict else value for value in args]  # the caller may change its own
@@ -83,7 +89,7 @@ class Relay:
             time.sleep(_POLL_SECONDS)
 
     def close(self, is_in_hurry: Callable[[], bool]) -> None:
-        """Gives each waiting call a last try, for as long as the logger keeps answering. In a hurry, waits briefly."""
+        """Delivers the waiting calls, for as long as the logger keeps answering. In a hurry, waits briefly."""
         self._is_closing = True
         self._has_news.set()
         self._thread.join(_BRIEF_SECONDS)
@@ -118,7 +124,7 @@ class Relay:
 
     def _serve(self, build: Callable[[], Logger], built: "Future[Logger]") -> None:
         try:
-            built.set_result(build())
+            built.set_result(self._with_remembered_properties(build()))
         except BaseException as error:
             built.set_exception(error)
             return
@@ -129,11 +135,30 @@ class Relay:
             self._is_failing = not self._deliver()
         self._deliver_or_drop()
 
+    def _with_remembered_properties(self, logger: Logger) -> Logger:
+        """Reads them here, once. Other threads get those values, through a subclass that changes nothing else."""
+        own_class = type(logger)
+        values: dict[str, object] = {}
+
+        def read(name: str) -> object:
+            values[name] = getattr(super(type(logger), logger), name)
+            return values[name]
+
+        def get(name: str, _: Logger) -> object:
+            return read(name) if threading.current_thread() is self._thread else values.get(name)
+
+        names = [name for name in _REMEMBERED if isinstance(getattr(own_class, name, None), property)]
+        properties = {name: getattr(own_class, name).getter(functools.partial(get, name)) for name in names}
+        logger.__class__ = type(own_class.__name__, (own_class,), properties | {"__module__": own_class.__module__})
+        for name in names:
+            self._attempt(_Call(name, functools.partial(read, name), time.monotonic()))
+        return logger
+
     def _deliver(self) -> bool:
         """Delivers the waiting calls, and returns whether the logger has taken them all."""
         while self._calls and not self._is_closing:
             if not self._attempt(self._calls[0]):
-                if not self._takes_newest_points():
+                if self._calls[0].failures < _TRIES or not self._takes_newest_points():
                     return False
                 if not self._attempt(self._calls[0]):  # the logger works, so the fault is this call's
                     self._lost += 1
@@ -150,13 +175,13 @@ class Relay:
         return True
 
     def _deliver_or_drop(self) -> None:
-        """Gives each call one try. Once failures have taken a few seconds the logger is down, and is only closed."""
+        """Gives each call its last tries. Once failures have taken a few seconds the logger is down, and only closed."""
         seconds_failing = 0.0
         while self._calls and not self._is_abandoned:
             call = self._calls[0]
             start = time.monotonic()
             is_worth_trying = call.method == "close" or seconds_failing < _BRIEF_SECONDS
-            if not (is_worth_trying and self._attempt(call)):
+            if not (is_worth_trying and any(self._attempt(call) for _ in range(_TRIES))):
                 self._lost += 1
                 seconds_failing += time.monotonic() - start
             self._calls.popleft()
@@ -166,6 +191,7 @@ class Relay:
         try:
             call.run()
         except (Exception, SystemExit) as error:  # the logger is anyone's
+            call.failures += 1
             self._warn_once(f"failed ({first_line(error)})")
             return False
         finally:

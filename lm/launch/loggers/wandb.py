@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from pytorch_lightning.loggers import WandbLogger
 
@@ -17,6 +17,8 @@ from lm.system.errors import UserError
 class RunWandbLogger(WandbLogger):
     """A resumed run goes on under its first id, which is kept in wandb/run_id.txt."""
 
+    _still_uploading: ClassVar[set[str]] = set()  # the ids of earlier runs in this process that were left to finish
+
     def __init__(self, save_dir: str, project: str | None = None, **arguments: Any) -> None:
         try:
             import wandb
@@ -27,6 +29,8 @@ class RunWandbLogger(WandbLogger):
         self._position: dict[str, float] = {}
         self._id_file = Path(save_dir) / "wandb" / "run_id.txt"
         defaults: dict[str, Any] = {"name": Path(save_dir).name, "id": self._saved_id()}
+        if self._still_uploading:
+            defaults["reinit"] = "create_new"
         project = project or os.environ.get("WANDB_PROJECT", "wordlm")
         super().__init__(save_dir=save_dir, project=project, **defaults | arguments)
         atomic.write_text(self._id_file, self.experiment.id)
@@ -51,4 +55,10 @@ class RunWandbLogger(WandbLogger):
 
     def close(self, succeeded: bool) -> None:
         """Lightning leaves the run open, and the next one in this process would join it."""
-        self.experiment.finish(exit_code=0 if succeeded else 1)
+        import wandb
+
+        run = self.experiment
+        self._still_uploading.add(run.id)
+        wandb.run = None  # now, since the next run does not wait for a slow upload
+        run.finish(exit_code=0 if succeeded else 1)
+        self._still_uploading.discard(run.id)
