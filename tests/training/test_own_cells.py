@@ -137,7 +137,7 @@ def test_a_users_module_must_be_named_again(file, text, tmp_path):
 
     train(run, None, f"resume={run}", "trainer.max_steps=null", options[0])
     assert_same_weights(run, whole)
-    assert "use backend=unrolled" in refusal("generate", run, "--cell", "owncells.Plain", "--backend", "fused")
+    assert "use --backend unrolled" in refusal("generate", run, "--cell", "owncells.Plain", "--backend", "fused")
     assert "name that module" in refusal("generate", run, "--cell", "lstm")
     assert "does not fit the module" in refusal("generate", run, "--cell", "mogrifier")
     assert_exports(run, "--cell", "owncells.Plain", cell=sys.modules["owncells"].Plain)
