@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from lm.data.advice import is_unsegmented
 from lm.data.config import DataConfig
+from lm.data.misreading import is_unsegmented
 from lm.data.spelling import examples_among
 from lm.data.splitters import pieces
 from lm.data.text import CorpusText

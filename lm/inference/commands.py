@@ -9,14 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from lm.data.advice import MANY_UNKNOWN
+from lm.data.files import TextFile
 from lm.data.layout import Layout
 from lm.data.measure import TextMeasure, TextMeter
+from lm.data.misreading import MANY_UNKNOWN
 from lm.inference import pairs as minimal_pairs
 from lm.inference import score_command
 from lm.inference.evaluate import Evaluation
 from lm.inference.generate import Sampling
-from lm.inference.inputs import TextFile
 from lm.inference.methods import MIXABLE
 from lm.inference.trained import TrainedModel
 from lm.system.errors import UserError, warn

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lm.data.advice import MANY_UNKNOWN
+from lm.data.files import TextFile
 from lm.data.header import NoColumnError
+from lm.data.misreading import MANY_UNKNOWN
 from lm.data.tables import Row, read_table, text_in
-from lm.inference.inputs import TextFile
 from lm.inference.trained import TrainedModel
 from lm.runs.tables import format_table
 from lm.system.errors import UserError, warn

@@ -6,10 +6,10 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from lm.data.files import TextFile
 from lm.data.layout import Item, Layout
 from lm.data.tables import find_column
 from lm.inference.alignment import align
-from lm.inference.inputs import TextFile
 from lm.inference.rows import RowWriter
 from lm.inference.score import LineScore
 from lm.inference.stories import StoryScorer

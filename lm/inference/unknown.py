@@ -1,6 +1,6 @@
 """The warning that unknown words flatter a score."""
 
-from lm.data.advice import MANY_UNKNOWN
+from lm.data.misreading import MANY_UNKNOWN
 from lm.inference.score import LineScore
 from lm.system.errors import warn
 

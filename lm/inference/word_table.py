@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from lm.data.files import TextFile
 from lm.data.prose import sentence_lines
 from lm.data.reading import clean
 from lm.data.tables import read_table, text_in
 from lm.inference.alignment import align
-from lm.inference.inputs import TextFile
 from lm.inference.rows import RowWriter
 from lm.inference.stories import StoryScorer
 from lm.inference.trained import TrainedModel

@@ -10,7 +10,7 @@ from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import Checkpoint as CheckpointCallback
 from pytorch_lightning.callbacks import DeviceStatsMonitor, LearningRateMonitor
 
-from lm.data import advice
+from lm.data import misreading as advice
 from lm.data.corpus import Corpus, load_corpus
 from lm.data.sources import text_sample
 from lm.data.vocabulary import Vocabulary

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lm.data import advice
+from lm.data import misreading as advice
 from lm.data.config import DataConfig
 from lm.data.corpus import load_corpus
 from lm.data.layout import Layout

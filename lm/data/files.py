@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-from lm.data import advice
+from lm.data import misreading as advice
 from lm.data.layout import Item, Layout
 from lm.data.reading import name_of, read_text, whole_lines
 from lm.system.errors import warn
