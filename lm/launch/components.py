@@ -16,6 +16,7 @@ from pytorch_lightning.loggers import Logger
 from lm.launch.loggers.relay import Relay
 from lm.runs.results import tagged_figures
 from lm.runs.settings import Settings
+from lm.system import credentials
 from lm.system.errors import UserError
 from lm.system.imports import current_folder_searched
 
@@ -99,6 +100,10 @@ def _closing(relay: Relay, is_signalled: Callable[[], bool]) -> Iterator[Relay]:
 
 def _instantiate(key: str, settings: Any) -> Any:
     target = settings.get("_target_") if isinstance(settings, dict) else None
+    try:
+        settings = credentials.reveal(key, settings)
+    except KeyError as error:
+        raise UserError(f"a run does not save the password or key in {error.args[0]}; give that key again") from None
     try:
         with current_folder_searched(str(target)):
             return instantiate(settings, _convert_="all")

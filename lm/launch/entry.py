@@ -25,7 +25,7 @@ from lm.system.errors import one_line_errors
 def main(argv: Sequence[str] | None = None) -> None:
     atexit.register(gc.freeze)  # or Python's last collection adds a second to every run
     os.environ.update(startup.before_torch())
-    with one_line_errors():
+    with one_line_errors(), environment_with():  # which drops the credentials that are put there
         line = arguments.prepare(sweeps.expand_resume(sys.argv[1:] if argv is None else argv))
         composing.register_resolvers()
         logging.getLogger("matplotlib").setLevel(logging.WARNING)  # Hydra would print its every remark

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from lm.runs.results import FORMAT_VERSION, LOCK, read_results
 from lm.runs.settings import Settings
-from lm.system import atomic, package
+from lm.system import atomic, credentials, package
 from lm.system.errors import UserError
 
 log = logging.getLogger("wordlm")
@@ -32,6 +32,11 @@ class _AboveProgressBar(logging.Handler):
         if not record.exc_info:  # tracebacks go to the file alone
             with suppress(OSError):  # a terminal that has hung up must not cost the checkpoint
                 tqdm.write(record.getMessage(), file=sys.stderr)
+
+
+class _WithoutPasswords(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return credentials.without_passwords(super().format(record))  # a library's traceback may quote an address
 
 
 class RunFolder:
@@ -116,7 +121,7 @@ def removing_unused(path: Path) -> Iterator[None]:
 @contextmanager
 def _logging_to(path: Path) -> Iterator[None]:
     file = logging.FileHandler(path, encoding="utf-8")
-    file.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    file.setFormatter(_WithoutPasswords("%(asctime)s %(message)s"))
     handlers = log.handlers
     propagate = log.propagate
     level = log.level

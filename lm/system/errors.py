@@ -8,6 +8,8 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from lm.system.credentials import without_passwords
+
 
 class UserError(Exception):
     """Bad input. The message is one line that names the cause and the cure."""
@@ -46,14 +48,14 @@ class BuildError(BackendError):
 
 
 def warn(message: str) -> None:
-    """For input that works but may mislead. The message is one line that names the cause and the cure."""
-    print(f"warning: {message}", file=sys.stderr)
+    """Says in one line what has gone wrong beside the work, whose results it leaves right."""
+    print(f"warning: {without_passwords(message)}", file=sys.stderr)
 
 
 def first_line(error: BaseException) -> str:
     """Of an error from the user's own code, with its type."""
     message = str(error).partition("\n")[0]
-    return f"{type(error).__name__}: {message}"
+    return f"{type(error).__name__}: {without_passwords(message)}"
 
 
 def line_in(error: BaseException, path: str | None) -> str:
@@ -105,7 +107,7 @@ def explain(error: BaseException) -> str | None:
         message = "out of memory; lower model.hidden_size, model.batch_size, model.bptt or data.max_vocab"
     else:
         return None
-    return " ".join(message.splitlines())
+    return without_passwords(" ".join(message.splitlines()))
 
 
 @contextmanager

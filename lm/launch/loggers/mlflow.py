@@ -31,6 +31,7 @@ class RunMLFlowLogger(MLFlowLogger):
         except ImportError as error:
             raise UserError("logger=mlflow needs the `mlflow` extra; run `pip install mlflow`") from error
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # its own would sleep for minutes
+        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")  # it would print the password too
         folder = Path(save_dir).absolute() / "mlflow"
         folder.mkdir(exist_ok=True)
         self._id_file = folder / "run_id.txt"

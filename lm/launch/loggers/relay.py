@@ -175,7 +175,7 @@ class Relay:
         return True
 
     def _deliver_or_drop(self) -> None:
-        """Gives each call its last tries. Once failures have taken a few seconds the logger is down, and only closed."""
+        """Gives each call its last tries. After a few seconds of failures the logger is down, and only closed."""
         seconds_failing = 0.0
         while self._calls and not self._is_abandoned:
             call = self._calls[0]
