@@ -15,8 +15,9 @@ from lm.data.vocabulary import Vocabulary
 from lm.model import LanguageModel
 from lm.rnn.definition import DefinedCell
 from lm.rnn.layers import Layers
-from lm.system import atomic, package
+from lm.system import package
 from lm.system.errors import UserError
+from lm.system.outputs import Kind, Output
 
 try:
     from onnx import ModelProto, TensorProto, ValueInfoProto, checker, helper
@@ -29,6 +30,8 @@ except ImportError as error:
 _FORMATS = ("step", "sherpa-online", "sherpa-offline")
 _OPSET = 17
 _IR_VERSION = 8
+# A file opens with its IR version and its producer's name, each after protobuf's tag.
+_EXPORT = Kind("an export by wordlm", (b"\x08",), b"\x12\x06wordlm")
 _LARGEST_BYTES = 2**31 - 2**24
 
 
@@ -104,8 +107,14 @@ def _write_step(model: LanguageModel, cell: DefinedCell) -> ModelProto:
 
 
 def export_onnx(
-    model: LanguageModel, vocabulary: Vocabulary, data: DataConfig, path: Path, format: str = "step"
+    model: LanguageModel,
+    vocabulary: Vocabulary,
+    data: DataConfig,
+    path: Path,
+    format: str = "step",
+    force: bool = False,
 ) -> None:
+    output = Output(path, _EXPORT, force)
     if format not in _FORMATS:
         raise UserError(f"there is no format {format}; use one of {', '.join(_FORMATS)}")
     if 4 * model.architecture.weights(len(vocabulary)) > _LARGEST_BYTES:
@@ -127,5 +136,5 @@ def export_onnx(
     text_options = {"tokenizer": data.tokenizer, "lowercase": data.lowercase}
     exported.metadata_props.add(key="text", value=json.dumps(text_options))
     checker.check_model(exported)
-    with atomic.replacing(path) as file:
+    with output.replacing() as file:
         file.write(exported.SerializeToString())

@@ -15,9 +15,10 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from lm.system import atomic, hardware
+from lm.system import hardware
 from lm.system.cache import cache_folder
 from lm.system.errors import one_line_errors
+from lm.system.outputs import Kind, Output
 
 ROOT = Path(__file__).parents[2]
 TOTAL_SECONDS = 580
@@ -96,7 +97,9 @@ def main() -> None:
     parser.add_argument("--report", type=Path, default=ROOT / "outputs" / "gpu-check.md")
     parser.add_argument("--only", nargs="+", default=[""], help="parts whose names contain one of these")
     parser.add_argument("--more", action="store_true", help="the second ten minutes' parts")
+    parser.add_argument("--force", action="store_true", help="replace a file that is not an earlier report")
     args = parser.parse_args()
+    report = Output(args.report, Kind("a report of gpu-check", (b"# gpu-check on ",), b"gpu-check"), args.force)
     deadline = time.monotonic() + TOTAL_SECONDS
     summary = []
     details = []
@@ -111,7 +114,8 @@ def main() -> None:
             summary.append(f"- {part.name}: {status} ({time.monotonic() - start:.0f} s)")
             details.append(f"\n## {part.name}\n\n```\n$ {part.command}\n{output[-20000:].strip()}\n```")
             print(summary[-1], flush=True)
-            atomic.write_text(args.report, "\n".join([heading, *summary, *details, ""]))
+            with report.replacing() as file:
+                file.write("\n".join([heading, *summary, *details, ""]).encode())
     print(f"The report is {args.report}")
     sys.exit(not summary or any(": failed" in line or ": out of time" in line for line in summary))
 
