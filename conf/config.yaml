@@ -81,15 +81,17 @@ data:
   name: ptb
   path: null            # a file, a folder of documents or a glob, split 90/5/5; or a folder with train, valid and test
   encoding: utf-8       # a byte-order mark overrides it
-  column: null          # the text is this column of a CSV, TSV or JSON Lines file
+  column: null          # the text is this column of a CSV, TSV, JSON Lines or .xlsx file
   keyed: false          # each line starts with an id, as in Kaldi's files
   tokenizer: whitespace # or words, sentencepiece; or torchtext's basic_english, moses, toktok, spacy, revtok, subword
   tokenizer_model: null # a SentencePiece file; by default one of max_vocab pieces, or 8000, is trained
   lowercase: false
   keep_blank_lines: false  # count a blank line as one <eos>
   max_vocab: null       # <eos> and <unk> included
-  min_count: 1          # rarer words become <unk>
+  min_count: null       # rarer words become <unk>; by default 2, or 1 if your own splits share one closed vocabulary
   grow_vocab: false     # with init_from, add this text's words to that model's
+  as_written: false     # read every file as plain text, whatever it is called or looks like
+  rules: 2              # how text is tidied and split; runs of wordlm 0.2 and before keep 1
 
 # Lightning's arguments. Others of them can be given too; docs/training.md lists the few that cannot.
 trainer:

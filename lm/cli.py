@@ -20,7 +20,23 @@ BACKENDS = ("fused", "cudnn", "unrolled")
 _FIRST_FLAGS = ("--words", "--cache", "--csv")  # later flags begin as these do
 
 
+class _StoreOnce(argparse.Action):
+    """Stores a flag's value. argparse's own would silently drop the first of two."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, args: argparse.Namespace, values: Any, flag: Any = None
+    ) -> None:
+        given = vars(args).setdefault("_given", {})
+        if flag is not None and given.setdefault(self.dest, values) != values:
+            parser.error(f"{self.option_strings[0]} is given twice; give it once")
+        setattr(args, self.dest, values)
+
+
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.register("action", None, _StoreOnce)
+
     def _get_option_tuples(self, option_string: str) -> list[Any]:
         """An abbreviation that has worked goes on working."""
         matches = super()._get_option_tuples(option_string)
@@ -62,10 +78,22 @@ def _verb(verbs: _Verbs, name: str, target: str, summary: str, json: bool = True
 def _layout_flags(parser: argparse.ArgumentParser) -> "argparse._MutuallyExclusiveGroup":
     """Returns the flags that say where the text is, of which only one can be given."""
     parser.add_argument("--prose", action="store_true", help="unwrap paragraphs and split them into sentences")
+    parser.add_argument(
+        "--as-written", action="store_true", help="read plain text, whatever the file is called or looks like"
+    )
     place = parser.add_mutually_exclusive_group()
-    place.add_argument("--column", metavar="NAME", help="the text is this column of CSV, TSV or JSON Lines")
+    place.add_argument("--column", metavar="NAME", help="the text is this column of CSV, TSV, JSON Lines or .xlsx")
     place.add_argument("--keyed", action="store_true", help="each line starts with an id")
     return place
+
+
+def _spell_flag(parser: argparse.ArgumentParser) -> None:
+    summary = "an unknown word pays for its spelling (the default), or only for <unk>"
+    parser.add_argument("--spell", action=argparse.BooleanOptionalAction, default=True, help=summary)
+
+
+def _force_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--force", action="store_true", help="replace a file that this verb did not write")
 
 
 def _model_verbs(verbs: _Verbs) -> None:
@@ -98,15 +126,27 @@ def _model_verbs(verbs: _Verbs) -> None:
     score.add_argument("--words", action="store_true", help="for each word: line, word, surprisal, entropy (bits), oov")
     score.add_argument("--align", action="store_true", help="as --words, for each space-separated word as written")
     score.add_argument("--context", action="store_true", help="a line continues the one before, up to a blank line")
-    score.add_argument("--group", metavar="COLUMN", help="each value of this column is a text of its own")
-    score.add_argument("--spell", action="store_true", help="an unknown word also pays for its spelling")
-    score.add_argument("--spreadsheet", action="store_true", help="escape text that would run as a formula")
+    score.add_argument(
+        "--group", action="append", default=[], metavar="COLUMN", help="a text is the rows that share these columns"
+    )
+    score.add_argument("--position", metavar="COLUMN", help="with --word-column: each word's number in its text")
+    _spell_flag(score)
+    score.add_argument(
+        "--spreadsheet",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="escape text that would run as a formula (the default), or leave it",
+    )
     score.add_argument("--header", action="store_true", help="start the TSV with its column names")
     score.add_argument("--batch-size", type=_count, default=128)
 
     pairs = verb("pairs", "how often the good sentence of a minimal pair is the likelier", reads_text=True)
     pairs.add_argument("files", nargs="+", metavar="FILE", help="BLiMP's, or a table with the columns good and bad")
-    pairs.add_argument("--spell", action="store_true", help="an unknown word also pays for its spelling")
+    pairs.add_argument(
+        "--good", metavar="COLUMN", help="the column of the grammatical sentences, if it has another name"
+    )
+    pairs.add_argument("--bad", metavar="COLUMN", help="that of the others")
+    _spell_flag(pairs)
 
     generate = verb("generate", "sample text")
     generate.add_argument("--prompt", default="")
@@ -120,6 +160,7 @@ def _model_verbs(verbs: _Verbs) -> None:
     export = verb("export", "write an ONNX model")
     export.add_argument("--format", choices=("step", "sherpa-online", "sherpa-offline"), default="step")
     export.add_argument("--onnx", metavar="FILE", required=True)
+    _force_flag(export)
 
 
 def _compare_verb(verbs: _Verbs) -> None:
@@ -132,6 +173,7 @@ def _compare_verb(verbs: _Verbs) -> None:
     compare.set_defaults(style="text")
     compare.add_argument("--plot", type=_picture, metavar="FILE", help="validation perplexity, with a band over seeds")
     compare.add_argument("--x", choices=("seconds", "steps", "tokens"), help="the plot's axis; default: seconds")
+    _force_flag(compare)
 
 
 def _bench_verbs(verbs: _Verbs) -> None:
@@ -145,6 +187,7 @@ def _bench_verbs(verbs: _Verbs) -> None:
         parser.add_argument("--seconds", type=float, default=seconds, help="time budget for each case (%(default)s)")
         parser.add_argument("--output", type=Path, metavar="FILE", help="also write the JSON here")
         parser.add_argument("--plot", type=_picture, metavar="FILE")
+        _force_flag(parser)
         return parser
 
     layers = verb("layers", "recurrent layers, on MXNet's 24 benchmark shapes", 2.0)
@@ -181,6 +224,10 @@ def _bench_verbs(verbs: _Verbs) -> None:
 
     ngram = _verb(kinds, "ngram", "lm.bench.ngram:main", "building the 5-gram, on Penn Treebank and on more text")
     ngram.add_argument("--tokens", type=_count, default=10_000_000)
+
+    table = _verb(kinds, "table", "lm.bench.table:main", "`score --position` on a shuffled table of many readers")
+    table.add_argument("--rows", type=_count, default=1_000_000)
+    table.add_argument("--words", type=_count, default=10_000, help="the distinct ones (%(default)s)")
 
     _verb(kinds, "compare", "lm.bench.compare:main", "`compare` on 100 and on 1,000 runs")
 

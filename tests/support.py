@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import random
+import string
 import subprocess
 import sys
 import textwrap
@@ -201,3 +202,14 @@ def assert_board_is_true(run):
         "Run-total/seconds",
     ):
         assert row.get(tag) == pytest.approx(saved[tag.partition("/")[2]]), tag
+
+
+def zipf_lines(count, seed=0):
+    """Lines of random words, many of which occur once."""
+    generator = random.Random(seed)
+
+    def word():
+        rank = int(5000 ** generator.random())
+        return "".join(random.Random(rank).choices(string.ascii_lowercase, k=2 + len(str(rank)) * 2))
+
+    return [" ".join(word() for _ in range(generator.randrange(6, 14))) for _ in range(count)]

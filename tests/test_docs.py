@@ -12,8 +12,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import onnx
 import pytest
 import torch
+from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
 import lm
 from lm import cli
@@ -169,7 +171,7 @@ def test_the_guide_to_reading_times(tmp_path, monkeypatch):
     assert [row["word"] for row in tokens if row["line"] == "2"] == ["The", "horse", "fell", ".", "<eos>"]
     assert [row["word"] for row in words if row["line"] == "2"] == ["The", "horse", "fell.", "<eos>"]
     assert [row["word"] for row in rows if row["eos_surprisal"]] == ["fell.", "what?", "Hello."]
-    assert json.loads((tmp_path / "outputs/mine/model/config.json").read_text())["data"]["min_count"] == 2
+    assert results(tmp_path / "outputs/mine")["unknown_rate"]["train"] > 0
 
 
 def test_the_guide_to_grammar_tests(tmp_path, monkeypatch):
@@ -181,12 +183,18 @@ def test_the_guide_to_grammar_tests(tmp_path, monkeypatch):
 
 def test_the_guide_to_speech(tmp_path, monkeypatch):
     write_lines(tmp_path / "transcripts", [f"utt{number} {line}" for number, line in enumerate(sentences(300))])
+    SentencePieceTrainer.train(
+        sentence_iterator=iter(sentences(300)), model_prefix=tmp_path / "bpe", vocab_size=45, minloglevel=2
+    )
     names = follow_guide("speech.md", tmp_path, monkeypatch)
     right, wrong = table(tmp_path / "scores.tsv")
     assert right["id"] == "utt1-1" and float(right["logprob"]) > float(wrong["logprob"])
     best = score_ids(names["model"].model, [names["beams"][0]], 1)[0]
     assert names["totals"][0].item() == pytest.approx(-best[0].sum(), abs=1e-4)
-    assert {path.name for path in tmp_path.glob("*.onnx")} == {"online.onnx", "offline.onnx"}
+    recognisers_pieces = SentencePieceProcessor(str(tmp_path / "bpe.model")).id_to_piece(list(range(45)))
+    for name in ("online.onnx", "offline.onnx"):
+        metadata = {entry.key: entry.value for entry in onnx.load(tmp_path / name).metadata_props}
+        assert json.loads(metadata["vocabulary"]) == recognisers_pieces
 
 
 def anchors_of(path):

@@ -7,12 +7,14 @@ import pytest
 import yaml
 
 import lm
+from lm.data.config import DataConfig
+from lm.data.corpus import load_corpus
 from lm.launch import sweeps
 from lm.runs import checkpoints, model_folder
 from lm.runs.compare import find_runs
 from lm.runs.results import FORMAT_VERSION as RESULTS_VERSION
 from lm.training import LanguageModelModule
-from tests.support import ROOT, checkpoint, losses, results, snapshot, train
+from tests.support import ROOT, checkpoint, losses, results, snapshot, train, write_lines, zipf_lines
 
 FORMATS = ROOT / "tests/formats"
 RUNS = sorted(FORMATS.glob("[0-9]*"))
@@ -23,6 +25,7 @@ LAST_VALID_PPL = {
     "3": 14.354866054945527,
     "4": 13.477008611227673,
     "4-pieces": 23.426854066609955,
+    "5": 13.477008718245232,
 }
 
 
@@ -68,6 +71,41 @@ def test_a_saved_search_goes_on_as_it_did_for_the_code_that_saved_it(text, tmp_p
     *_, third = find_runs([search])
     assert third.settings["model.lr"] == pytest.approx(0.0026670020857772463)
     assert third.figure("valid_ppl") == pytest.approx(18.439536198447435, rel=1e-5)
+
+
+# The first digits of the vocabulary's hash and of each split's. Those of rules 1 are what wordlm 0.2.0 gives.
+SPLITS = {
+    (1, "text", "whitespace", "\n"): "577601 7e94f4 36467f b8730a",
+    (1, "text", "words", " "): "2da4a8 0ab017 405865 bc3785",
+    (1, "prose", "words", "\n\n"): "4b3bf1 738abf 728b6e 3f298f",
+    (2, "text", "whitespace", "\n"): "8375b1 7325c2 c59bde 1bc7f1",
+    (2, "text", "words", " "): "f631cc 7806f3 fe8214 ec1ed3",
+    (2, "prose", "words", "\n\n"): "f631cc 7806f3 fe8214 ec1ed3",
+}
+
+
+@pytest.mark.parametrize(("rules", "name", "tokenizer", "separator"), SPLITS)
+def test_each_version_of_the_rules_keeps_its_tokens_and_its_split(rules, name, tokenizer, separator, tmp_path):
+    lines = [f"'Tis _{line}_, and the dogs' too\xad. <eos>" for line in zipf_lines(200)]
+    path = write_lines(tmp_path / "text.txt", [separator.join(lines)])
+    corpus = load_corpus(DataConfig(name=name, path=str(path), tokenizer=tokenizer, rules=rules))
+    digests = [corpus.vocabulary.digest(), *corpus.token_hashes.values()]
+    assert " ".join(digest[:6] for digest in digests) == SPLITS[rules, name, tokenizer, separator]
+
+
+def test_a_saved_grid_runs_the_trial_that_it_lacks(text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(text, "text")
+    grid = shutil.copytree(FORMATS / "sweep-2", tmp_path / "grid")
+    first = snapshot(grid / "0_seed-1")
+    train(None, None, "resume=grid")
+    assert snapshot(grid / "0_seed-1") == first
+    assert results(grid / "1_seed-2")["token_hashes"] == results(grid / "0_seed-1")["token_hashes"]
+
+
+def test_an_older_run_or_sweep_keeps_the_first_rules():
+    assert [lm.compose(f"resume={run}").data.rules for run in RUNS] == [1, 1, 1, 1, 1, 2]
+    assert [("data.rules=1" in sweeps.expand_resume([f"resume={FORMATS}/sweep-{n}"])) for n in (1, 2)] == [True, False]
 
 
 def test_every_version_of_every_format_is_frozen():

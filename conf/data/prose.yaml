@@ -1,4 +1,3 @@
 # Raw text, such as a book or a folder of articles: give data.path=FILE_OR_FOLDER_OR_GLOB.
 name: prose
 tokenizer: words
-min_count: 2

@@ -7,7 +7,6 @@ import itertools
 import statistics
 from argparse import Namespace
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import NamedTuple, TypedDict
 
 import torch
@@ -24,6 +23,7 @@ from lm.rnn.naming import find_cell
 from lm.runs.tables import format_table, plotting
 from lm.system import hardware, memory
 from lm.system.errors import UserError
+from lm.system.outputs import Output
 
 
 class Shape(NamedTuple):
@@ -152,8 +152,8 @@ def _measure(shape: Shape, cell: str, mode: str, device: torch.device, args: Nam
     }
 
 
-def _plot(rows: list[_Row], path: Path) -> None:
-    with plotting(path, (9, 4.5)) as axes:
+def _plot(rows: list[_Row], output: Output) -> None:
+    with plotting(output, (9, 4.5)) as (axes,):
         for (cell, mode), group in itertools.groupby(rows, lambda row: (row["cell"], row["mode"])):
             cases = list(group)
             shapes = [" x ".join(map(str, row["shape"])) for row in cases]
@@ -213,6 +213,7 @@ def _check_backends(cells: Sequence[str], args: Namespace) -> None:
 
 
 def main(args: Namespace) -> None:
+    files = timing.Files.of(args, "bench layers")
     device = hardware.find_device(args.device)
     hardware.set_tf32(True)
     shapes = _chosen_shapes(args)
@@ -228,6 +229,6 @@ def main(args: Namespace) -> None:
         report[name] = getattr(args, name)
     report["geometric_mean"] = means
     report["rows"] = rows
-    if args.plot:
-        _plot(rows, args.plot)
-    timing.publish(report, _text(rows, means), args)
+    if files.plot:
+        _plot(rows, files.plot)
+    timing.publish(report, _text(rows, means), args, files.report)

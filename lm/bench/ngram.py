@@ -45,7 +45,7 @@ def _measure_random_text(tokens: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder, environment_with(WORDLM_CACHE=folder):
         path = Path(folder) / "corpus.txt"
         synthetic.write_text(path, tokens * 10 // 9 + 1000, min(_WORDS, tokens // 20 + 1))  # a tenth is held out
-        return _measure(schema.parse(DataConfig, read_conf("data/text") | {"path": str(path)}))
+        return _measure(schema.parse(DataConfig, read_conf("data/text") | {"path": str(path), "min_count": 1}))
 
 
 def main(args: Namespace) -> None:

@@ -40,9 +40,8 @@ def _tokenise(path: Path, prose: bool) -> dict[str, float]:
     os.environ["WORDLM_CACHE"] = str(path.parent / "cache")
     idle_mib = memory.peak_mib()
     start = time.perf_counter()
-    corpus = load_corpus(
-        schema.parse(DataConfig, read_conf("data/prose" if prose else "data/text") | {"path": str(path)})
-    )
+    settings = read_conf("data/prose" if prose else "data/text") | {"path": str(path), "min_count": 1}
+    corpus = load_corpus(schema.parse(DataConfig, settings))
     seconds = time.perf_counter() - start
     tokens = sum(map(len, corpus.ids.values()))
     return {

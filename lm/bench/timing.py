@@ -6,11 +6,13 @@ import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from lm.system import atomic, hardware
+from lm.runs.tables import plot_output
+from lm.system import hardware
+from lm.system.outputs import Kind, Output
 
 FEWEST_ROUNDS = 3
 
@@ -78,9 +80,26 @@ def conditions(device: torch.device, precision: str) -> dict[str, Any]:
     return {"hardware": hardware.describe(device), "torch": torch.__version__, "precision": precision}
 
 
-def publish(report: dict[str, Any], text: str, args: Namespace) -> None:
-    if getattr(args, "output", None):
-        atomic.write_json(args.output, report)
+class Files(NamedTuple):
+    """Those that a benchmark is asked to write."""
+
+    report: Output | None
+    plot: Output | None
+
+    @classmethod
+    def of(cls, args: Namespace, verb: str) -> "Files":
+        """Refuses at once what could not be written after the timing."""
+        mark = f"wordlm {verb}"
+        kind = Kind(f"a report by {mark}", (b'{\n  "written_by"',), mark.encode())
+        report = args.output and Output(args.output, kind, args.force)
+        return cls(report, args.plot and plot_output(args.plot, verb, args.force))
+
+
+def publish(report: dict[str, Any], text: str, args: Namespace, output: Output | None = None) -> None:
+    if output is not None:
+        report = {"written_by": output.kind.mark.decode(), **report}
+        with output.replacing() as file:
+            file.write(json.dumps(report, indent=2).encode() + b"\n")
     if args.json:
         print(json.dumps(report, indent=2))
     else:

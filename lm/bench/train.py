@@ -16,6 +16,7 @@ from lm.rnn import BACKENDS
 from lm.runs.tables import format_table, plotting
 from lm.system import hardware, schema
 from lm.system.errors import UserError
+from lm.system.outputs import Output
 from lm.training.config import Config
 
 
@@ -119,8 +120,8 @@ def _text(rows: list[_Row]) -> str:
     return "\n".join([format_table(header, body), *notes])
 
 
-def _plot(rows: list[_Row], names: list[str], path: Path) -> None:
-    with plotting(path, (8, 4)) as axes:
+def _plot(rows: list[_Row], names: list[str], output: Output) -> None:
+    with plotting(output, (8, 4)) as (axes,):
         width = 0.85 / len(names)
         for index, name in enumerate(names):
             shares = [100 * row["results"].get(name, {}).get("share_of_product", np.nan) for row in rows]
@@ -151,6 +152,7 @@ def _write_corpus(folder: Path, vocab_size: int) -> None:
 
 
 def main(args: Namespace) -> None:
+    files = timing.Files.of(args, "bench train")
     device = hardware.find_device(args.device)
     hardware.set_tf32(True)
     names = _chosen_contenders(args.contenders, device)
@@ -163,7 +165,7 @@ def main(args: Namespace) -> None:
         _write_corpus(folder / "text", args.vocab_size)
         presets = tqdm(args.models, unit="model", leave=False, disable=None)
         rows = [_measure(preset, names, device, args, folder) for preset in presets]
-    if args.plot:
-        _plot(rows, names, args.plot)
+    if files.plot:
+        _plot(rows, names, files.plot)
     report = timing.conditions(device, args.precision) | {"vocab_size": args.vocab_size, "rows": rows}
-    timing.publish(report, _text(rows), args)
+    timing.publish(report, _text(rows), args, files.report)

@@ -5,37 +5,49 @@ from pathlib import Path
 import numpy as np
 
 from lm.data.config import DataConfig
-from lm.data.misreading import is_unsegmented
-from lm.data.spelling import examples_among
 from lm.data.splitters import pieces
 from lm.data.text import CorpusText
-from lm.data.vocabulary import EOS, UNK, Vocabulary, spelling_extras
+from lm.data.vocabulary import EOS, UNK, Vocabulary
 from lm.system.errors import UserError
 
 _RESERVED = [EOS, UNK]
 
 
-def choose_vocabulary(words: list[str], counts: np.ndarray, config: DataConfig) -> Vocabulary:
-    """`words` start with <eos> and <unk>, and `counts` are theirs in the training split."""
+def choose_vocabulary(
+    words: list[str], counts: np.ndarray, distinct_counts: np.ndarray, is_closed: bool, config: DataConfig
+) -> Vocabulary:
+    """Keeps the words that are frequent enough, from the most frequent down. `words` start with <eos> and <unk>.
+
+    `counts` are theirs in the training split, and `distinct_counts` those with a copied passage taken once.
+    `is_closed` says that the user's own splits have no word which training lacks.
+    """
     first = len(_RESERVED)
+    least = _least_count(config, is_closed)
     by_frequency = np.argsort(-counts[first:], kind="stable") + first
-    seen = [words[number] for number in by_frequency[counts[by_frequency] > 0]]
-    kept = seen[: np.count_nonzero(counts[first:] >= config.min_count)]
+    is_frequent = (distinct_counts if least > 1 else counts)[by_frequency] >= least
+    kept = [words[number] for number in by_frequency[is_frequent]]
     if config.max_vocab is not None:
         kept = kept[: config.max_vocab - first]
-    if not kept and config.min_count > 1:
-        cure = "lower it"
-        if is_unsegmented(seen[:1000]):
-            cure = "the text has no spaces between its words, so use data.tokenizer=sentencepiece"
-        raise UserError(f"no word occurs data.min_count={config.min_count} times in the training text; {cure}")
-    extras = {} if len(kept) == len(seen) else spelling_extras(examples_among(seen))
-    return Vocabulary(_RESERVED + kept, extras)
+    if not kept and least > 1:
+        raise UserError(
+            f"no word occurs {least} times in the training text, with copies counted once; "
+            "add text, lower data.min_count, or use data.tokenizer=sentencepiece"
+        )
+    return Vocabulary(_RESERVED + kept)
+
+
+def _least_count(config: DataConfig, is_closed: bool) -> int:
+    """By default a word that is seen once stays out: that trains <unk>, and keeps it out of the model's folder."""
+    if config.min_count is not None:
+        return config.min_count
+    keeps_all = not config.is_prose if config.has_first_rules else is_closed
+    return 1 if keeps_all else 2
 
 
 def piece_vocabulary(text: CorpusText, config: DataConfig) -> Vocabulary:
     if config.tokenizer_model is not None:
         return pieces.vocabulary_of(pieces.read_model(Path(config.tokenizer_model)))
-    sample = (piece.lower() if config.lowercase else piece for piece in text.training_pieces())
+    sample = (piece.lower() if config.lowercase else piece for piece in text.distinct_training())
     return pieces.vocabulary_of(pieces.train_model(sample, config.max_vocab))
 
 
@@ -48,5 +60,4 @@ def grown_vocabulary(old: Vocabulary, new: Vocabulary, max_vocab: int | None) ->
                 f"data.max_vocab={max_vocab} leaves no room beside the model's {len(old):,} words; raise it"
             )
         added = added[: max_vocab - len(old)]
-    examples = list(dict.fromkeys([*old.spelling_examples, *new.spelling_examples]))
-    return Vocabulary(old.words + added, spelling_extras(examples_among(examples)))
+    return Vocabulary(old.words + added)

@@ -26,8 +26,10 @@ class DataConfig:
     lowercase: bool = False
     keep_blank_lines: bool = False
     max_vocab: Annotated[int, Limit("a whole number of 3 or more", lambda n: n >= 3)] | None = None
-    min_count: Count = 1
+    min_count: Count | None = None
     grow_vocab: bool = False
+    as_written: bool = False
+    rules: Literal[1, 2] = 2
 
     def __post_init__(self) -> None:
         if self.column is not None and self.keyed:
@@ -42,6 +44,11 @@ class DataConfig:
     @property
     def is_published(self) -> bool:
         return self.name in ("ptb", "wikitext2")
+
+    @property
+    def has_first_rules(self) -> bool:
+        """Whether it is read as wordlm 0.2 read all text: untidied, split by position, and with copies counted."""
+        return self.rules == 1 or self.is_published
 
     @property
     def is_prose(self) -> bool:

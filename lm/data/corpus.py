@@ -22,7 +22,7 @@ from lm.system import atomic
 from lm.system.cache import cache_folder
 from lm.system.errors import UserError
 
-_CACHE_VERSION = 3
+_CACHE_VERSION = 4
 _FILES = ("vocab.txt", "counts.ids", "splits.json", *(f"{split}.ids" for split in SPLITS))
 
 
@@ -36,21 +36,27 @@ class Corpus:
     file_hashes: dict[str, str]
     literal_unknown: dict[str, int] = field(default_factory=dict)
     measures: dict[str, TextMeasure] = field(default_factory=dict)  # of validation and the test
+    overlap: dict[str, float] = field(default_factory=dict)  # the share of each of those that training has too
 
     def unknown_rates(self) -> dict[str, float]:
         return {split: self.unknown[split] / max(len(ids), 1) for split, ids in self.ids.items()}
 
     def summary(self) -> list[str]:
-        return [
-            f"{split:<5} {len(ids):>13,} tokens   vocabulary {len(self.vocabulary):,}"
-            f"   unknown {self.unknown_rates()[split]:.2%}"
-            for split, ids in self.ids.items()
-        ]
+        lines = []
+        for split, ids in self.ids.items():
+            line = f"{split:<5} {len(ids):>13,} tokens   vocabulary {len(self.vocabulary):,}"
+            line += f"   unknown {self.unknown_rates()[split]:.2%}"
+            if split in self.overlap:
+                line += f"   also in train {self.overlap[split]:.2%}"
+            lines.append(line)
+        return lines
 
 
 def load_corpus(config: DataConfig, vocabulary: Vocabulary | None = None) -> Corpus:
     """With `vocabulary`, words get its ids in place of those that the training split would give."""
     sources, file_hashes = find_sources(config)
+    if vocabulary is not None:
+        vocabulary = vocabulary.without_other_words()
     if vocabulary is not None and config.tokenizer_model is None:  # that file may have gone
         own = _cache_entry(config, None, file_hashes)
         if _is_whole(own) and (corpus := _read_entry(own, file_hashes)).vocabulary.is_same(vocabulary):
@@ -109,6 +115,7 @@ def _read_entry(folder: Path, file_hashes: dict[str, str]) -> Corpus:
         measures={
             split: TextMeasure(**summary["measure"]) for split, summary in splits.items() if "measure" in summary
         },
+        overlap={split: summary["overlap"] for split, summary in splits.items() if "overlap" in summary},
     )
 
 

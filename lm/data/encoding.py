@@ -1,4 +1,4 @@
-"""Turns a corpus into files of word ids, in memory that follows the vocabulary alone.
+"""Turns a corpus into files of word ids, in memory that follows its vocabulary and its number of lines.
 
 The text is read once, numbering words as they first appear. The vocabulary is then chosen from
 the training split's counts, and the numbers are translated into its ids.
@@ -8,8 +8,8 @@ import dataclasses
 import hashlib
 import itertools
 import tempfile
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, NamedTuple, NotRequired, TypedDict
 
@@ -38,6 +38,7 @@ class SplitSummary(TypedDict):
     literal_unknown: int  # those of `unknown` that the text writes as <unk>
     hash: str
     measure: NotRequired[dict[str, Any]]  # a TextMeasure, for validation and the test
+    overlap: NotRequired[float]  # the share of such a split that training has too
 
 
 class _Numbered(NamedTuple):
@@ -58,7 +59,10 @@ def encode_corpus(
         counts = np.zeros(len(numbered.words), np.int64)
         for block in _blocks(file, numbered.spans["train"]):
             counts += np.bincount(block, minlength=len(counts))
-        vocabulary = vocabulary or choose_vocabulary(numbered.words, counts, config)
+        if vocabulary is None:
+            distinct_counts = counts - _counts_in(text.training_copies(), tokenizer, numbered.words)
+            is_closed = WHOLE not in sources and bool(counts[_RESERVED:].all())
+            vocabulary = choose_vocabulary(numbered.words, counts, distinct_counts, is_closed, config)
         ids = np.array(vocabulary.encode(numbered.words), ID)
         vocabulary.save(folder / "vocab.txt")
         counts_by_id = np.bincount(ids, counts, len(vocabulary))
@@ -66,7 +70,16 @@ def encode_corpus(
         splits = {name: _write_split(file, span, ids, folder / f"{name}.ids") for name, span in numbered.spans.items()}
         for split in ("valid", "test"):
             splits[split]["measure"] = dataclasses.asdict(_measure(text, split, numbered, tokenizer, vocabulary))
+        for split, share in text.overlap.items():
+            splits[split]["overlap"] = share
         return splits
+
+
+def _counts_in(pieces: Iterable[str], tokenizer: Tokenizer, words: list[str]) -> np.ndarray:
+    counter: Counter[str] = Counter()
+    for tokens in tokenizer.stream(pieces):
+        counter.update(tokens)
+    return np.fromiter(map(counter.__getitem__, words), np.int64, len(words))
 
 
 def measure_training_split(sources: Mapping[str, Source], config: DataConfig, vocabulary: Vocabulary) -> TextMeasure:
@@ -80,10 +93,10 @@ def _measure(
     text: CorpusText, split: str, numbered: _Numbered, tokenizer: Tokenizer, vocabulary: Vocabulary
 ) -> TextMeasure:
     span = numbered.spans[split]
-    if WHOLE in text.sources:
-        pieces = text_between(text.pieces(WHOLE), numbered.piece_sizes, tokenizer, span)
+    if WHOLE in text.readers:
+        pieces = text_between(text.readers[WHOLE](), numbered.piece_sizes, tokenizer, span)
     else:
-        pieces = text.pieces(split)
+        pieces = text.readers[split]()
     return dataclasses.replace(measure_text(pieces, tokenizer, vocabulary), tokens=len(span))
 
 
@@ -104,7 +117,7 @@ def _write_split(file: IO[bytes], span: range, ids: np.ndarray, path: Path) -> S
 
 def _number_words(text: CorpusText, tokenizer: Tokenizer, file: IO[bytes]) -> _Numbered:
     numbers = defaultdict(itertools.count(_RESERVED).__next__, {EOS: EOS_ID, UNK: UNK_ID})
-    splits = (WHOLE,) if WHOLE in text.sources else SPLITS
+    splits = (WHOLE,) if WHOLE in text.readers else SPLITS
     spans = {}
     piece_sizes = []
     total = 0
@@ -112,7 +125,7 @@ def _number_words(text: CorpusText, tokenizer: Tokenizer, file: IO[bytes]) -> _N
         for split in splits:
             first = total
             has_words = False
-            for tokens in tokenizer.stream(text.pieces(split)):
+            for tokens in tokenizer.stream(text.readers[split]()):
                 block = np.fromiter(map(numbers.__getitem__, tokens), ID, len(tokens))
                 file.write(block.data)
                 piece_sizes.append(len(block))
@@ -122,7 +135,7 @@ def _number_words(text: CorpusText, tokenizer: Tokenizer, file: IO[bytes]) -> _N
                 what = f"a vocabulary of over {len(numbers):,} words"
                 memory.require(len(numbers) * _BYTES_PER_WORD, what, "use less text, or data.tokenizer=sentencepiece")
             if not has_words:
-                raise UserError(f"{text.name(split)} is empty; give a file with some words in it")
+                raise UserError(f"{text.names[split]} is empty; give a file with some words in it")
             spans[split] = range(first, total)
     if WHOLE in spans:
         spans = _split_by_lines(file, spans[WHOLE])
@@ -136,7 +149,7 @@ def _blocks(file: IO[bytes], span: range) -> Iterator[np.ndarray]:
 
 
 def _split_by_lines(file: IO[bytes], span: range) -> dict[str, range]:
-    """90/5/5 by contiguous lines; by tokens when there are too few lines for that."""
+    """The first rules' split: 90/5/5 by contiguous lines, or by tokens when there are too few lines for that."""
     lines = sum(int(np.count_nonzero(block == EOS_ID)) for block in _blocks(file, span))
     if lines >= FEWEST_LINES:
         train_end, valid_end = _ends_of_lines(file, span, [lines * 90 // 100, lines * 95 // 100])

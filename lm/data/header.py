@@ -1,5 +1,6 @@
 """Finds a table's header and its delimiter, by the name of a column that it must have."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,9 +14,18 @@ _TITLE_LINES = 10
 _GOOD_FIT = 0.5
 
 
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(name.strip()[:40] for name in names[:20])
+
+
+def is_json(head: Sequence[str]) -> bool:
+    first = next((line.strip() for line in head if line.strip()), "")
+    return first.startswith(("{", "[{", "[ {")) or first == "["
+
+
 class NoColumnError(UserError):
     def __init__(self, place: str, column: str, names: Sequence[str]) -> None:
-        self.listed = ", ".join(name.strip()[:40] for name in names[:20])
+        self.listed = listed(names)
         self.place = place
         self.column = column
 
@@ -88,8 +98,7 @@ def find_header(head: list[str], name: str, column: str, quotes_are_text: bool) 
         if header := bare or _header_with(head, delimiter, column, quoting=True):
             found.append(header)
     if not found:
-        rows = [cells for delimiter in DELIMITERS for _, cells in _head_records(head, delimiter, quoting=True)[:5]]
-        raise NoColumnError(name, column, _likeliest_names(rows))
+        raise NoColumnError(name, column, likeliest_names(head))
     wide = sorted((header for header in found if len(header.names) > 1), key=lambda header: (-header.fit, header.line))
     single = [header for header in found if len(header.names) == 1]
     if not wide or (wide[0].fit < _GOOD_FIT and any(header.fit >= _GOOD_FIT for header in single)):
@@ -106,7 +115,10 @@ def find_header(head: list[str], name: str, column: str, quotes_are_text: bool) 
     return best
 
 
-def _likeliest_names(rows: list[list[str]]) -> list[str]:
-    """For a message: the first of the widest rows whose cells are all short, and none a number."""
+def likeliest_names(head: list[str]) -> list[str]:
+    """For a message: the first of the widest rows whose cells are all short, and none a number; or JSON's keys."""
+    if is_json(head):
+        return list(dict.fromkeys(re.findall(r'"([^"\\]+)"\s*:', "".join(head))))
+    rows = [cells for delimiter in DELIMITERS for _, cells in _head_records(head, delimiter, quoting=True)[:5]]
     short = [cells for cells in rows if all(len(cell) <= 30 and not cell.isdecimal() for cell in cells)] or rows or [[]]
     return max(short, key=lambda cells: sum(bool(cell.strip()) for cell in cells))

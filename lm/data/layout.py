@@ -24,6 +24,7 @@ class Layout:
     prose: bool = False
     column: str | None = None
     keyed: bool = False
+    first_rules: bool = False  # see `sentence_lines`
 
     def text(self, pieces: Iterable[str], name: str) -> Iterator[str]:
         """Pieces with a line for each line, row or sentence. Prose has a blank line after each paragraph."""
@@ -31,7 +32,7 @@ class Layout:
             end = "\n\n" if self.prose else "\n"
             batches = self._fielded(pieces, name)
             pieces = ("".join(" ".join(item.text.split()) + end for item in items) for items in batches)
-        return sentence_lines(pieces) if self.prose else iter(pieces)
+        return sentence_lines(pieces, self.first_rules) if self.prose else iter(pieces)
 
     def items(self, pieces: Iterable[str], name: str) -> Iterator[list[Item]]:
         """Each line, row or sentence, as many at a time as have arrived. A blank is as in `text`."""

@@ -31,7 +31,7 @@ class TextMeter:
     def __init__(self, tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:
         self.measure = TextMeasure()
         self._tokenizer = tokenizer
-        self._vocabulary = vocabulary
+        self._vocabulary = vocabulary.without_other_words()  # so that the figures of all models compare
         self._characters = hashlib.sha256(b"folded" if tokenizer.folds_case else b"")
 
     def encode(self, pieces: Iterable[str]) -> Iterator[np.ndarray]:

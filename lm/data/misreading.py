@@ -1,73 +1,73 @@
-"""Notices text that is read without complaint, and then gives numbers that mislead."""
+"""Refuses text that would be read without complaint, and then give numbers that mislead."""
 
 import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from lm.data.config import DataConfig
 from lm.data.header import DELIMITERS
 from lm.data.scripts import UNSPACED
+from lm.system.errors import UserError
 
-MANY_UNKNOWN = 0.2
-SAMPLE_CHARACTERS = 50_000
-KEYS = {"keyed": "data.keyed=true", "column": "data.column=NAME", "prose": "data=prose", "lines": "use data=text"}
-FLAGS = {"keyed": "--keyed", "column": "--column NAME", "prose": "--prose", "lines": "put blank lines between them"}
+
+class Options(NamedTuple):
+    """How the user would say each thing, for messages."""
+
+    encoding: str
+    column: str
+    keyed: str
+    prose: str
+    lines: str
+    as_written: str
+
+
+KEYS = Options(
+    "data.encoding=", "data.column=NAME", "data.keyed=true", "data=prose", "data=text", "data.as_written=true"
+)
+FLAGS = Options("--encoding ", "--column NAME", "--keyed", "--prose", "--as-written without --prose", "--as-written")
+ARGUMENTS = Options("encoding=", "`python -m lm evaluate --column NAME`", "", "", "", "a list of its lines")
+
+_SAMPLE_CHARACTERS = 50_000
 _FEWEST_ROWS = 4
 _FEWEST_LINES = 9  # a shorter list of items can look wrapped, or start with numbers, by chance
 _ID = re.compile(r"\S*\d\S*")
+_NAME_OF_A_COLUMN = re.compile(r"(\S{1,30}( \S{1,30}){0,2})?")
 _THOUSANDS_COMMA = re.compile(r"(?<=\d),(?=\d{3}[ .])")
 _ENDS_SENTENCE = re.compile(r"[.!?\u3002\uff01\uff1f]\W*$")
 _SENTENCE_STARTS_WITHIN = re.compile(r"\w\w[.!?]\W? +\W?[^\W\d_]|[\u3002\uff01\uff1f]\w")
 
 
-def layout_advice(sample: str, cures: Mapping[str, str], is_prose: bool) -> str | None:
-    """For the start of a file that is read without a column or ids. `cures` is KEYS or FLAGS."""
-    lines = [line.strip() for line in sample[:SAMPLE_CHARACTERS].split("\n")]
+def check_layout(sample: str, name: str, options: Options, is_prose: bool) -> None:
+    """Refuses a file whose start suits another layout. It is being read without a column or ids."""
+    lines = [line.strip() for line in sample[:_SAMPLE_CHARACTERS].split("\n")]
     filled = [line for line in lines if line]
     if filled and _most([line.startswith(('{"', '{ "')) for line in filled]):
-        return f"the text looks like JSON Lines, whose syntax counts as words; use {cures['column']}"
-    if _is_table(filled):
-        return f"the text looks like a table, of which every column counts as words; use {cures['column']}"
-    if _starts_with_ids(filled):
-        return f"each line seems to start with an id, which counts as a word; use {cures['keyed']}"
-    if not is_prose and _is_hard_wrapped(lines):
-        return f"the text looks hard-wrapped, so each line's end counts as a sentence's; use {cures['prose']}"
-    if is_prose and _has_unmarked_sentences(lines):
-        return f"the lines look like sentences without full stops, which prose joins; {cures['lines']}"
-    return None
+        look, cure = "looks like JSON Lines, whose syntax would count as words", options.column
+    elif _is_table(filled):
+        look, cure = "looks like a table, of which every column would count as words", options.column
+    elif _starts_with_ids(filled):
+        look, cure = "seems to start each line with an id, which would count as a word", options.keyed
+    elif not is_prose and _is_hard_wrapped(lines):
+        look, cure = "looks hard-wrapped, so each line's end would count as a sentence's", options.prose
+    elif is_prose and _has_unmarked_sentences(lines):
+        look, cure = "seems to have a sentence on each line, without the full stops that prose needs", options.lines
+    else:
+        return
+    raise UserError(f"{name} {look}; use {cure} or, if it is meant so, add {options.as_written}")
 
 
-def training_advice(sample: str, config: DataConfig) -> str | None:
-    if not config.has_pieces and config.tokenizer != "words" and is_unsegmented(sample[:SAMPLE_CHARACTERS].split()):
-        return (
-            "the text has no spaces between its words, so each clause counts as one; use data.tokenizer=sentencepiece"
+def check_segmented(sample: str, name: str) -> None:
+    """Refuses text that a tokenizer which goes by spaces cannot cut into words."""
+    if _is_unsegmented(sample[:_SAMPLE_CHARACTERS].split()):
+        raise UserError(
+            f"{name} has no spaces between its words, so each clause would count as one; "
+            "use data.tokenizer=sentencepiece"
         )
-    if config.column is not None or config.keyed:
-        return None
-    return layout_advice(sample, KEYS, config.is_prose)
 
 
-def rate_advice(rates: Mapping[str, float], lacking: float, config: DataConfig, is_inherited: bool) -> str | None:
-    """`rates` are each split's unknown tokens; `lacking` is training's, without those written as <unk>."""
-    if lacking >= MANY_UNKNOWN:
-        start = f"{lacking:.0%} of the training text is unknown, which flatters perplexity"
-        if config.has_pieces:
-            return f"{start}; use a SentencePiece model that suits the text, or has byte fallback"
-        if is_inherited and not config.grow_vocab:
-            return f"{start}; add its words with data.grow_vocab=true"
-        return f"{start}; go by bits per byte, keep more words, or use data.tokenizer=sentencepiece"
-    if rates["valid"] > 10 * rates["train"] and not config.has_pieces:
-        cure = "use data.grow_vocab=true data.min_count=2" if is_inherited else "use data.min_count=2"
-        return (
-            f"{rates['valid']:.2%} of the validation text is unknown but {rates['train']:.2%} of the training text, "
-            f"so unknown words will score very badly; {cure if config.min_count == 1 else 'raise data.min_count'}"
-        )
-    return None
-
-
-def is_unsegmented(words: Sequence[str]) -> bool:
+def _is_unsegmented(words: Sequence[str]) -> bool:
     """Whether the average word has more characters of Chinese, Thai or the like than real words do."""
     return len(UNSPACED.findall("".join(words))) > 7 * len(words)
 
@@ -77,7 +77,7 @@ def _most(facts: Sequence[bool], share: float = 0.9) -> bool:
 
 
 def _starts_with_ids(lines: Sequence[str]) -> bool:
-    """Each first word has a digit and starts no other line, nor do the lines have it elsewhere."""
+    """Each first word has a digit and starts no other line, nor do the lines have it elsewhere. The last words are not so."""
     if len(lines) < _FEWEST_ROWS:
         return False
     counts = Counter(word for line in lines for word in line.split())
@@ -88,11 +88,15 @@ def _starts_with_ids(lines: Sequence[str]) -> bool:
         return False
     if len(lines) < _FEWEST_LINES and all(first.isdecimal() for first in firsts):
         return False
-    return _most([counts[first] == 1 and bool(_ID.fullmatch(first)) for first in firsts])
+
+    def are_ids(words: Sequence[str]) -> bool:
+        return _most([counts[word] == 1 and bool(_ID.fullmatch(word)) for word in words])
+
+    return are_ids(firsts) and not are_ids([line.split()[-1] for line in lines])
 
 
 def _is_table(lines: Sequence[str]) -> bool:
-    """Its rows are equally wide, and the first has no space after a delimiter, as a sentence would."""
+    """Its rows are equally wide, and have tabs between their cells or start with a row of names."""
     if len(lines) < _FEWEST_ROWS:
         return False
     lines = [_THOUSANDS_COMMA.sub("", line) for line in lines]
@@ -100,7 +104,8 @@ def _is_table(lines: Sequence[str]) -> bool:
         rows = list(csv.reader(lines, delimiter=delimiter))
         ((width, count),) = Counter(map(len, rows)).most_common(1)
         first = next(row for row in rows if len(row) == width)
-        if width > 1 and count >= 0.9 * len(rows) and not any(cell.startswith(" ") for cell in first):
+        is_header = delimiter == "\t" or all(_NAME_OF_A_COLUMN.fullmatch(cell) for cell in first)
+        if width > 1 and count >= 0.9 * len(rows) and is_header:
             return True
     return False
 

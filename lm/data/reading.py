@@ -162,6 +162,8 @@ def _decode(blocks: Iterator[bytes], name: str, encoding: str, option: str) -> I
     if marked in _MARKED_ENCODINGS:
         encoding = codecs.lookup(marked).name
     invalid = f"not valid {encoding}; name the encoding it was saved in with {option}NAME"
+    if codecs.lookup(encoding).name == "utf-8":
+        invalid += f", which for a file from Windows or Excel is usually {option}cp1252"
     binary = (
         "has NUL bytes, so it is binary data or UTF-16 without a byte-order mark; "
         f"save it as UTF-8 text, or name its encoding with {option}NAME"

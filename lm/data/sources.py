@@ -3,14 +3,11 @@
 import glob
 import re
 from collections.abc import Mapping
-from contextlib import redirect_stderr
-from io import StringIO
 from pathlib import Path
 
 from lm.data import published
 from lm.data.config import DataConfig
-from lm.data.documents import documents_in
-from lm.data.reading import read_text
+from lm.data.documents import documents_in, without_outputs
 from lm.system.errors import UserError
 
 WHOLE = "all"  # the key of text that is split after it is read
@@ -21,6 +18,8 @@ _EXTENSIONS = {"txt", "text", "tokens", "raw", "gz"}
 # An archive or a table is often kept beside the text taken from it, so these count only where a split has no other.
 _ARCHIVE_EXTENSIONS = {"bz2", "xz", "zst"}
 _TABLE_EXTENSIONS = {"csv", "tsv", "jsonl", "json"}
+_CONVERTED_EXTENSIONS = {"xlsx", "conllu"}
+_SIZED_FOLDER = re.compile(r"([a-z]+)[_-]\d+[kmb]")  # as BabyLM's train_10M
 
 
 def find_sources(config: DataConfig) -> tuple[Mapping[str, Source], dict[str, str]]:
@@ -36,14 +35,6 @@ def find_sources(config: DataConfig) -> tuple[Mapping[str, Source], dict[str, st
     if config.is_published and hashes != published.HASHES[config.name]:
         raise UserError(f"{path} does not hold the published {config.name} files; use data=text for your own text")
     return sources, hashes
-
-
-def text_sample(config: DataConfig) -> str:
-    """The start of the user's first training file."""
-    assert config.path is not None
-    with redirect_stderr(StringIO()):  # `find_sources` has warned already
-        first_source = next(iter(_sources_at(Path(config.path), config).values()))
-    return next(read_text(files_of(first_source)[0], config.encoding), "")
 
 
 def files_of(source: Source) -> tuple[Path | bytes, ...]:
@@ -73,7 +64,7 @@ def _sources_at(path: Path, config: DataConfig) -> dict[str, Source]:
 def _matches(pattern: Path) -> tuple[Path, ...]:
     root = next(parent for parent in pattern.parents if parent.is_dir())  # its own name may hold a [
     names = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)
-    return tuple(sorted(root / name for name in names if (root / name).is_file()))
+    return tuple(without_outputs((root / name for name in names if (root / name).is_file()), root))
 
 
 def _name_parts(path: Path, extensions: set[str]) -> list[str]:
@@ -86,12 +77,14 @@ def _name_parts(path: Path, extensions: set[str]) -> list[str]:
 def _candidates(entries: list[Path], split: str) -> list[Path]:
     """Finds train.txt, ptb.train.txt, wiki.train.tokens, Train.TXT, news_train.txt.gz and the like, or else train/."""
     extensions: set[str] = set()
-    for more in (_EXTENSIONS, _ARCHIVE_EXTENSIONS, _TABLE_EXTENSIONS):
+    for more in (_EXTENSIONS, _ARCHIVE_EXTENSIONS, _TABLE_EXTENSIONS, _CONVERTED_EXTENSIONS):
         extensions |= more
         files = [path for path in entries if path.is_file() and _name_parts(path, extensions)[-1] in _NAMES[split]]
         if files:
             return files
-    return [path for path in entries if path.is_dir() and path.name.lower() in _NAMES[split]]
+    folders = [path for path in entries if path.is_dir()]
+    named = [path for path in folders if path.name.lower() in _NAMES[split]]
+    return named or [path for path in folders if _SIZED_FOLDER.sub(r"\1", path.name.lower()) in _NAMES[split]]
 
 
 def _find_splits(folder: Path, config: DataConfig) -> dict[str, Source] | None:
@@ -107,6 +100,9 @@ def _find_splits(folder: Path, config: DataConfig) -> dict[str, Source] | None:
     for split, paths in candidates.items():
         if not paths:
             raise UserError(f"{folder} has no {split} split; add {split}.txt, or give a file or a glob as data.path")
+        if len(paths) > 1 and all(path.is_file() and path.suffix[1:] in _NAMES[split] for path in paths):
+            found[split] = tuple(paths)  # such as childes.train and wiki.train
+            continue
         if len(paths) > 1:
             names = " and ".join(path.name for path in paths)
             raise UserError(f"{folder} has more than one {split} split, {names}; keep only one")

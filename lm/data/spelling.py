@@ -13,7 +13,7 @@ _MOST_EXAMPLES = 50_000
 _WORDS_AT_ONCE = 10_000
 
 
-def examples_among(words: Sequence[str]) -> list[str]:
+def _examples_among(words: Sequence[str]) -> list[str]:
     """Evenly spread, and few enough to keep the model small."""
     return list(words[:: max(1, math.ceil(len(words) / _MOST_EXAMPLES))])
 
@@ -21,7 +21,7 @@ def examples_among(words: Sequence[str]) -> list[str]:
 class SpellingModel:
     def __init__(self, examples: Sequence[str], known: Sequence[str]) -> None:
         """It learns from `examples`. The `known` words are never spelled, so their share goes to the others."""
-        self._bytes = KneserNey(_symbols(examples_among(examples)), _ALPHABET, _ORDER)
+        self._bytes = KneserNey(_symbols(_examples_among(examples)), _ALPHABET, _ORDER)
         never_spelled = np.exp(-self._raw_nats(["", *known])).sum()
         self._log_share = math.log1p(-never_spelled)
 

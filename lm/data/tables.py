@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from lm.data.header import DELIMITERS, NO_DELIMITER, Header, NoColumnError, find_header, plain_name
+from lm.data.header import DELIMITERS, NO_DELIMITER, Header, NoColumnError, find_header, is_json, plain_name
 from lm.data.records import Records, is_empty
 from lm.system.errors import UserError
 
@@ -18,20 +18,20 @@ class Row(NamedTuple):
     cells: dict[str, Any]  # by column; all text, unless the file is JSON
 
 
-def read_table(lines: Iterable[str], name: str, column: str, quotes_are_text: bool = False) -> Iterator[Row]:
-    """The rows that are not empty. `column` tells the header from a title, and the delimiter from punctuation.
+def head_of(lines: Iterable[str]) -> list[str]:
+    return list(itertools.islice(lines, _HEAD_LINES))
 
-    `quotes_are_text` applies between tabs and in a single column, unless the header is quoted.
-    """
+
+def read_table(lines: Iterable[str], name: str, column: str) -> Iterator[Row]:
+    """The rows that are not empty. `column` tells the header from a title, and the delimiter from punctuation."""
     lines = iter(lines)
-    head = list(itertools.islice(lines, _HEAD_LINES))
-    first = next((line.strip() for line in head if line.strip()), None)
-    if first is None:
+    head = head_of(lines)
+    if not "".join(head).strip():
         return iter(())
-    if first.startswith("{") or first.startswith(("[{", "[ {")) or first == "[":
-        return _json_rows(itertools.chain(head, lines), name)
-    header = find_header(head, name, column, quotes_are_text)
-    return _delimited_rows(itertools.chain(head[header.line :], lines), name, header)
+    if is_json(head):
+        return json_rows(itertools.chain(head, lines), name)
+    header = find_header(head, name, column, quotes_are_text=False)
+    return delimited_rows(itertools.chain(head[header.line :], lines), name, header)
 
 
 def find_column(names: Iterable[str], column: str, place: str) -> str:
@@ -47,13 +47,23 @@ def find_column(names: Iterable[str], column: str, place: str) -> str:
 
 def text_in(row: Row, column: str, name: str) -> str:
     place = f"{name}, line {row.line}"
-    value = row.cells[find_column(row.cells, column, place)]
+    return value_as_text(row.cells[find_column(row.cells, column, place)], column, place)
+
+
+def empty_group_error(place: str, column: str) -> UserError:
+    return UserError(
+        f"{place}: {column} is empty, so the row may belong to the one above or to none; "
+        "unmerge the cells, and give every row its value"
+    )
+
+
+def value_as_text(value: object, column: str, place: str) -> str:
     if isinstance(value, list | dict):
         raise UserError(f"{place}: {column} holds a {type(value).__name__}, not text; name another column")
     return "" if value is None else str(value)
 
 
-def _json_rows(lines: Iterable[str], name: str) -> Iterator[Row]:
+def json_rows(lines: Iterable[str], name: str) -> Iterator[Row]:
     for number, line in enumerate(lines, start=1):
         if not line.strip():
             continue
@@ -68,7 +78,7 @@ def _json_rows(lines: Iterable[str], name: str) -> Iterator[Row]:
         yield Row(number, cells)
 
 
-def _delimited_rows(lines: Iterable[str], name: str, header: Header) -> Iterator[Row]:
+def column_names(header: Header, name: str) -> list[str]:
     names = [cell.strip() for cell in header.names]
     while not names[-1]:
         names.pop()
@@ -76,6 +86,11 @@ def _delimited_rows(lines: Iterable[str], name: str, header: Header) -> Iterator
     twice = [cell for cell in names if names.count(cell) > 1]
     if twice:
         raise UserError(f"{name} has two columns named {twice[0]}; rename one")
+    return names
+
+
+def delimited_rows(lines: Iterable[str], name: str, header: Header) -> Iterator[Row]:
+    names = column_names(header, name)
     lenient = header.delimiter in ("\t", NO_DELIMITER)  # many programs write these without quoting
     records = Records(lines, header.delimiter, header.quoting, lenient)
     try:

@@ -5,54 +5,74 @@ import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
+import numpy as np
+
+from lm.data import misreading
 from lm.data.config import DataConfig
+from lm.data.files import TextFile
+from lm.data.fingerprints import find_overlaps
+from lm.data.first_split import deal_characters, deal_passages
+from lm.data.holding_out import hold_out
 from lm.data.layout import Layout
-from lm.data.passages import deal_characters, deal_passages
-from lm.data.reading import name_of, read_text
+from lm.data.reading import name_of, read_text, whole_lines
 from lm.data.sources import WHOLE, Source, files_of
-from lm.data.tokenizer import Tokenizer
+from lm.data.spool import LONGEST_WHOLE_LINE, Spool
+from lm.data.tokenizer import Tokenizer, tidier_for
+from lm.system.errors import UserError
 
 FEWEST_LINES = 20  # for 5% of them to be a line
+_HELD_OUT = ("valid", "test")
 _LINE = re.compile(r"[^\n]*\n")
 _WORD = re.compile(r"\s*\S+[^\S\n]*")
+
+Reader = Callable[[], Iterator[str]]  # each call gives a text's pieces anew, as `read_text` does
 
 
 @dataclass(frozen=True)
 class CorpusText:
-    sources: Mapping[str, Source]
-    encoding: str
-    layout: Layout
-
-    def pieces(self, split: str) -> Iterator[str]:
-        """As `read_text` gives them. `split` is a key of `sources`."""
-        for file in files_of(self.sources[split]):
-            yield from self.layout.text(read_text(file, self.encoding), name_of(file))
-
-    def name(self, split: str) -> str:
-        first, *others = files_of(self.sources[split])
-        return f"{name_of(first)} (with {len(others)} other files)" if others else name_of(first)
-
-    def training_pieces(self) -> Iterator[str]:
-        """For learning a tokenizer, before which a single file's split can only be foreseen."""
-        if WHOLE not in self.sources:
-            return self.pieces("train")
-        lines = sum(line.endswith("\n") for line in self._lines())
-        return _first_lines(self._lines(), lines * 90 // 100)
-
-    def has_few_lines(self) -> bool:
-        line_ends = (line for line in self._lines() if line.endswith("\n"))
-        return len(list(itertools.islice(line_ends, FEWEST_LINES))) < FEWEST_LINES
-
-    def _lines(self) -> Iterator[str]:
-        """Those with words. A very long one comes in parts."""
-        return (line for piece in self.pieces(WHOLE) for line in re.findall(r"\S[^\n]*\n?", piece))
+    readers: Mapping[str, Reader]  # of each split, or by the first rules of WHOLE
+    names: Mapping[str, str]  # likewise, for messages
+    distinct_training: Reader  # what a tokenizer may learn from
+    training_copies: Reader = lambda: iter(())  # the rest of the training split
+    overlap: dict[str, float] = field(default_factory=dict)  # the share of a held-out split that training has too
 
 
-def _first_lines(lines: Iterable[str], count: int) -> Iterator[str]:
-    for line in lines:
+def _documents(source: Source, config: DataConfig) -> Iterator[Iterator[str]]:
+    """The pieces of each file. The start of the first is checked for signs of another layout."""
+    layout = Layout(config.is_prose, config.column, config.keyed, config.has_first_rules)
+    for number, path in enumerate(files_of(source)):
+        file = TextFile(path, config.encoding, misreading.KEYS, config.as_written or config.has_first_rules)
+        pieces = file.text(layout, checks_look=number == 0)
+        yield pieces if config.has_first_rules else tidier_for(config).pieces(pieces)
+
+
+def _pieces(source: Source, config: DataConfig) -> Iterator[str]:
+    return itertools.chain.from_iterable(_documents(source, config))
+
+
+def _name(source: Source) -> str:
+    first, *others = files_of(source)
+    return f"{name_of(first)} (with {len(others)} other files)" if others else name_of(first)
+
+
+def _filled_lines(pieces: Iterable[str]) -> Iterator[str]:
+    """The lines that have words. A very long one comes in parts."""
+    return (line for piece in pieces for line in re.findall(r"\S[^\n]*\n?", piece))
+
+
+def _has_few_lines(pieces: Iterable[str]) -> bool:
+    line_ends = (line for line in _filled_lines(pieces) if line.endswith("\n"))
+    return len(list(itertools.islice(line_ends, FEWEST_LINES))) < FEWEST_LINES
+
+
+def _first_nine_tenths(whole: Reader) -> Iterator[str]:
+    """The lines that will train, for a tokenizer to learn from before the tokens can be split."""
+    count = sum(line.endswith("\n") for line in _filled_lines(whole())) * 90 // 100
+    for line in _filled_lines(whole()):
         if not count:
             return
         yield line
@@ -61,25 +81,66 @@ def _first_lines(lines: Iterable[str], count: int) -> Iterator[str]:
 
 @contextmanager
 def corpus_text(sources: Mapping[str, Source], config: DataConfig, scratch: Path | None) -> Iterator[CorpusText]:
-    """Text that is split before it is tokenised goes into temporary files under `scratch`."""
-    text = CorpusText(sources, config.encoding, Layout(config.is_prose, config.column, config.keyed))
-    deal = _dealer(text, config)
-    if deal is None:
-        yield text
-        return
+    """Splits the text if need be, and finds its copies. It keeps temporary files under `scratch`."""
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        yield CorpusText(deal(text.pieces(WHOLE), Path(folder), text.name(WHOLE)), "utf-8", Layout())
+        if config.has_first_rules:
+            yield _by_first_rules(sources, config, Path(folder))
+            return
+        source = sources[WHOLE if WHOLE in sources else "train"]
+        _check_start(source, config)
+        cuts_every_line = not config.is_prose and _has_few_lines(_pieces(source, config))
+        with Path(folder, "spool").open("w+b") as file:
+            spool = Spool(_documents(source, config), file, 0 if cuts_every_line else LONGEST_WHOLE_LINE)
+            yield _split_here(spool, source, config) if WHOLE in sources else _split_by_user(spool, sources, config)
 
 
-def _dealer(text: CorpusText, config: DataConfig) -> Callable[[Iterable[str], Path, str], dict[str, Path]] | None:
-    if WHOLE not in text.sources:
-        return None
+def _check_start(source: Source, config: DataConfig) -> None:
+    start = next(filter(str.strip, _pieces(source, config)), None)
+    if start is None:
+        raise UserError(f"{_name(source)} is empty; give a file with some words in it")
+    if config.tokenizer not in ("words", "sentencepiece") and not config.as_written:
+        misreading.check_segmented(start, _name(source))
+
+
+def _split_here(spool: Spool, source: Source, config: DataConfig) -> CorpusText:
+    masks, overlap = hold_out(spool, config.is_prose, _name(source))
+    return CorpusText(
+        readers={split: partial(spool.pieces, mask) for split, mask in masks.items()},
+        names=dict.fromkeys(masks, _name(source)),
+        distinct_training=partial(spool.pieces, masks["train"] & ~spool.is_copy),
+        training_copies=partial(spool.pieces, masks["train"] & spool.is_copy),
+        overlap=overlap,
+    )
+
+
+def _split_by_user(training: Spool, sources: Mapping[str, Source], config: DataConfig) -> CorpusText:
+    readers: dict[str, Reader] = {split: partial(_pieces, sources[split], config) for split in _HELD_OUT}
+    distinct = partial(training.pieces, ~training.is_copy)
+    held_out = [whole_lines(readers[split]()) for split in _HELD_OUT]
+    overlaps = find_overlaps(distinct(), training.fingerprints, held_out)
+    return CorpusText(
+        readers=readers | {"train": partial(training.pieces, np.ones_like(training.is_copy))},
+        names={split: _name(source) for split, source in sources.items()},
+        distinct_training=distinct,
+        training_copies=partial(training.pieces, training.is_copy),
+        overlap={split: overlap.share() for split, overlap in zip(_HELD_OUT, overlaps, strict=True)},
+    )
+
+
+def _by_first_rules(sources: Mapping[str, Source], config: DataConfig, folder: Path) -> CorpusText:
+    readers: dict[str, Reader] = {split: partial(_pieces, source, config) for split, source in sources.items()}
+    names = {split: _name(source) for split, source in sources.items()}
+    if WHOLE not in sources:
+        return CorpusText(readers, names, readers["train"])
+    whole = readers[WHOLE]
     if config.is_prose:
-        return deal_passages
-    # The other tokenizers keep the split by tokens that saved runs were trained on.
-    if config.tokenizer in ("words", "sentencepiece") and text.has_few_lines():
-        return deal_characters
-    return None
+        paths = deal_passages(whole(), folder, names[WHOLE])
+    elif config.tokenizer in ("words", "sentencepiece") and _has_few_lines(whole()):
+        paths = deal_characters(whole(), folder, names[WHOLE])
+    else:
+        return CorpusText(readers, names, partial(_first_nine_tenths, whole))
+    readers = {split: partial(read_text, path) for split, path in paths.items()}
+    return CorpusText(readers, dict.fromkeys(paths, names[WHOLE]), readers["train"])
 
 
 def text_between(pieces: Iterable[str], sizes: Sequence[int], tokenizer: Tokenizer, span: range) -> Iterator[str]:

@@ -7,6 +7,7 @@ from lm.data.splitters.base import Span, Splitter
 from lm.data.splitters.pieces import PieceSplitter
 from lm.data.splitters.torchtext import TorchtextSplitter
 from lm.data.splitters.words import WordSplitter
+from lm.data.tidying import Tidier
 from lm.data.vocabulary import EOS
 
 
@@ -22,26 +23,38 @@ def _splitter(name: str, model: bytes | None) -> Splitter:
     return TorchtextSplitter(name)
 
 
+def tidier_for(config: DataConfig, keeps_marks: bool = False) -> Tidier:
+    return Tidier(marks=not keeps_marks, italics=config.is_prose or config.tokenizer == "words")
+
+
 class Tokenizer:
-    def __init__(self, config: DataConfig, model: bytes | None = None) -> None:
+    """`words` and `spans` tidy their line. `stream` takes text that `tidier` has been through, or that needs none."""
+
+    def __init__(self, config: DataConfig, model: bytes | None = None, keeps_marks: bool = False) -> None:
+        self.tidier = tidier_for(config, keeps_marks)
         self._lowercase = config.lowercase
         self._keep_blank_lines = config.keep_blank_lines and not config.is_prose
         self._splitter = _splitter(config.tokenizer, model)
         self.folds_case = config.lowercase or self._splitter.folds_case
 
     def words(self, line: str) -> list[str]:
+        line = self.tidier.line(line)
         return self._splitter.split(line.lower() if self._lowercase else line)
 
     def spans(self, line: str) -> list[Span] | None:
         """Where in `line` each of its tokens is. torchtext's tokenizers do not know."""
-        if not self._lowercase:
+        text = self.tidier.line(line)
+        if text == line and not self._lowercase:
             return self._splitter.spans(line)
-        spans = self._splitter.spans(line.lower())
+        places = self.tidier.places(line)
+        if self._lowercase:
+            places = [place for place, character in zip(places, text, strict=True) for _ in character.lower()]
+            text = text.lower()  # which may be longer
+        spans = self._splitter.spans(text)
         if spans is None:
             return None
-        places = [place for place, character in enumerate(line) for _ in character.lower()]  # which may be longer
         places.append(len(line))
-        return [(places[start], places[end]) for start, end in spans]
+        return [(places[start], places[end - 1] + 1 if end > start else places[start]) for start, end in spans]
 
     def join(self, tokens: Iterable[str]) -> Iterator[str]:
         """The text that each token adds, with a line break for each <eos>."""

@@ -22,8 +22,8 @@ EXTRA_FILES = (TOKENIZER_FILE, SPELLING_FILE)
 class Vocabulary:
     """<eos>, <unk>, then the training text's words from the most frequent down.
 
-    `extras` has the content of those EXTRA_FILES that go with it: a SentencePiece model, and the words that the
-    spelling model learns from, if they are not the vocabulary's own.
+    `extras` has the content of those EXTRA_FILES that go with it: a SentencePiece model and, from a folder of
+    format 3, the words that its spelling model learns from in place of the vocabulary's own.
     """
 
     def __init__(self, words: Sequence[str], extras: Mapping[str, bytes] | None = None) -> None:
@@ -44,15 +44,21 @@ class Vocabulary:
     def tokenizer_model(self) -> bytes | None:
         return self.extras.get(TOKENIZER_FILE)
 
+    def without_other_words(self) -> "Vocabulary":
+        """The same words, spelled as every new model spells them: from the vocabulary alone."""
+        if SPELLING_FILE not in self.extras:
+            return self
+        return Vocabulary(self.words, {name: content for name, content in self.extras.items() if name != SPELLING_FILE})
+
     @property
-    def spelling_examples(self) -> list[str]:
+    def _spelling_examples(self) -> list[str]:
         if SPELLING_FILE in self.extras:
             return self.extras[SPELLING_FILE].decode().split()
         return self.words[2:]
 
     @cached_property
     def _spelling(self) -> SpellingModel:
-        return SpellingModel(self.spelling_examples, self.words)
+        return SpellingModel(self._spelling_examples, self.words)
 
     def spelling_nats(self, words: Sequence[str]) -> np.ndarray:
         """What each word costs beyond its token: nothing if it is known, or is a literal <unk>."""
@@ -82,7 +88,3 @@ class Vocabulary:
     def load(cls, path: Path, extra_files: Iterable[str] = ()) -> "Vocabulary":
         extras = {name: path.with_name(name).read_bytes() for name in extra_files}
         return cls(path.read_text(encoding="utf-8").split(), extras)
-
-
-def spelling_extras(examples: Sequence[str]) -> dict[str, bytes]:
-    return {SPELLING_FILE: "".join(f"{word}\n" for word in examples).encode()}

@@ -19,7 +19,11 @@ class AlignedWord:
 
 
 def align(score: LineScore, tokenizer: Tokenizer) -> list[AlignedWord]:
-    """Each word, and then <eos>. Every token is counted in exactly one of them."""
+    """Each word, and then <eos>. Together they have the line's surprisal.
+
+    A piece that starts a word also says that the word before has ended, and that part of its surprisal goes to the word
+    before (Pimentel and Meister 2024; Oh and Schuler 2024). Or "walk" would have the probability of "walked" too.
+    """
     written = score.text.split()
     words = [AlignedWord(index, word) for index, word in enumerate([*written, EOS], start=1)]
     spans = tokenizer.spans(score.text)
@@ -28,9 +32,15 @@ def align(score: LineScore, tokenizer: Tokenizer) -> list[AlignedWord]:
     else:
         word_ends = [word.end() for word in re.finditer(r"\S+", score.text)]
         owners = [min(bisect.bisect_right(word_ends, start), len(written) - 1) for start, _ in spans]
-    for token, owner in zip(score.words, [*owners, len(written)], strict=True):
-        words[owner].surprisal += token.surprisal
+    previous = None
+    for token, of_break, owner in zip(score.words, score.break_surprisals, [*owners, len(written)], strict=True):
+        moved = 0.0
+        if previous is not None and owner != previous:
+            moved = min(of_break, token.surprisal)  # but for rounding, it is never more
+            words[previous].surprisal += moved
+        words[owner].surprisal += token.surprisal - moved
         words[owner].oov |= token.oov
+        previous = owner
     return words
 
 

@@ -11,8 +11,7 @@ import numpy as np
 
 from lm.data.files import TextFile
 from lm.data.layout import Layout
-from lm.data.measure import TextMeasure, TextMeter
-from lm.data.misreading import MANY_UNKNOWN
+from lm.data.measure import TextMeasure
 from lm.inference import pairs as minimal_pairs
 from lm.inference import score_command
 from lm.inference.evaluate import Evaluation
@@ -21,26 +20,12 @@ from lm.inference.methods import MIXABLE
 from lm.inference.trained import TrainedModel
 from lm.system.errors import UserError, warn
 
-# A program's own Namespace may predate these.
-_LATER_FLAGS = {
-    **dict.fromkeys(["cell", "column", "group", "word_column"], None),
-    **dict.fromkeys(
-        ["align", "combine", "context", "keyed", "ngram", "no_unk", "prose", "spell", "spreadsheet"], False
-    ),
-    "format": "step",
-}
-
-
-def _complete(args: Namespace) -> Namespace:
-    return Namespace(**_LATER_FLAGS | vars(args))
-
 
 def _open(args: Namespace) -> TrainedModel:
     return TrainedModel.open(args.run, args.backend, args.device, args.cell)
 
 
 def evaluate(args: Namespace) -> None:
-    args = _complete(args)
     methods = _methods_named(args)
     trained = _open(args)
     blocks, measure = _text_to_evaluate(trained, args)
@@ -49,7 +34,6 @@ def evaluate(args: Namespace) -> None:
     for method in methods.values():
         trained.corpus.check_can_tune(method)  # before any long work
     results = {method: trained.evaluate_measured(blocks, measure, method) for method in dict.fromkeys(methods.values())}
-    _warn_if_flattered(results["static"], measure)
     if args.json:
         perplexities = {key: results[method].ppl for key, method in methods.items()}
         *_, last = results.values()
@@ -80,20 +64,11 @@ def _methods_named(args: Namespace) -> dict[str, str]:
 def _text_to_evaluate(trained: TrainedModel, args: Namespace) -> tuple[Iterable[np.ndarray], TextMeasure]:
     if args.text is None:
         if args.prose or args.keyed or args.column is not None:
-            warn("--prose, --keyed and --column do nothing to a split of the model's own corpus; add --text FILE")
+            raise UserError("--prose, --keyed and --column are for a text of your own; add --text FILE, or drop them")
         return [trained.corpus.ids(args.split)], trained.corpus.measure(args.split)
-    layout = Layout(args.prose or trained.description.data.is_prose, args.column, args.keyed)
-    meter = TextMeter(trained.tokenizer, trained.vocabulary)
-    return meter.encode(TextFile(args.text, args.encoding).text(layout)), meter.measure
-
-
-def _warn_if_flattered(result: Evaluation, measure: TextMeasure) -> None:
-    share = measure.spelled / result.tokens
-    if share >= MANY_UNKNOWN:
-        warn(
-            f"{share:.0%} of the text is unknown to the model, and each such word costs only an <unk>; go by "
-            f"bits_per_byte, which is {result.bits_per_byte:.3f} with their spelling, or use a model that suits it"
-        )
+    is_prose = args.prose or (trained.description.data.is_prose and not args.as_written)
+    file = TextFile.from_argument(args.text, args.encoding, args.as_written)
+    return trained.encode_text(file.text(Layout(is_prose, args.column, args.keyed)))
 
 
 def _format_evaluation(result: Evaluation) -> str:
@@ -101,11 +76,11 @@ def _format_evaluation(result: Evaluation) -> str:
     if result.settings:
         tuned = ", ".join(f"{name} {value:g}" for name, value in result.settings.items())
         label += f"; tuned on validation: {tuned}"
-    return f"ppl {result.ppl:.2f}  tokens {result.tokens}  oov {result.oov} ({result.oov_rate:.2%})  [{label}]"
+    figures = f"ppl {result.ppl:.2f}  tokens {result.tokens}  oov {result.oov} ({result.oov_rate:.2%})"
+    return f"{figures}  bits_per_byte {result.bits_per_byte:.3f}  [{label}]"
 
 
 def score(args: Namespace) -> None:
-    args = _complete(args)
     score_command.print_scores(_open(args), args)
 
 
@@ -114,7 +89,6 @@ def pairs(args: Namespace) -> None:
 
 
 def generate(args: Namespace) -> None:
-    args = _complete(args)
     sampling = Sampling(args.temperature, args.top_k, args.top_p, args.seed, args.no_unk)
     pieces = _open(args).continuation_text(args.prompt, args.words, sampling)
     last = " ".join(args.prompt.split())
@@ -127,7 +101,7 @@ def generate(args: Namespace) -> None:
 
 
 def export(args: Namespace) -> None:
-    args = _complete(args)
     trained = TrainedModel.open(args.run, "unrolled", cell=args.cell)
-    trained.export_onnx(Path(args.onnx).expanduser(), args.format)
-    print(f"Wrote {args.onnx}", file=sys.stderr)
+    trained.export_onnx(Path(args.onnx).expanduser(), args.format, args.force)
+    ids = "vocab.txt" if args.format == "step" or trained.vocabulary.tokenizer_model is None else "tokenizer.model"
+    print(f"Wrote {args.onnx}, which takes the ids of the model's {ids}", file=sys.stderr)

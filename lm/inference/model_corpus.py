@@ -1,6 +1,8 @@
 """The corpus that a saved model was trained on, read again from where training found it."""
 
+import dataclasses
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from lm.data.measure import TextMeasure
 from lm.data.sources import find_sources
 from lm.data.vocabulary import Vocabulary
 from lm.inference.methods import check_method
+from lm.runs import text_paths
 from lm.runs.model_folder import Description
 from lm.system.errors import UserError
 
@@ -18,13 +21,19 @@ from lm.system.errors import UserError
 class ModelCorpus:
     """Nothing is read until a split is wanted."""
 
-    def __init__(self, description: Description, vocabulary: Vocabulary) -> None:
-        self._data = description.data
+    def __init__(self, description: Description, vocabulary: Vocabulary, folder: Path | None) -> None:
+        path = text_paths.find(folder, description.token_hashes, description.data.path)
+        self._data = dataclasses.replace(description.data, path=path)
         self._saved_hashes = description.token_hashes
         self._vocabulary = vocabulary
 
     @cached_property
     def _corpus(self) -> Corpus:
+        if self._data.path is None and not self._data.is_published:
+            raise UserError(
+                "a model does not say where its text is, and neither its run nor this machine's cache is here to tell; "
+                "give the run's folder, or evaluate --text FILE"
+            )
         try:
             return load_corpus(self._data, self._vocabulary)
         except UserError as error:

@@ -1,6 +1,5 @@
 """`python -m lm pairs`: how often a model prefers the grammatical sentence of a minimal pair."""
 
-import contextlib
 import functools
 import itertools
 import json
@@ -13,15 +12,18 @@ from typing import NamedTuple
 import numpy as np
 
 from lm.data.files import TextFile
-from lm.data.header import NoColumnError
-from lm.data.misreading import MANY_UNKNOWN
-from lm.data.tables import Row, read_table, text_in
+from lm.data.header import NoColumnError, plain_name
+from lm.data.tables import Row, empty_group_error, read_table, text_in
 from lm.inference.trained import TrainedModel
 from lm.runs.tables import format_table
-from lm.system.errors import UserError, warn
+from lm.system.errors import UserError
 
-_SENTENCE_COLUMNS = (("sentence_good", "sentence_bad"), ("good", "bad"))  # BLiMP's first
-_PARADIGM_COLUMNS = ("paradigm", "UID")
+_SENTENCE_COLUMNS = (
+    ("sentence_good", "sentence_bad"),
+    ("good_sentence", "bad_sentence"),
+    ("good", "bad"),
+)  # BLiMP's first
+_PARADIGM_COLUMNS = ("paradigm", "UID", "phenomenon")
 _PAIRS_AT_ONCE = 2048
 _BATCH_SIZE = 128
 
@@ -38,22 +40,23 @@ class Outcome(NamedTuple):
     unknown: bool  # whether either sentence has an unknown word
 
 
-def read_pairs(file: TextFile) -> list[Pair]:
+def read_pairs(file: TextFile, columns: Sequence[tuple[str, str]] = _SENTENCE_COLUMNS) -> list[Pair]:
+    """`columns` are the names that the good and the bad sentence may have."""
     lines = list(file.lines())
     if not any(line.strip() for line in lines):
         raise UserError(f"{file.name} is empty; give a file with a good and a bad sentence in each row")
-    rows, good, bad = _find_sentences(lines, file.name)
-    pairs = [
-        Pair(_sentence(row, good, file.name), _sentence(row, bad, file.name), _paradigm(row, file.name)) for row in rows
-    ]
-    if not pairs:
+    rows, good, bad = _find_sentences(lines, file.name, columns)
+    if not rows:
         raise UserError(f"{file.name} has only a header; add a row for each pair")
-    return pairs
+    return [
+        Pair(_sentence(row, good, file.name), _sentence(row, bad, file.name), paradigm)
+        for row, paradigm in zip(rows, _paradigms(rows, file.name), strict=True)
+    ]
 
 
-def _find_sentences(lines: list[str], name: str) -> tuple[list[Row], str, str]:
+def _find_sentences(lines: list[str], name: str, columns: Sequence[tuple[str, str]]) -> tuple[list[Row], str, str]:
     """The rows, and the names of their two columns."""
-    for good, bad in _SENTENCE_COLUMNS:
+    for good, bad in columns:
         try:
             rows = list(read_table(lines, name, good))
             for row in rows[:1]:
@@ -62,10 +65,8 @@ def _find_sentences(lines: list[str], name: str) -> tuple[list[Row], str, str]:
             listed = error.listed
         else:
             return rows, good, bad
-    raise UserError(
-        f"{name} has no column sentence_good or good, only {listed}; "
-        "name the columns good and bad, or sentence_good and sentence_bad"
-    )
+    wanted = " or ".join(good for good, _ in columns)
+    raise UserError(f"{name} has no column {wanted}, only {listed}; name two with --good COLUMN --bad COLUMN")
 
 
 def _sentence(row: Row, column: str, name: str) -> str:
@@ -78,12 +79,22 @@ def _sentence(row: Row, column: str, name: str) -> str:
     return text
 
 
-def _paradigm(row: Row, name: str) -> str:
+def _paradigms(rows: list[Row], name: str) -> list[str]:
+    """Each row's paradigm, from the first such column that has any, or else the file's name."""
     for column in _PARADIGM_COLUMNS:
-        with contextlib.suppress(NoColumnError):
-            if paradigm := text_in(row, column, name).strip():
-                return paradigm
-    return Path(name).stem
+        values = [_value_or_none(row, column, name) for row in rows]
+        if any(values) and "" in values:
+            raise empty_group_error(f"{name}, line {rows[values.index('')].line}", column)
+        if any(values):
+            return [value or Path(name).stem for value in values]
+    return [Path(name).stem] * len(rows)
+
+
+def _value_or_none(row: Row, column: str, name: str) -> str | None:
+    try:
+        return " ".join(text_in(row, column, name).split())
+    except NoColumnError:
+        return None
 
 
 def _score_alike(trained: TrainedModel, lines: list[list[int]]) -> list[np.ndarray]:
@@ -117,10 +128,15 @@ def _table_row(name: str, summary: dict[str, float]) -> list[object]:
 
 
 def print_accuracy(trained: TrainedModel, args: Namespace) -> None:
-    pairs = [pair for argument in args.files for pair in read_pairs(TextFile(argument, args.encoding))]
+    if (args.good is None) != (args.bad is None) or (args.good is not None and args.good == args.bad):
+        raise UserError("--good and --bad each name a column of their own; give both, or neither")
+    columns = _SENTENCE_COLUMNS if args.good is None else [(args.good, args.bad)]
+    files = [TextFile.from_argument(argument, args.encoding) for argument in args.files]
+    pairs = [pair for file in files for pair in read_pairs(file, columns)]
     by_paradigm = defaultdict(list)
+    spellings: dict[str, str] = {}  # the first way in which each paradigm is written
     for pair, outcome in zip(pairs, judge(trained, pairs, args.spell), strict=True):
-        by_paradigm[pair.paradigm].append(outcome)
+        by_paradigm[spellings.setdefault(plain_name(pair.paradigm), pair.paradigm)].append(outcome)
     overall = _summary(list(itertools.chain(*by_paradigm.values())))
     paradigms = {name: _summary(outcomes) for name, outcomes in by_paradigm.items()}
     if args.json:
@@ -128,8 +144,3 @@ def print_accuracy(trained: TrainedModel, args: Namespace) -> None:
     else:
         rows = [_table_row(name, summary) for name, summary in [*paradigms.items(), ("overall", overall)]]
         print(format_table(["paradigm", *overall], rows))
-    if not args.spell and overall["unknown"] >= MANY_UNKNOWN * len(pairs):
-        warn(
-            f"{overall['unknown']:,} of {len(pairs):,} pairs have an unknown word, which costs only an <unk>; "
-            "use --spell, or a model whose text and tokenizer suit them"
-        )

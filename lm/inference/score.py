@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from lm.data.vocabulary import EOS, EOS_ID, UNK, UNK_ID
+from lm.data.vocabulary import EOS, EOS_ID, UNK_ID
 from lm.model import LanguageModel, State
 
 _WINDOW_TOKENS = 4096  # a longer batch is read a window at a time
+_PREDICTIONS_AT_ONCE = 256
 
 IdScorer = Callable[[list[list[int]]], list[np.ndarray]]  # like `score_ids`
 
@@ -32,18 +34,18 @@ class LineScore:
     oov: int
     _words: list[str]
     _ids: list[int]
-    _nats: np.ndarray  # [2, tokens]: surprisal and entropy
+    _nats: np.ndarray  # as `score_ids` gives them
 
     @cached_property
     def words(self) -> list[WordScore]:
-        surprisals, entropies = (self._nats / math.log(2)).tolist()
+        surprisals, entropies = (self._nats[:2] / math.log(2)).tolist()
         rows = zip([*self._words, EOS], surprisals, entropies, self._ids, strict=True)
         return [WordScore(word, surprisal, entropy, index == UNK_ID) for word, surprisal, entropy, index in rows]
 
     @property
-    def new_words(self) -> int:
-        """Those of `oov` that are not a literal <unk>."""
-        return self.oov - self._words.count(UNK)
+    def break_surprisals(self) -> list[float]:
+        """The bits of each token that say only that the word before it has ended. Zeros, unless asked for."""
+        return list(self._nats[2] / math.log(2)) if len(self._nats) > 2 else [0.0] * self.tokens
 
     def __repr__(self) -> str:
         return f"LineScore(text={self.text!r}, logprob={self.logprob:.4f}, tokens={self.tokens}, oov={self.oov})"
@@ -69,28 +71,49 @@ def read_context(model: LanguageModel, ids: list[int]) -> Context:
     return Context(last, state)
 
 
-def score_and_go_on(model: LanguageModel, ids: list[int], context: Context) -> tuple[np.ndarray, Context]:
+def score_and_go_on(
+    model: LanguageModel, ids: list[int], context: Context, word_starts: Tensor | None = None
+) -> tuple[np.ndarray, Context]:
     """`score_ids` for one line, with the context of whatever continues it."""
-    scores = np.empty((2, len(ids)))
-    state = _score_batch(model, [ids], [scores], context)
+    scores = _room_for(ids, word_starts)
+    state = _score_batch(model, [ids], [scores], context, word_starts)
     return scores, Context(ids[-1], state)
 
 
 def score_ids(
-    model: LanguageModel, lines: Sequence[list[int]], batch_size: int, context: Context = NO_CONTEXT
+    model: LanguageModel,
+    lines: Sequence[list[int]],
+    batch_size: int,
+    context: Context = NO_CONTEXT,
+    word_starts: Tensor | None = None,
 ) -> list[np.ndarray]:
-    """For each line of ids, its surprisals and entropies in nats: float64 [2, tokens]."""
+    """For each line of ids, its surprisals and entropies in nats: float64 [2, tokens].
+
+    `word_starts` marks the pieces that can start a word. A third row then has, for each such piece, the surprisal of
+    there being any of them in its place.
+    """
     order = sorted(range(len(lines)), key=lambda index: -len(lines[index]))
-    scores = [np.empty((2, len(line))) for line in lines]
+    scores = [_room_for(line, word_starts) for line in lines]
     for first in range(0, len(order), batch_size):
         batch = order[first : first + batch_size]
-        _score_batch(model, [lines[index] for index in batch], [scores[index] for index in batch], context)
+        _score_batch(model, [lines[i] for i in batch], [scores[i] for i in batch], context, word_starts)
     return scores
+
+
+def _room_for(ids: list[int], word_starts: Tensor | None) -> np.ndarray:
+    return np.empty((2 if word_starts is None else 3, len(ids)))
+
+
+def _break_losses(model: LanguageModel, head_input: Tensor, targets: Tensor, word_starts: Tensor) -> Tensor:
+    losses = head_input.new_zeros(len(targets))
+    for places in word_starts[targets].nonzero().flatten().split(_PREDICTIONS_AT_ONCE):
+        losses[places] = -model.log_probabilities(head_input[places])[:, word_starts].logsumexp(1)
+    return losses
 
 
 @torch.no_grad()
 def _score_batch(
-    model: LanguageModel, lines: list[list[int]], scores: list[np.ndarray], context: Context
+    model: LanguageModel, lines: list[list[int]], scores: list[np.ndarray], context: Context, word_starts: Tensor | None
 ) -> State | None:
     """The lines are ordered from the longest, so the unfinished ones are always the first. Returns their state."""
     state = None if context.state is None else [part.repeat(1, len(lines), 1) for part in context.state]
@@ -111,7 +134,8 @@ def _score_batch(
         targets = ids[:, 1:][live]
         losses, entropies = model.token_losses(head_input, targets, entropy=True)
         assert entropies is not None
-        values = torch.stack([losses, entropies]).cpu().numpy()
+        breaks = [] if word_starts is None else [_break_losses(model, head_input, targets, word_starts)]
+        values = torch.stack([losses, entropies, *breaks]).cpu().numpy()
         by_line = np.split(values, np.cumsum(lengths)[:-1], axis=1)
         for score, part in zip(scores, by_line, strict=False):
             score[:, start : start + part.shape[1]] = part

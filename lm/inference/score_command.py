@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 
 from lm.data.files import TextFile
 from lm.data.layout import Item, Layout
-from lm.data.tables import find_column
+from lm.data.tables import empty_group_error, find_column, value_as_text
 from lm.inference.alignment import align
 from lm.inference.rows import RowWriter
 from lm.inference.score import LineScore
 from lm.inference.stories import StoryScorer
 from lm.inference.trained import TrainedModel
-from lm.inference.unknown import UnknownWords
 from lm.inference.word_table import print_word_tables
 from lm.system.errors import UserError
 
@@ -31,22 +30,21 @@ class _Line(NamedTuple):
 
 
 def print_scores(trained: TrainedModel, args: Namespace) -> None:
-    _check_group(args)
-    unknown = UnknownWords()
+    _check_flags(args)
     if args.word_column is None:
-        _print_lines(trained, args, unknown)
+        _print_lines(trained, args)
     else:
-        print_word_tables(trained, args, unknown)
-    if not args.spell:
-        unknown.warn_if_many()
+        print_word_tables(trained, args)
 
 
-def _check_group(args: Namespace) -> None:
-    if args.group is None or args.word_column is not None:
+def _check_flags(args: Namespace) -> None:
+    if args.word_column is not None:
         return
-    if not args.context:
+    if args.position is not None:
+        raise UserError("--position orders a table with one word a row; name its column with --word-column")
+    if args.group and not args.context:
         raise UserError("--group says where a context ends; add --context, or use --word-column")
-    if args.column is None and not args.keyed:
+    if args.group and args.column is None and not args.keyed:
         raise UserError("--group names a column of a table; name the text's column too, with --column")
 
 
@@ -56,22 +54,22 @@ def _columns(args: Namespace) -> tuple[str, ...]:
     return _WORD_COLUMNS if args.words else _LINE_COLUMNS
 
 
-def _print_lines(trained: TrainedModel, args: Namespace, unknown: UnknownWords) -> None:
+def _print_lines(trained: TrainedModel, args: Namespace) -> None:
     writer = RowWriter(_columns(args), args.json, args.header, args.spreadsheet)
     if args.column is None:
         writer.start(["id"] if args.keyed else [])
-    stories = StoryScorer(trained.model, args.batch_size)
+    word_starts = trained.word_starts if args.align else None
+    stories = StoryScorer(trained.model, args.batch_size, word_starts)
     number = 0
     for lines in _batches(args):
         texts = [line.item.text for line in lines]
-        if args.context:
-            scorer = functools.partial(stories.score, continues=[line.continues for line in lines])
+        if args.context or word_starts is not None:
+            scorer = functools.partial(stories.score, continues=[args.context and line.continues for line in lines])
             scores = trained.score_with(scorer, texts, args.spell)
         else:
             scores = trained.score(texts, args.batch_size, spell=args.spell)
         for line, score in zip(lines, scores, strict=True):
             number += 1
-            unknown.add(score)
             for row in _rows(trained, number, score, args):
                 writer.write(line.item.fields, row)
         sys.stdout.flush()
@@ -80,7 +78,7 @@ def _print_lines(trained: TrainedModel, args: Namespace, unknown: UnknownWords) 
 
 def _batches(args: Namespace) -> Iterator[list[_Line]]:
     for argument in args.files or ["-"]:
-        for lines in _lines_of(TextFile(argument, args.encoding), args):
+        for lines in _lines_of(TextFile.from_argument(argument, args.encoding, args.as_written), args):
             for first in range(0, len(lines), _LINES_AT_ONCE):
                 yield lines[first : first + _LINES_AT_ONCE]
 
@@ -103,10 +101,15 @@ def _lines_of(file: TextFile, args: Namespace) -> Iterator[list[_Line]]:
         yield lines
 
 
-def _story_of(item: Item, group: str | None, file_name: str) -> str | None:
-    """A blank line belongs to none."""
-    name = "" if group is None else str(item.fields[find_column(item.fields, group, file_name)]).strip()
-    return name if item.text.strip() else None
+def _story_of(item: Item, groups: list[str], file_name: str) -> list[str] | None:
+    """The line's values in the columns `groups`. A blank line belongs to no story."""
+    values = [value_as_text(item.fields[find_column(item.fields, name, file_name)], name, file_name) for name in groups]
+    if not item.text.strip():
+        return None
+    story = [value.strip() for value in values]
+    if not all(story):
+        raise empty_group_error(f"{file_name}, at {item.text[:40]!r}", groups[story.index("")])
+    return story
 
 
 def _rows(trained: TrainedModel, number: int, score: LineScore, args: Namespace) -> list[dict[str, Any]]:

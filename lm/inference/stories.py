@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 import numpy as np
+from torch import Tensor
 
 from lm.inference.score import NO_CONTEXT, score_and_go_on, score_ids
 from lm.model import LanguageModel
@@ -12,7 +13,9 @@ from lm.model import LanguageModel
 class StoryScorer:
     """Is shown lines in order, a batch at a time. A story may go on from one batch into the next."""
 
-    def __init__(self, model: LanguageModel, batch_size: int) -> None:
+    def __init__(self, model: LanguageModel, batch_size: int, word_starts: Tensor | None = None) -> None:
+        """`word_starts` is as for `score_ids`."""
+        self._word_starts = word_starts
         self._model = model
         self._batch_size = batch_size
         self._context = NO_CONTEXT
@@ -31,12 +34,12 @@ class StoryScorer:
         first, *others = stories
         scores = [self._score_on(first)]
         if others:
-            scores += score_ids(self._model, others[:-1], self._batch_size)
+            scores += score_ids(self._model, others[:-1], self._batch_size, NO_CONTEXT, self._word_starts)
             self._context = NO_CONTEXT
             scores.append(self._score_on(others[-1]))
         line_ends = list(itertools.accumulate(map(len, lines)))
         return np.split(np.concatenate(scores, axis=1), line_ends[:-1], axis=1)
 
     def _score_on(self, ids: list[int]) -> np.ndarray:
-        scores, self._context = score_and_go_on(self._model, ids, self._context)
+        scores, self._context = score_and_go_on(self._model, ids, self._context, self._word_starts)
         return scores

@@ -5,7 +5,6 @@ import math
 import operator
 import os
 import sys
-import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,9 +15,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lm.data.files import TextFile
 from lm.data.layout import Layout
 from lm.data.measure import TextMeasure, TextMeter
+from lm.data.misreading import ARGUMENTS
 from lm.data.reading import clean, read_text
+from lm.data.splitters.pieces import starts_word
 from lm.data.tokenizer import Tokenizer
 from lm.data.vocabulary import EOS_ID, UNK_ID, Vocabulary
 from lm.inference import prefixes
@@ -38,14 +40,14 @@ from lm.system.errors import ArgumentError, BuildError
 Text = str | Iterable[str] | os.PathLike[str]  # the text itself, its lines, or a file
 
 
-def _pieces_of(text: Text, encoding: str) -> Iterable[str]:
+def _pieces_of(text: Text, encoding: str, layout: Layout) -> Iterable[str]:
     if isinstance(text, os.PathLike):
-        return read_text(Path(text), encoding, "encoding=")
+        return TextFile(Path(text), encoding, ARGUMENTS).text(layout, checks_look=False)
     if not isinstance(text, str):
-        return (clean(line).rstrip("\r\n") + "\n" for line in text)
+        return layout.text((clean(line).rstrip("\r\n") + "\n" for line in text), "the text")
     if os.path.isfile(os.path.expanduser(text)):
-        warnings.warn(f"{text!r} is read as text, though it names a file; give Path({text!r}) for that", stacklevel=3)
-    return read_text(text.encode())
+        raise ArgumentError(f"{text!r} names a file; give Path({text!r}) for the file, or [{text!r}] for those words")
+    return layout.text(read_text(text.encode()), "the text")
 
 
 def _check_text(name: str, value: object) -> None:
@@ -69,6 +71,7 @@ class TrainedModel:
     model: LanguageModel
     vocabulary: Vocabulary
     description: model_folder.Description
+    folder: Path | None = None
 
     @classmethod
     def open(
@@ -88,25 +91,34 @@ class TrainedModel:
         else:
             backend = _default_backend(description, place)
         model = model_folder.load_model(folder, description, len(vocabulary), backend)
-        return cls(model.to(place).requires_grad_(False), vocabulary, description)
+        return cls(model.to(place).requires_grad_(False), vocabulary, description, folder.absolute())
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.description.data, self.vocabulary.tokenizer_model)
+        data = self.description.data
+        has_learnt_marks = not data.has_pieces and bool({"<s>", "</s>"} & self.vocabulary.ids.keys())  # an old one may
+        return Tokenizer(data, self.vocabulary.tokenizer_model, keeps_marks=has_learnt_marks)
+
+    @cached_property
+    def word_starts(self) -> Tensor | None:
+        """A mask of the pieces that can start a word, or None if the model's tokens do not show where words start."""
+        if not self.description.data.has_pieces:
+            return None
+        return torch.tensor([starts_word(piece) for piece in self.vocabulary.words], device=self.model.device)
 
     @overload
-    def score(self, lines: str, batch_size: int = 128, *, spell: bool = False, context: str = "") -> LineScore: ...  # type: ignore[overload-overlap]
+    def score(self, lines: str, batch_size: int = 128, *, spell: bool = True, context: str = "") -> LineScore: ...  # type: ignore[overload-overlap]
     @overload
     def score(
-        self, lines: Iterable[str], batch_size: int = 128, *, spell: bool = False, context: str = ""
+        self, lines: Iterable[str], batch_size: int = 128, *, spell: bool = True, context: str = ""
     ) -> list[LineScore]: ...
     def score(
-        self, lines: str | Iterable[str], batch_size: int = 128, *, spell: bool = False, context: str = ""
+        self, lines: str | Iterable[str], batch_size: int = 128, *, spell: bool = True, context: str = ""
     ) -> LineScore | list[LineScore]:
         """Scores one line, or each of several. A line's score depends on no other line.
 
-        With `spell`, an unknown word also pays for its spelling. Each line follows `context`, in which only a line
-        break is an <eos>.
+        An unknown word pays for <unk> and, with `spell`, for its spelling. Each line follows `context`, in which only a
+        line break is an <eos>.
         """
         if isinstance(lines, str):
             return self.score([lines], batch_size, spell=spell, context=context)[0]
@@ -184,10 +196,13 @@ class TrainedModel:
         """
         if text is None:
             return self.evaluate_measured([self.corpus.ids(split)], self.corpus.measure(split), method)
-        layout = Layout(prose=self.description.data.is_prose)
+        blocks, measure = self.encode_text(_pieces_of(text, encoding, Layout(self.description.data.is_prose)))
+        return self.evaluate_measured(blocks, measure, method)
+
+    def encode_text(self, pieces: Iterable[str]) -> tuple[Iterable[np.ndarray], TextMeasure]:
+        """The ids of running text, and its measure, which is complete once they have been read."""
         meter = TextMeter(self.tokenizer, self.vocabulary)
-        blocks = meter.encode(layout.text(_pieces_of(text, encoding), "the text"))
-        return self.evaluate_measured(blocks, meter.measure, method)
+        return meter.encode(self.tokenizer.tidier.pieces(pieces)), meter.measure
 
     def evaluate_measured(self, blocks: Iterable[np.ndarray], measure: TextMeasure, method: str) -> Evaluation:
         """`measure` need be complete only once `blocks` have been read."""
@@ -203,7 +218,7 @@ class TrainedModel:
 
     @cached_property
     def corpus(self) -> ModelCorpus:
-        return ModelCorpus(self.description, self.vocabulary)
+        return ModelCorpus(self.description, self.vocabulary, self.folder)
 
     @cached_property
     def _tuner(self) -> Tuner:
@@ -211,7 +226,7 @@ class TrainedModel:
         return Tuner(self.model, self.corpus.ids("valid"), training)
 
     def _prompt_tokens(self, prompt: str) -> list[str]:
-        (tokens,) = self.tokenizer.stream([clean(prompt)])
+        (tokens,) = self.tokenizer.stream(self.tokenizer.tidier.pieces([clean(prompt)]))
         return tokens
 
     def _prompt_ids(self, prompt: str) -> list[int]:
@@ -243,8 +258,8 @@ class TrainedModel:
         sampling = Sampling(temperature, top_k, top_p, seed, no_unk)
         return "".join(self.continuation_text(prompt, words, sampling)).removeprefix(" ")
 
-    def export_onnx(self, path: str | os.PathLike[str], format: str = "step") -> None:
-        """format: step, sherpa-online or sherpa-offline."""
+    def export_onnx(self, path: str | os.PathLike[str], format: str = "step", force: bool = False) -> None:
+        """format: step, sherpa-online or sherpa-offline. Without `force`, it replaces only an earlier export."""
         from lm.inference.export import export_onnx
 
-        export_onnx(self.model, self.vocabulary, self.description.data, Path(path), format)
+        export_onnx(self.model, self.vocabulary, self.description.data, Path(path), format, force)

@@ -2,75 +2,41 @@
 
 import functools
 import itertools
-import re
 import sys
 from argparse import Namespace
-from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
 
 from lm.data.files import TextFile
 from lm.data.prose import sentence_lines
-from lm.data.reading import clean
-from lm.data.tables import read_table, text_in
+from lm.data.whole_table import read_whole_table
 from lm.inference.alignment import align
+from lm.inference.readings import Entry, find_readings
 from lm.inference.rows import RowWriter
 from lm.inference.stories import StoryScorer
 from lm.inference.trained import TrainedModel
-from lm.inference.unknown import UnknownWords
-from lm.system.errors import UserError, warn
+from lm.system.errors import UserError
+from lm.system.startup import without_full_collections
 
 _COLUMNS = ("surprisal", "oov", "eos_surprisal")
-_QUOTED_CELL = re.compile(r'".*"".*"')
 
 
-@dataclass
-class _Entry:
-    """A row of the table. Its cell may also hold several words, or none."""
-
-    cells: dict[str, Any]
-    words: list[str]
-    surprisal: float | None = None
-    oov: bool | None = None
-    eos_surprisal: float | None = None
-
-
-def print_word_tables(trained: TrainedModel, args: Namespace, unknown: UnknownWords) -> None:
+def print_word_tables(trained: TrainedModel, args: Namespace) -> None:
     writer = RowWriter(_COLUMNS, args.json, header=True, spreadsheet=args.spreadsheet)
     for argument in args.files or ["-"]:
-        entries, texts = _read(TextFile(argument, args.encoding), args.word_column, args.group)
-        if not entries:
-            raise UserError(f"{argument} has no rows; give a header, and then a row for each word")
-        if texts:
-            _score(trained, texts, args, unknown)
-        for entry in entries:
-            writer.write(entry.cells, {name: getattr(entry, name) for name in _COLUMNS})
+        file = TextFile.from_argument(argument, args.encoding, args.as_written)
+        with without_full_collections():
+            table = read_whole_table(list(file.lines()), file.name, args.word_column)
+        if not table.lines:
+            raise UserError(f"{file.name} has no rows; give a header, and then a row for each word")
+        readings = find_readings(table, args.word_column, args.group, args.position)
+        if readings.texts:
+            _score(trained, readings.texts, args)
+        figures = [{name: getattr(entry, name) for name in _COLUMNS} for entry in readings.entries]
+        writer.write_table(table, figures, readings.entry_of_row)
         sys.stdout.flush()
 
 
-def _read(file: TextFile, column: str, group: str | None) -> tuple[list[_Entry], list[list[_Entry]]]:
-    """Every row, and for each text those of its rows that have a word."""
-    entries = []
-    texts = defaultdict(list)
-    names = []
-    for row in read_table(file.lines(), file.name, column, quotes_are_text=True):
-        entry = _Entry(row.cells, clean(text_in(row, column, file.name)).split())
-        entries.append(entry)
-        name = "" if group is None else text_in(row, group, file.name).strip()
-        if entry.words:
-            texts[name].append(entry)
-            names.append(name)
-    if len(list(itertools.groupby(names))) > len(texts):
-        warn(
-            f"{file.name}: rows with the same {group} lie apart, and are read as one text; give each text its own value"
-        )
-    if any(_QUOTED_CELL.fullmatch(word) for entry in entries for word in entry.words):
-        warn(f"{file.name} seems to have quoted cells, but between tabs quotes belong to the word; save it as CSV")
-    return entries, list(texts.values())
-
-
-def _sentences(text: list[_Entry]) -> Iterator[list[_Entry]]:
+def _sentences(text: list[Entry]) -> Iterator[list[Entry]]:
     """A sentence that ends within a row goes on, since a row has one surprisal."""
     words = " ".join(word for entry in text for word in entry.words)
     sentences = "".join(sentence_lines([f"{words}\n"])).split("\n")
@@ -85,7 +51,7 @@ def _sentences(text: list[_Entry]) -> Iterator[list[_Entry]]:
             sentence = []
 
 
-def _score(trained: TrainedModel, texts: list[list[_Entry]], args: Namespace, unknown: UnknownWords) -> None:
+def _score(trained: TrainedModel, texts: list[list[Entry]], args: Namespace) -> None:
     sentences = []
     continues = []
     for text in texts:
@@ -93,9 +59,10 @@ def _score(trained: TrainedModel, texts: list[list[_Entry]], args: Namespace, un
             sentences.append(sentence)
             continues.append(number > 0)
     lines = [" ".join(word for entry in sentence for word in entry.words) for sentence in sentences]
-    scorer = functools.partial(StoryScorer(trained.model, args.batch_size).score, continues=continues)
+    scorer = functools.partial(
+        StoryScorer(trained.model, args.batch_size, trained.word_starts).score, continues=continues
+    )
     for sentence, score in zip(sentences, trained.score_with(scorer, lines, args.spell), strict=True):
-        unknown.add(score)
         aligned = iter(align(score, trained.tokenizer))
         for entry in sentence:
             own = list(itertools.islice(aligned, len(entry.words)))

@@ -1,5 +1,6 @@
 """Prepares a command line for Hydra, and refuses unknown keys and choices in one line."""
 
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,7 @@ from hydra.errors import HydraException
 
 from lm.runs.finding import named_folder
 from lm.runs.settings import Settings, affects_learning, conf_folder, read_conf
-from lm.system import schema
+from lm.system import credentials, schema
 from lm.system.errors import UserError
 
 PATH_KEYS = ("data.path", "data.tokenizer_model", "resume", "init_from", "hydra.run.dir", "hydra.sweep.dir")
@@ -52,7 +53,7 @@ def quote(path: str) -> str:
 
 def prepare(argv: Sequence[str]) -> CommandLine:
     line = flags_first(argv)
-    line.overrides = [_protect(override, line.multirun) for override in line.overrides]
+    line.overrides = [_without_credential(_protect(override, line.multirun)) for override in line.overrides]
     parsed = [_parse(override) for override in line.overrides]
     if not any(flag.startswith(_OTHER_CONFIG_FLAGS) for flag in line.flags):
         for override in parsed:
@@ -108,6 +109,24 @@ def _protect(override: str, multirun: bool) -> str:
     return key + equals + value
 
 
+def _without_credential(override: str) -> str:
+    """Takes a password out before Hydra can print it, save it or name a folder after it."""
+    parsed = _parse(override)
+    if parsed.is_sweep_override() or parsed.is_delete() or "${" in override:  # `run_settings` sees what that gives
+        return override
+    value = parsed.value()
+    shown = credentials.hide(parsed.key_or_group, value)
+    if shown is value or shown == value:
+        return override
+    return f"{override.partition('=')[0]}={_in_grammar(shown)}"
+
+
+def _in_grammar(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{name}:{_in_grammar(inner)}" for name, inner in value.items()) + "}"
+    return quote(value) if isinstance(value, str) else json.dumps(value)
+
+
 def _quote_paths(key: str, value: str, multirun: bool) -> str:
     is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
     if is_quoted or (key.startswith("hydra.") and _HYDRAS_INTERPOLATION.search(value)):
@@ -121,7 +140,7 @@ def _quote_paths(key: str, value: str, multirun: bool) -> str:
 
 def _settled_path(key: str, path: str, multirun: bool) -> str:
     if key in ("resume", "init_from") and path == "latest":
-        path = str(named_folder(path))
+        path = str(named_folder(path, with_model=key == "init_from"))
     if path.startswith("~/"):
         path = str(Path(path).expanduser())
     if multirun and key in ("data.path", "init_from"):  # a sweep may be resumed from another folder

@@ -13,14 +13,16 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from lm.launch import arguments, idle_keys, origins, sweeps
+from lm.launch import arguments, idle_keys, origins, studies, sweeps
 from lm.runs.settings import Settings, conf_folder
+from lm.system import credentials
 from lm.system.errors import UserError
 
 
 def register_resolvers() -> None:
     OmegaConf.register_new_resolver("label", arguments.label, replace=True)
     OmegaConf.register_new_resolver("short_label", arguments.short_label, replace=True)
+    OmegaConf.register_new_resolver("storage", studies.real_storage, replace=True)
     OmegaConf.register_new_resolver("new_folder", origins.new_folder, replace=True, use_cache=True)
 
 
@@ -118,7 +120,8 @@ def run_settings(request: Request, started: float, continues: bool = False) -> S
         planning.fit_to_minutes(settings, overridden, started)
     if sweeps.is_first_process():
         idle_keys.warn_of(overridden, settings)
-    return settings
+    hidden: Settings = credentials.hide("", settings)
+    return hidden
 
 
 def _make_absolute(section: Settings, key: str) -> None:

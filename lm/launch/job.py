@@ -30,7 +30,11 @@ def job(composed: DictConfig) -> float:
     is_search = sweeping and "sampler" in context.sweeper
     started = time.monotonic() if sweeping else _start_of_process()
     request, origin = _request_and_origin(composed, context, sweeping)
-    measure = studies.measure_for(_varied_keys(request, context) if sweeping else [])
+    varied_keys = _varied_keys(request, context) if sweeping else []
+    if is_search:
+        with one_line_errors():
+            studies.check_one_text(varied_keys)
+    measure = studies.measure_for(varied_keys)
 
     # A resumed sweep or a requeued job may have been here before.
     earlier = None if composed.get("resume") else origins.earlier_attempt(request.folder, origin)

@@ -10,9 +10,7 @@ from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import Checkpoint as CheckpointCallback
 from pytorch_lightning.callbacks import DeviceStatsMonitor, LearningRateMonitor
 
-from lm.data import misreading as advice
 from lm.data.corpus import Corpus, load_corpus
-from lm.data.sources import text_sample
 from lm.data.vocabulary import Vocabulary
 from lm.kernels import library
 from lm.launch.components import build_callbacks
@@ -34,6 +32,7 @@ from lm.training.initialisation import first_model, seeded_model, training_corpu
 from lm.training.updaters import try_optimizer
 
 _AUTOCAST_TYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+_MOSTLY_UNKNOWN = 0.5
 _GATES_OF_A_MODULE = 4  # a guess, for the estimate of memory
 
 
@@ -59,10 +58,11 @@ def prepare(config: Config, options: TrainerOptions, folder: RunFolder, device: 
     check_batches(config.model, corpus, options.world_size)
     if checkpoint is not None:
         _check_same_text(config, corpus, checkpoint)
+    elif not config.data.has_first_rules:
+        _check_vocabulary_suits(config, corpus)
     _check_memory(config, options, len(corpus.vocabulary), optimizer_copies, device)
 
     notes = _check_backend(config, options, device)
-    notes += _warnings_about_text(config, corpus)
     model = first_model(config, corpus) if checkpoint is None else seeded_model(config, corpus)
     if config.model.needs_users_code:
         _try_one_step(model)
@@ -77,13 +77,18 @@ def _resumed_corpus(config: Config, folder: RunFolder, checkpoint: Checkpoint) -
     return load_corpus(config.data, vocabulary)
 
 
-def _warnings_about_text(config: Config, corpus: Corpus) -> list[str]:
+def _check_vocabulary_suits(config: Config, corpus: Corpus) -> None:
+    """Refuses a vocabulary from elsewhere that lacks most of the text. The model would mostly predict <unk>."""
     lacking = (corpus.unknown["train"] - corpus.literal_unknown["train"]) / len(corpus.ids["train"])
-    messages = [
-        None if config.data.is_published else advice.training_advice(text_sample(config.data), config.data),
-        advice.rate_advice(corpus.unknown_rates(), lacking, config.data, is_inherited=config.init_from is not None),
-    ]
-    return [f"warning: {message}" for message in messages if message]
+    if lacking < _MOSTLY_UNKNOWN:
+        return
+    if config.data.has_pieces:
+        cure = "use a SentencePiece model that suits the text, or has byte fallback"
+    elif config.init_from is not None and not config.data.grow_vocab:
+        cure = "add its words with data.grow_vocab=true"
+    else:
+        return
+    raise UserError(f"the vocabulary lacks {lacking:.0%} of the training text; {cure}")
 
 
 def check_machine(config: Config, corpus: Corpus) -> None:

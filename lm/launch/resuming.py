@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from lm.data.splitters import pieces
 from lm.launch.arguments import key_of, options_of
 from lm.model import Architecture
 from lm.runs import model_folder
@@ -15,15 +16,16 @@ from lm.training.updaters import imports_other_code
 _EQUATIONS = "model.cell_equations"  # always the saved ones: no override sets them
 _ARCHITECTURE = [f"model.{field.name}" for field in dataclasses.fields(Architecture)]
 _SHAPE = [key for key in _ARCHITECTURE if key not in ("model.zoneout_h", "model.zoneout_c", _EQUATIONS)]
-_TOKENS = ["data.tokenizer", "data.tokenizer_model", "data.lowercase"]
+_TOKENS = ["data.tokenizer", "data.lowercase"]
 # These decide the optimizer's state or the position in the text.
 _FIXED_ON_RESUME = [
     *_SHAPE,
     *_TOKENS,
+    "data.tokenizer_model",
     *(f"model.{key}" for key in ("recurrent_bias", "optimizer", "optimizer_args", "average")),
     *(f"model.{key}" for key in ("batch_size", "bptt", "vary_bptt", "rotate")),
     *(f"data.{key}" for key in ("name", "keep_blank_lines", "max_vocab", "min_count", "grow_vocab")),
-    *(f"data.{key}" for key in ("column", "keyed")),
+    *(f"data.{key}" for key in ("column", "keyed", "as_written", "rules")),
     *(f"trainer.{key}" for key in ("limit_train_batches", "overfit_batches", "accumulate_grad_batches")),
     "seed",
     "init_from",
@@ -123,6 +125,14 @@ def adopt_architecture(settings: Settings, overridden: list[str]) -> None:
             raise UserError(f"init_from has {key}={old}, but this run asks for {new}; drop that override")
         _set(settings, key, old)
     _take_equations(settings, source)
+    _check_same_pieces(_get(settings, "data.tokenizer_model"), description["vocabulary_hash"])
+
+
+def _check_same_pieces(tokenizer_model: str | None, vocabulary_hash: str) -> None:
+    if tokenizer_model is None:
+        return
+    if pieces.vocabulary_of(pieces.read_model(Path(tokenizer_model))).digest() != vocabulary_hash:
+        raise UserError(f"init_from has another vocabulary than data.tokenizer_model={tokenizer_model}; drop that key")
 
 
 def _take_equations(settings: Settings, source: Settings) -> None:

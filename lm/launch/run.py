@@ -192,9 +192,9 @@ class _AssembledRun:
         tokens = module.results["test_tokens"]
         log.info(f"Test perplexity {module.test_ppl:.2f} over {tokens:,} tokens, after {module.seconds:.0f} s")
         if trainer.is_global_zero and not self.config.data.is_published:
-            log.info(
-                f"That is {self.folder.results['test_bits_per_byte']:.3f} bits per byte, with unknown words spelled"
-            )
+            bits = self.folder.results["test_bits_per_byte"]
+            unknown = module.corpus.unknown_rates()["test"]
+            log.info(f"That is {bits:.3f} bits per byte, with unknown words ({unknown:.1%} of the tokens) spelled")
 
     def _report(self, **figures: Any) -> None:
         if self.module.trainer.is_global_zero:

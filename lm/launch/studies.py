@@ -1,5 +1,6 @@
 """Makes an Optuna search repeatable, so that a resumed sweep can replay it."""
 
+import logging
 import math
 import random
 from collections.abc import Iterable, Mapping
@@ -8,11 +9,13 @@ from typing import Any
 
 from omegaconf import DictConfig, read_write
 
+from lm.launch import arguments
 from lm.runs.finding import read_run, run_folders
-from lm.system import atomic
+from lm.system import atomic, credentials
 from lm.system.errors import UserError
 
 _TOLD = "objective.txt"
+_STORAGE_KEY = "hydra.sweeper.storage"
 _BY_HAND = "resume each unfinished trial by its folder"
 
 
@@ -20,6 +23,13 @@ def measure_for(varied_keys: Iterable[str]) -> str:
     """Perplexity would favour the smallest vocabulary, so a search that can change it goes by bits per byte."""
     can_change_vocabulary = any(key.partition(".")[0] in ("data", "init_from") for key in varied_keys)
     return "valid_bits_per_byte" if can_change_vocabulary else "valid_ppl"
+
+
+def check_one_text(varied_keys: Iterable[str]) -> None:
+    """Refuses a search whose trials would validate on different texts, of which it would choose the easiest."""
+    for key in varied_keys:
+        if key in ("data", "data.name", "data.path", "data.column", "data.keyed", "data.lowercase"):
+            raise UserError(f"a search cannot rank trials whose {key} differs; search on one text at a time")
 
 
 def objective(results: Mapping[str, Any], measure: str = "valid_ppl") -> float:
@@ -39,6 +49,29 @@ def told_figure(trial: Path) -> float | None:
         return float((trial / _TOLD).read_text())
     except (FileNotFoundError, ValueError):
         return None
+
+
+def real_storage(shown: str) -> str:
+    """Gives Optuna its database's address with the password, which the sweep's files and output lack."""
+    return str(credentials.reveal(_STORAGE_KEY, shown))
+
+
+def connect_storage(sweeper: DictConfig) -> None:
+    shown = sweeper.get("storage")
+    if not isinstance(shown, str) or credentials.HIDDEN not in shown:
+        return
+    try:
+        real_storage(shown)
+    except KeyError:
+        raise UserError(f"a sweep does not save the password in {_STORAGE_KEY}; give that key again") from None
+    with read_write(sweeper):
+        sweeper.storage = f"${{storage:{arguments.quote(shown)}}}"
+    logging.getLogger("hydra_plugins.hydra_optuna_sweeper._impl").addFilter(_hide_passwords)
+
+
+def _hide_passwords(record: logging.LogRecord) -> bool:
+    record.msg = credentials.without_passwords(str(record.msg))
+    return True
 
 
 def settle_seed(sweeper: DictConfig) -> int | None:

@@ -11,7 +11,6 @@ from omegaconf import DictConfig
 from lm.runs.compare import table
 from lm.runs.finding import find_runs
 from lm.runs.ranking import rankings
-from lm.system.errors import warn
 
 
 class SweepSummary(Callback):
@@ -22,10 +21,10 @@ class SweepSummary(Callback):
         if any(folder.glob("*/results.json")):
             runs = find_runs([folder])
             print(table(runs))
-            if "sampler" in config.hydra.sweeper and len(rankings(runs)) > 1:
-                warn("the trials validated on different texts, which Optuna cannot rank; search on one text at a time")
             if any(run.status == "interrupted" for run in runs) or sys.exception() is not None:
                 with contextlib.suppress(OSError):
                     print(f"Finish the sweep with resume={folder}", file=sys.stderr)
             if sys.exception() is None and not any(run.status == "finished" for run in runs):
                 sys.exit(1)
+            if sys.exception() is None and "sampler" in config.hydra.sweeper and len(rankings(runs)) > 1:
+                sys.exit("error: the trials validated on different texts, so the search has no best; search on one")

@@ -21,7 +21,7 @@ from lm.runs.settings import SPEED_KEYS, affects_learning
 from lm.system import atomic
 from lm.system.errors import UserError, newer_format, one_line_errors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the trials of 1 have `data.rules=1`
 _RECORD = "sweep.yaml"
 _HYDRAS_RECORD = "multirun.yaml"  # all that a grid of the first release has
 _NOT_RECORDED = (  # each start sets them anew
@@ -115,7 +115,7 @@ def _read_record(folder: Path) -> dict[str, Any]:
     try:
         record = yaml.safe_load(path.read_bytes())
         if path.name == _HYDRAS_RECORD:
-            record = _record_of(record["hydra"]["overrides"])
+            record = _record_of(record["hydra"]["overrides"]) | {"format_version": 1}
         version = int(record["format_version"])
         if not all(isinstance(override, str) for override in record["overrides"]):
             raise TypeError("overrides")
@@ -123,6 +123,8 @@ def _read_record(folder: Path) -> dict[str, Any]:
         raise UserError(f"{path} is damaged; restore it, or resume each unfinished trial by its folder") from error
     if version > FORMAT_VERSION:
         raise newer_format(path, version, FORMAT_VERSION)
+    if version == 1:
+        record["overrides"].append("data.rules=1")
     return dict(record)
 
 
@@ -149,6 +151,7 @@ class SweepRecord(Callback):
         origin = origins.job_origin(overrides["task"])
         job = None if origin is None else origin.name
         with one_line_errors():  # Hydra would turn an exception into a warning
+            studies.connect_storage(config.hydra.sweeper)
             if is_sweep(folder):
                 record = _read_record(folder)
                 self._check_may_continue(folder, is_same_job=job is not None and record.get("job") == job)

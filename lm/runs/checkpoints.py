@@ -14,7 +14,7 @@ import torch
 from lm.data.vocabulary import EXTRA_FILES, Vocabulary
 from lm.system.errors import UserError, newer_format
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4  # the settings of 3 name no `data.rules`, which `settings.upgraded` allows for
 
 Checkpoint = dict[str, Any]
 
@@ -62,7 +62,7 @@ def saved_vocabulary(checkpoint: Checkpoint) -> Vocabulary | None:
         return None
     contents = saved["vocabulary_extras"]
     extras = {name: contents[name].numpy().tobytes() for name in EXTRA_FILES if name in contents}
-    return Vocabulary(saved["words"].split("\n"), extras)
+    return Vocabulary(saved["words"].split("\n"), extras).without_other_words()
 
 
 def vocabulary_entries(vocabulary: Vocabulary) -> dict[str, Any]:

@@ -162,17 +162,16 @@ def _write_csv(data: list[dict[str, Any]]) -> None:
 
 
 def compare(args: Namespace) -> None:
-    style = getattr(args, "style", "text")  # the first release's callers have neither this nor `x`
-    x = getattr(args, "x", None)
+    style = args.style
     if style != "text" and (args.json or args.csv):
         raise UserError(f"--{style} cannot be combined with --json or --csv; choose one")
-    if x and not args.plot:
+    if args.x and not args.plot:
         raise UserError("--x is the axis of a plot; add --plot FILE")
     runs = find_runs(map(named_folder, args.folders))
     if args.plot:
         from lm.runs import curves
 
-        curves.plot(runs, args.plot, x or "seconds")
+        curves.plot(runs, tables.plot_output(args.plot, "compare", args.force), args.x)
     if args.json:
         print(json.dumps(rows(runs), indent=2, default=str))
     elif args.csv:

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -13,12 +12,14 @@ from lm.runs.finding import Run
 from lm.runs.groups import by_setting, headline_keys, setting_keys
 from lm.runs.ranking import rankings
 from lm.runs.tables import plotting, printable
-from lm.system.errors import UserError, warn
+from lm.system.errors import UserError
+from lm.system.outputs import Output
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _X_LABELS = {"seconds": "seconds of training", "steps": "steps", "tokens": "tokens trained on"}
+_MOST_PANELS = 20
 _MOST_LINES = 10  # as many as there are colours
 
 
@@ -101,24 +102,29 @@ def _in_bits_per_byte(run: Run) -> Run:
     return dataclasses.replace(run, results=run.results | figures)
 
 
-def plot(runs: Sequence[Run], path: Path, x: str) -> None:
+def plot(runs: Sequence[Run], output: Output, x: str | None) -> None:
+    """Draws a panel for each text, since curves on different texts do not compare."""
+    counts_start_up = any("tokens" not in point for run in runs for point in run.results.get("curve", []))
+    if x == "seconds" and counts_start_up:
+        raise UserError("the seconds of a run from wordlm 0.1 include its start-up, and do not compare; use --x tokens")
+    x = x or ("tokens" if counts_start_up else "seconds")
     of_each_text = rankings(runs)
-    if len(of_each_text) > 1:
-        warn("these runs validated on different texts, so their curves do not compare; plot one text's runs at a time")
-    y_label = "validation perplexity"
-    if any(ranking.measure == "bits_per_byte" for ranking in of_each_text):
-        runs = list(map(_in_bits_per_byte, runs))
-        y_label = "validation bits per byte"
-    lines = _lines(runs, x)
-    if not lines:
+    panels = []
+    for number, ranking in enumerate(of_each_text, start=1):
+        by_bits = ranking.measure == "bits_per_byte"
+        lines = _lines([_in_bits_per_byte(run) if by_bits else run for run in ranking.runs], x)
+        title = f"Text {number} of {len(of_each_text)}" if len(of_each_text) > 1 else ""
+        if lines:
+            panels.append((lines, title, "validation bits per byte" if by_bits else "validation perplexity"))
+    if not panels:
         raise UserError("none of these runs has validated yet, so there is nothing to plot; drop --plot")
-    counts_start_up = ["tokens" not in point for run in runs for point in run.results.get("curve", [])]
-    if x == "seconds" and any(counts_start_up):
-        warn("the seconds of a run from wordlm 0.1 include its start-up; use --x tokens")
-    with plotting(path, (7.5, 4.5)) as axes:
-        _draw(axes, lines)
-        axes.set(xlabel=_X_LABELS[x], ylabel=y_label, xlim=(0, None))
-        axes.grid(alpha=0.3)
+    if len(panels) > _MOST_PANELS:
+        raise UserError(f"these runs validated on {len(panels)} texts, too many for one plot; name fewer runs")
+    with plotting(output, (7.5, 4.5), len(panels)) as all_axes:
+        for axes, (lines, title, y_label) in zip(all_axes, panels, strict=True):
+            _draw(axes, lines)
+            axes.set(title=title, xlabel=_X_LABELS[x], ylabel=y_label, xlim=(0, None))
+            axes.grid(alpha=0.3)
 
 
 def _draw(axes: "Axes", lines: list[tuple[str, Band]]) -> None:

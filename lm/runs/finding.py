@@ -1,5 +1,7 @@
 """Finds the runs under some folders, and reads them without writing anything."""
 
+import hashlib
+import json
 import math
 import os
 import sys
@@ -16,6 +18,7 @@ from lm.runs.settings import learning_settings, saved_settings
 from lm.system.errors import UserError
 
 OUTPUTS = Path("outputs")
+TEXT_KEY = "text_hash"  # stands among a run's settings, since a file can change while its path stays
 
 
 @dataclass
@@ -59,6 +62,9 @@ def read_run(path: Path) -> Run:
     except (UserError, OSError) as error:
         print(f"warning: cannot read {path}: {str(error).splitlines()[0]}", file=sys.stderr)
         return Run(path, "unreadable", {}, {})
+    if "token_hashes" in results:
+        tokens = json.dumps([results["token_hashes"], results.get("vocabulary_hash")], sort_keys=True)
+        settings[TEXT_KEY] = hashlib.sha256(tokens.encode()).hexdigest()[:8]
     was_killed = results["status"] == "running" and not is_live  # and so had no chance to say so
     return Run(path, "interrupted" if was_killed else results["status"], results, settings)
 
@@ -82,14 +88,19 @@ def find_runs(folders: Iterable[Path]) -> list[Run]:
     return [run for ranking in rankings(runs) for run in ranking.runs]
 
 
-def named_folder(name: str | os.PathLike[str]) -> Path:
-    """`latest` is the run under outputs/ that was last started or resumed, unless a folder has that very name."""
+def named_folder(name: str | os.PathLike[str], with_model: bool = False) -> Path:
+    """`latest` is the run under outputs/ that was last started or resumed, unless a folder has that very name.
+
+    With `with_model`, runs that have saved none are passed over, if any has.
+    """
     path = Path(name).expanduser()
     if os.fspath(name) != "latest" or path.exists():
         return path
     runs = [run for run in run_folders(OUTPUTS) if (run / "config.yaml").is_file()]
     if not runs:
         raise UserError(f"latest names the newest run, but {OUTPUTS.absolute()} has none; give a run's folder")
+    if with_model:
+        runs = [run for run in runs if (run / "model").is_dir()] or runs
     newest = max(runs, key=lambda run: (run / "config.yaml").stat().st_mtime_ns)
     print(f"latest is {newest}", file=sys.stderr)
     return newest

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from lm.runs.finding import Run
+from lm.runs.finding import TEXT_KEY, Run
 from lm.runs.settings import SPEED_KEYS
 
 CONFIDENCE = 0.95
@@ -18,6 +18,10 @@ def differing_keys(runs: Sequence[Run]) -> list[str]:
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     if _count_distinct(runs, "model.cell", "model.cell_equations") == _count_distinct(runs, "model.cell"):
         keys.pop("model.cell_equations", None)  # no cell was edited between runs, so its name says all
+    with_text = [run for run in runs if TEXT_KEY in run.settings]
+    of_data = [key for key in keys if key.startswith("data.") or key == "init_from"]
+    if _count_distinct(with_text, TEXT_KEY, *of_data) == _count_distinct(with_text, *of_data):
+        keys.pop(TEXT_KEY, None)  # nor has any text changed
     return [key for key in keys if _count_distinct(runs, key) > 1]
 
 

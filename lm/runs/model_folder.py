@@ -1,4 +1,7 @@
-"""A saved model: config.json, weights.safetensors and the vocabulary's files. Nothing in it is ever executed."""
+"""A saved model: config.json, weights.safetensors and the vocabulary's files. Nothing in it is ever executed.
+
+It is meant for sharing, so it holds no word outside the vocabulary, and no path.
+"""
 
 import dataclasses
 import json
@@ -14,15 +17,19 @@ import torch
 from torch import Tensor
 
 from lm.data.config import DataConfig
-from lm.data.vocabulary import EXTRA_FILES, Vocabulary
+from lm.data.splitters import pieces
+from lm.data.vocabulary import EXTRA_FILES, TOKENIZER_FILE, Vocabulary
 from lm.model import Architecture, LanguageModel
 from lm.rnn import naming
 from lm.rnn.definition import ModuleCell
+from lm.runs import text_paths
 from lm.runs.finding import named_folder
+from lm.runs.settings import FIRST_DATA_RULES
 from lm.system import atomic, memory, schema
 from lm.system.errors import UserError, newer_format
 
-FORMAT_VERSION = 3  # 1 had no `cell_equations`, and 2 no `extra_files`
+FORMAT_VERSION = 4  # 1 had no `cell_equations`, 2 no `extra_files`, and 3 no `data.rules`, but paths and spelling.txt
+_OWN_FILES = {"config.json", "weights.safetensors", "vocab.txt", *EXTRA_FILES}
 BackendName = Literal["fused", "cudnn", "unrolled"]
 
 
@@ -47,7 +54,10 @@ def distinct_weights(model: LanguageModel) -> dict[str, Tensor]:
 def save(
     folder: Path, model: LanguageModel, vocabulary: Vocabulary, data: DataConfig, token_hashes: dict[str, str]
 ) -> None:
-    """Replaces `folder` as a whole."""
+    """Replaces the model in `folder` as a whole. Other files that the user has put there stay."""
+    vocabulary = _for_sharing(vocabulary)
+    text_paths.remember(token_hashes, data.path)
+    data = dataclasses.replace(data, path=None, tokenizer_model=None)
     fields = {field.name: getattr(model.architecture, field.name) for field in dataclasses.fields(Architecture)}
     description = {
         "format_version": FORMAT_VERSION,
@@ -71,14 +81,22 @@ def save(
             shutil.rmtree(old, ignore_errors=True)
             os.replace(folder, old)
         os.replace(new, folder)
+        for path in old.glob("*"):
+            if path.name not in _OWN_FILES:
+                os.replace(path, folder / path.name)
         shutil.rmtree(old, ignore_errors=True)
     finally:
         shutil.rmtree(new, ignore_errors=True)
 
 
+def _for_sharing(vocabulary: Vocabulary) -> Vocabulary:
+    model = vocabulary.tokenizer_model
+    return Vocabulary(vocabulary.words, {} if model is None else {TOKENIZER_FILE: pieces.without_origins(model)})
+
+
 def locate(run: str | os.PathLike[str]) -> Path:
     """The model folder, given it or its run folder."""
-    path = named_folder(run)
+    path = named_folder(run, with_model=True)
     for folder in (path / "model", path, path / ".model.old"):  # the last if killed while replacing
         if any((folder / name).is_file() for name in ("config.json", "weights.safetensors")):
             return folder
@@ -106,7 +124,7 @@ def describe(folder: Path) -> Description:
         values = json.loads(path.read_bytes())
         version = values["format_version"]
         if version <= FORMAT_VERSION:
-            description = schema.parse(Description, values)
+            description = schema.parse(Description, values | {"data": FIRST_DATA_RULES | values["data"]})
             if description.architecture.cell_equations is not None:
                 naming.known_cell(description.architecture.cell, description.architecture.cell_equations)
             return description
@@ -178,7 +196,6 @@ def check_replaceable(folder: Path) -> None:
     """`save` replaces a folder as a whole, so it must hold nothing but a model."""
     if not folder.exists():
         return
-    own = {"config.json", "weights.safetensors", "vocab.txt"}
     found = {path.name for path in folder.iterdir()} if folder.is_dir() else {folder.name}
-    if found and found - set(EXTRA_FILES) != own:
+    if found and found | set(EXTRA_FILES) != _OWN_FILES:
         raise UserError(f"{folder} holds something other than a model, which saving would replace; give a new folder")

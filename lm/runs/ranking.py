@@ -38,7 +38,21 @@ def rankings(runs: Sequence["Run"]) -> list[Ranking]:
         by_text[text or _tokens_of(run)].append(run)  # with its text unknown, a run stands only beside equal tokens
     without_text = by_text.pop(None, [])
     first, *others = sorted(by_text.values(), key=len, reverse=True) or [[]]
-    return [_ranked(alike) for alike in [first + without_text, *others]]
+    return [_ranked(alike) for of_text in [first + without_text, *others] for alike in _by_spelling(of_text)]
+
+
+def _by_spelling(runs: list["Run"]) -> list[list["Run"]]:
+    """Parts runs whose bits per byte are not counted alike: 0.2 also learnt spelling from the words it left out."""
+    newer = [run for run in runs if "spelling" in run.results]
+    older = [run for run in runs if "spelling" not in run.results]
+    by_bits = len({_tokens_of(run) for run in runs} - {None}) > 1
+    return [newer, older] if by_bits and newer and any(map(_spelled_from_other_words, older)) else [runs]
+
+
+def _spelled_from_other_words(run: "Run") -> bool:
+    left_words_out = run.settings.get("data.min_count") != 1 or run.settings.get("data.max_vocab")
+    has_spelled = run.results.get("measures", {}).get("valid", {}).get("spelled")
+    return bool(has_spelled and (left_words_out or run.settings.get("init_from")))
 
 
 def _ranked(runs: list["Run"]) -> Ranking:

@@ -14,6 +14,7 @@ from lm.system.errors import UserError
 # Sections within sections, as in YAML. `lm.training.config.Config` is their checked form.
 Settings = dict[str, Any]
 
+FIRST_DATA_RULES = {"rules": 1}  # for a `data` section that does not name its rules
 _SECTIONS = ("model", "data", "trainer")
 # They change what is shown or stored, not what is learnt.
 _INCIDENTAL = ("trainer.enable_progress_bar", "trainer.log_every_n_steps", "trainer.logger", "checkpoint_minutes")
@@ -58,6 +59,13 @@ def saved_settings(folder: Path) -> Settings:
         raise UserError(f"{path} is damaged; restore it, or start anew with init_from={folder}")
     if not saved:  # a trial that was refused before its settings were known
         return saved
+    return upgraded(saved)
+
+
+def upgraded(saved: Settings) -> Settings:
+    """Completes settings that an earlier release may have saved, which then mean what they meant."""
+    if isinstance(saved.get("data"), dict):
+        saved = saved | {"data": FIRST_DATA_RULES | saved["data"]}
     return with_defaults(saved)
 
 
@@ -92,4 +100,8 @@ def affects_learning(key: str) -> bool:
 
 def learning_settings(settings: Settings) -> dict[str, Any]:
     """Those by which runs are told apart, by dotted key."""
-    return {key: value for key, value in for_tables(settings).items() if key != "resume" and affects_learning(key)}
+    values = for_tables(settings)
+    if values.get("data.rules") == 1 and values.get("data.min_count") is None:  # a later trial of an old sweep
+        values["data.min_count"] = 2 if values.get("data.name") == "prose" else 1
+    untold = ("resume", "data.rules")  # where the rules make a difference, the text's hashes show it
+    return {key: value for key, value in values.items() if key not in untold and affects_learning(key)}

@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lm.system import atomic
+from lm.system.outputs import Kind, Output
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
+_NUMBER = re.compile(r"[+-]\.?\d[\d.,]*([eE][+-]?\d+)?%?")
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*<>|&~$\[\]]|(?<![^\W_])_|_(?![^\W_])")  # _ is harmless inside a word
 _LATEX_TEXT = str.maketrans(
     {
@@ -66,20 +67,28 @@ def latex_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 
 def spreadsheet_text(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
-    if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")):
-        return f"'{value}"
-    return value
+    """Puts ' before text that a spreadsheet would run as a formula. A number, or mere punctuation, runs nothing."""
+    if not isinstance(value, str) or not value.lstrip().startswith(tuple("=+-@")):
+        return value
+    is_harmless = _NUMBER.fullmatch(value.strip()) or not any(map(str.isalnum, value))
+    return value if is_harmless else f"'{value}"
+
+
+def plot_output(path: Path, verb: str, force: bool) -> Output:
+    mark = f"wordlm {verb}"
+    return Output(path, Kind(f"a plot by {mark}", (b"\x89PNG", b"<?xml", b"%PDF"), mark.encode()), force)
 
 
 @contextmanager
-def plotting(path: Path, size: tuple[float, float]) -> Iterator["Axes"]:
-    """Axes whose figure is saved to `path` afterwards. Labels are plain text, never TeX."""
+def plotting(output: Output, size: tuple[float, float], panels: int = 1) -> Iterator[list["Axes"]]:
+    """Axes of that size, one below another, whose figure is saved afterwards. Labels are plain text, never TeX."""
     import matplotlib
     from matplotlib.figure import Figure
 
     with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
-        figure = Figure(size, layout="constrained")
-        yield figure.subplots()
-        with atomic.replacing(path) as file:
-            figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)
+        width, height = size
+        figure = Figure((width, height * panels), layout="constrained")
+        yield list(figure.subplots(panels, squeeze=False).flat)
+        with output.replacing() as file:
+            metadata = {"Creator": output.kind.mark.decode()}
+            figure.savefig(file, format=output.path.suffix[1:].lower(), dpi=110, metadata=metadata)

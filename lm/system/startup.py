@@ -24,7 +24,7 @@ def before_torch() -> dict[str, str]:
 
 @contextmanager
 def without_full_collections() -> Iterator[None]:
-    """For large imports, during which the garbage collector would walk every object again and again."""
+    """For large imports and tables, during which the garbage collector would walk every object again and again."""
     young, middle, old = gc.get_threshold()
     gc.set_threshold(young, middle, _NEVER)
     try:

@@ -115,6 +115,8 @@ class ModuleWithFigures(LightningModule):
             "vocab_size": len(corpus.vocabulary),
             "parameters": sum(weight.numel() for weight in self.weights),
             "unknown_rate": corpus.unknown_rates(),
+            "overlap": corpus.overlap,
+            "spelling": "vocabulary",  # what its spelling model learns from
             "measures": {split: dataclasses.asdict(measure) for split, measure in corpus.measures.items()},
             "data_hashes": corpus.file_hashes,
             "token_hashes": corpus.token_hashes,

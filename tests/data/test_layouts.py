@@ -7,7 +7,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lm.data import misreading as advice
 from lm.data.config import DataConfig
 from lm.data.corpus import load_corpus
 from lm.data.layout import Layout
@@ -130,7 +129,7 @@ def test_folders_globs_columns_and_ids_give_the_plain_files_tokens(tmp_path, cap
     for name in ("d.html", "e.csv", "f.sqlite", "run/.lock", "run/model/vocab.txt"):
         write_lines(tmp_path / "docs [1]" / name, ["x\0" if "sqlite" in name else "x"])
     assert token_hashes(tmp_path / "docs [1]") == expected
-    assert f"left out 4 of the files in {tmp_path}/docs [1], such as c.png" in capsys.readouterr().err
+    assert f"Leaving out 4 files of {tmp_path}/docs [1] that are not text, such as c.png" in capsys.readouterr().err
     assert token_hashes(tmp_path / "docs [1]/**/[an]*.[tm]*") == expected
     keyed = write_lines(tmp_path / "keyed", [f"utt{number} {line}" for number, line in enumerate(lines)])
     assert token_hashes(keyed, keyed=True) == expected
@@ -149,22 +148,24 @@ def test_kaldis_and_flairs_folders_are_read(text, tmp_path):
     assert token_hashes(tmp_path / "kaldi", keyed=True) == token_hashes(tmp_path / "flair") == token_hashes(text)
 
 
+@pytest.mark.parametrize("rules", [1, 2])
 @pytest.mark.parametrize("count", [1, 40])
-def test_a_files_splits_have_their_own_bytes(count, tmp_path):
-    words = [f"é{number}" for number in range(400)]
+def test_a_files_splits_have_their_own_bytes(count, rules, tmp_path):
+    words = [f"é{number:03}" for number in range(400)]
     lines = ["  ".join(words[start : start + 400 // count]) for start in range(0, 400, 400 // count)]
-    corpus = load_corpus(DataConfig(name="text", path=str(write_lines(tmp_path / "text.txt", lines))))
+    path = str(write_lines(tmp_path / "text.txt", lines))
+    corpus = load_corpus(DataConfig(name="text", path=path, min_count=1, rules=rules, as_written=True))
     for split in ("valid", "test"):
         assert corpus.measures[split].spelled == corpus.unknown[split]
         assert corpus.measures[split].bytes == len("é399 ".encode()) * corpus.unknown[split]
 
 
 @pytest.mark.parametrize("space", ["", " "])
-def test_one_long_line_is_split_alike_for_words_and_pieces(space, tmp_path):
+def test_the_first_rules_split_one_long_line_alike_for_words_and_pieces(space, tmp_path):
     text = space.join(["今天", "天气", "很好", "我们", "一起", "散步"] * 100)
     path = str(write_lines(tmp_path / "text.txt", [text]))
     by_words, by_pieces = (
-        load_corpus(DataConfig(name="text", path=path, tokenizer=name, max_vocab=300)).measures
+        load_corpus(DataConfig(name="text", path=path, tokenizer=name, max_vocab=300, rules=1)).measures
         for name in ("words", "sentencepiece")
     )
     two_words = 14  # each cut moves on to a space
@@ -173,10 +174,10 @@ def test_one_long_line_is_split_alike_for_words_and_pieces(space, tmp_path):
         assert by_words[split].bytes == by_pieces[split].bytes == pytest.approx(len(text.encode()) / 20, abs=two_words)
 
 
-def test_prose_warns_of_lines_without_full_stops():
-    config = DataConfig(name="prose", tokenizer="words")
-    assert "use data=text" in advice.training_advice("\n".join(sentences(50)), config)
-    assert advice.training_advice(book(20), config) is None
+def test_prose_refuses_lines_without_full_stops(tmp_path):
+    path = write_lines(tmp_path / "lines", sentences(50))
+    with pytest.raises(UserError, match="use data=text"):
+        token_hashes(path, "prose")
 
 
 @pytest.mark.parametrize(
@@ -188,6 +189,7 @@ def test_prose_warns_of_lines_without_full_stops():
         (["今天天气很好我们一起去公园散步。"] * 9, "data.tokenizer=sentencepiece"),
         (book(9).splitlines(), "data=prose"),
         (sentences(50), None),
+        ([f"w{number} w{number + 100} w{number + 200}" for number in range(50)], None),
         (["Mr. Smith saw the horse"] * 4, None),
         (["It cost 1,000 dollars."] * 4, None),
         ([f"{year} was a good year" for year in range(1990, 1994)], None),
@@ -195,15 +197,48 @@ def test_prose_warns_of_lines_without_full_stops():
         (["今天 天气 很 好"] * 9, None),
     ],
 )
-def test_text_that_would_mislead_gets_its_cure_and_other_text_nothing(lines, cure):
-    message = advice.training_advice("\n".join(lines), DataConfig(name="text"))
-    assert message is None if cure is None else cure in message
+def test_text_that_would_mislead_is_refused_with_its_cure_unless_it_is_meant_so(lines, cure, tmp_path):
+    for split in ("train", "valid", "test"):
+        write_lines(tmp_path / split, lines)
+    if cure is not None:
+        with pytest.raises(UserError, match=f"use {cure}"):
+            token_hashes(tmp_path)
+    corpus = load_corpus(DataConfig(name="text", path=str(tmp_path), as_written=cure is not None))
+    assert len(corpus.ids["train"]) == sum(len(line.split()) + 1 for line in lines if line)
 
 
-def test_the_warning_of_unknown_words_follows_their_rates():
-    def message(train, valid, lacking=0.0, is_inherited=False):
-        return advice.rate_advice({"train": train, "valid": valid}, lacking, DataConfig(name="text"), is_inherited)
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["'Tis late.", "The men went home.", "They took the dogs' food.", "It was cold."],
+        ["We saw 'em in the '90s.", "It was the boys' turn.", "Nobody came."],
+        ["He said 'Take the dogs' food. Go home.' and left.", "It was cold."],
+        ["They were goin' home.", "We were stayin' here."],
+    ],
+)
+@pytest.mark.parametrize("apostrophe", ["'", "\u2019"])
+def test_an_apostrophe_opens_no_quotation(lines, apostrophe):
+    opening = "'" if apostrophe == "'" else "\u2018"
+    lines = [line.replace("'Take", "{}Take").replace("'", apostrophe).format(opening) for line in lines]
+    assert prepared([" ".join(lines) + "\n"]).splitlines() == [*lines, ""]
 
-    assert "data.min_count=2" in message(0.0001, 0.13)
-    assert "data.grow_vocab=true" in message(0.89, 0.89, 0.89, is_inherited=True)
-    assert message(0.05, 0.12, 0.05) is None and message(0, 0) is None
+
+def test_a_soft_hyphen_at_a_lines_end_joins_its_word():
+    assert prepared(["The com\xad\npany won.\n"]) == "The com\xadpany won.\n\n"
+
+
+@pytest.mark.parametrize("form", ["{} <eos>\n", "<s> {} </s>\n", "{} <eos> ", "\u200b{}\xad\n"])
+def test_marks_and_invisible_characters_train_as_the_plain_text(form, tmp_path):
+    (tmp_path / "marked").write_text("".join(map(form.format, sentences(60))), encoding="utf-8")
+    write_lines(tmp_path / "plain", sentences(60))
+    marked, plain = (load_corpus(DataConfig(name="text", path=str(tmp_path / name))) for name in ("marked", "plain"))
+    assert (marked.token_hashes, marked.measures) == (plain.token_hashes, plain.measures)
+
+
+def test_babylms_folders_are_read_as_splits(text, tmp_path):
+    for split, folder, extension in (("train", "train_10M", "train"), ("valid", "dev", "dev"), ("test",) * 3):
+        lines = (text / f"{split}.txt").read_text().splitlines()
+        for place in (tmp_path / "nested" / folder, tmp_path / "flat"):
+            write_lines(place / f"a.{extension}", lines[:9])
+            write_lines(place / f"b.{extension}", lines[9:])
+    assert token_hashes(tmp_path / "nested") == token_hashes(tmp_path / "flat") == token_hashes(text)

@@ -84,7 +84,10 @@ def test_it_does_not_matter_where_blocks_end(form, size, monkeypatch):
     [
         (b"", "is empty"),
         (b" \n\n", "is empty"),
-        (b"one\r\ntwo\rcaf\xe9\n", "bad, line 3: not valid utf-8; name the encoding .* with data.encoding=NAME$"),
+        (
+            b"one\r\ntwo\rcaf\xe9\n",
+            "bad, line 3: not valid utf-8; name the encoding .*=NAME.* data.encoding=cp1252$",
+        ),
         ("école\n".encode("utf-16-le"), "bad, line 1: .*binary data or UTF-16 without a byte-order mark"),
         (b"one\n\xff\x00\x01", "bad, line 2: has NUL bytes"),
     ],
@@ -187,7 +190,7 @@ def test_options_shape_the_vocabulary(tmp_path):
     path.write_bytes("Café, Café, one two two two\n".encode("cp1252") * 19 + b"last\n")
 
     def words(**options):
-        return corpus_of(path, encoding="cp1252", **options).vocabulary.words[2:]
+        return corpus_of(path, encoding="cp1252", rules=1, **options).vocabulary.words[2:]
 
     assert words() == ["two", "Café,", "one"]  # "last" is in the test split alone
     assert words(lowercase=True, max_vocab=4) == ["two", "café,"]
@@ -197,17 +200,17 @@ def test_options_shape_the_vocabulary(tmp_path):
         corpus_of(path, encoding="base64")
 
 
-def test_a_file_is_split_by_contiguous_lines(tmp_path):
-    corpus = corpus_of(write_lines(tmp_path / "text", ["a b c"] * 90 + ["a"] * 5 + ["unseen b"] * 5))
+def test_the_first_rules_split_a_file_by_contiguous_lines(tmp_path):
+    corpus = corpus_of(write_lines(tmp_path / "text", ["a b c"] * 90 + ["a"] * 5 + ["unseen b"] * 5), rules=1)
     assert tokens(corpus, "train") == ["a", "b", "c", "<eos>"] * 90
     assert tokens(corpus, "valid") == ["a", "<eos>"] * 5
     assert tokens(corpus, "test") == ["<unk>", "b", "<eos>"] * 5
     assert corpus.unknown == {"train": 0, "valid": 0, "test": 5}
 
 
-def test_one_long_line_is_split_by_tokens(tmp_path, monkeypatch):
+def test_the_first_rules_split_one_long_line_by_tokens(tmp_path, monkeypatch):
     monkeypatch.setattr(reading, "_BLOCK_BYTES", 64)
-    corpus = corpus_of(write_lines(tmp_path / "text", ["word " * 999]))
+    corpus = corpus_of(write_lines(tmp_path / "text", ["word " * 999]), rules=1)
     assert [len(ids) for ids in corpus.ids.values()] == [900, 50, 50]
     assert corpus.vocabulary.words[2:] == ["word"]
 

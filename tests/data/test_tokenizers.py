@@ -2,7 +2,7 @@ import pickle
 import random
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from sentencepiece import SentencePieceTrainer
 
@@ -26,6 +26,8 @@ def piece_tokenizer():
 
 @given(ANY_TEXT)
 def test_words_loses_nothing_and_knows_each_place(text):
+    assert len(WORDS.spans(text)) == len(WORDS.words(text))
+    assume(WORDS.tidier.line(text) == text)
     tokens = WORDS.words(text)
     assert "".join(tokens) == straighten_quotes("".join(text.split()))
     assert [straighten_quotes(text[start:end]) for start, end in WORDS.spans(text)] == tokens
@@ -51,17 +53,43 @@ def test_words_are_joined_as_people_write(text):
 
 @given(st.text(st.characters(exclude_characters="\u2581", exclude_categories=["Cs"])))
 def test_pieces_lose_nothing(piece_tokenizer, text):
+    assume(piece_tokenizer.tidier.line(text) == text)
     tokens = piece_tokenizer.words(text)
     assert "".join(piece_tokenizer.join(tokens)) == " ".join(text.split())
     assert "".join(text[start:end] for start, end in piece_tokenizer.spans(text)) == "".join(text.split())
 
 
-def test_pieces_are_learnt_from_the_training_lines_alone(tmp_path):
-    lines = sentences(90) + ["zygote zygote zygote"] * 10
-    path = write_lines(tmp_path / "text.txt", lines)
-    corpus = load_corpus(DataConfig(name="text", path=str(path), tokenizer="sentencepiece", max_vocab=400))
-    assert "\u2581dog" in corpus.vocabulary.ids and not any("z" in piece for piece in corpus.vocabulary.words)
-    assert corpus.unknown["valid"] == 0
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\u0645\u06cc\u200c\u0631\u0648\u0645",
+        "\u0915\u094d\u200d\u0937",
+        "\U0001f469\u200d\U0001f4bb",
+        "snake_case ____ _",
+    ],
+)
+def test_the_joiners_that_a_script_needs_and_other_underscores_stay(text):
+    assert "".join(WORDS.words(text)) == text.replace(" ", "")
+
+
+def test_a_zero_width_space_still_parts_thai_words_and_a_mark_within_a_line_ends_a_sentence():
+    plain = Tokenizer(DataConfig(name="text"))
+    assert plain.words("\u0e01\u0e32\u200b\u0e21\u0e32") == ["\u0e01\u0e32", "\u0e21\u0e32"]
+    assert plain.words("<s> a </s> <s> b <eos> c </s>") == ["a", "<eos>", "b", "<eos>", "c"]
+
+
+@pytest.mark.parametrize("rules", [1, 2])
+def test_pieces_are_learnt_from_the_training_lines_alone(rules, tmp_path):
+    own_letters = [chr(0x4E00 + number) for number in range(100)]
+    lines = [f"{line} {letter * 3}" for line, letter in zip(sentences(100), own_letters, strict=True)]
+    path = str(write_lines(tmp_path / "text.txt", lines))
+    by_words, by_pieces = (
+        load_corpus(DataConfig(name="text", path=path, tokenizer=name, max_vocab=900, min_count=1, rules=rules))
+        for name in ("whitespace", "sentencepiece")
+    )
+    trained, learnt = (set("".join(corpus.vocabulary.words)) & set(own_letters) for corpus in (by_words, by_pieces))
+    assert learnt == trained and 85 < len(trained) < 95
+    assert by_pieces.unknown["valid"] == by_pieces.literal_unknown["valid"]
 
 
 def test_more_characters_than_pieces_fall_back_on_bytes():

@@ -81,7 +81,7 @@ def test_steps_add_up_to_the_score_from_several_threads(backend, model, run):
     fresh = lm.load(run, backend)
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda line: stepped_logprob(fresh, line), LINES * 5))
-    assert found == pytest.approx([line.logprob for line in model.score(LINES * 5)], abs=1e-4)
+    assert found == pytest.approx([line.logprob for line in model.score(LINES * 5, spell=False)], abs=1e-4)
     assert stepped_logprob(pickle.loads(pickle.dumps(fresh)), LINES[0]) == found[0]
 
 
@@ -187,7 +187,7 @@ def offline_logprobs(session, lines):
 
 
 def assert_exports_agree(model, encode, folder):
-    expected = pytest.approx([line.logprob for line in model.score(LINES)], abs=1e-4)
+    expected = pytest.approx([line.logprob for line in model.score(LINES, spell=False)], abs=1e-4)
     session, metadata = exported(model, "sherpa-offline", folder)
     assert offline_logprobs(session, [encode(line) for line in LINES]) == expected
     assert offline_logprobs(session, [[]]) == pytest.approx([model.score("").logprob], abs=1e-4)

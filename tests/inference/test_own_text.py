@@ -57,14 +57,7 @@ def test_evaluate_agrees_with_the_run_on_every_figure(prose_run):
 def test_from_unsegmented_chinese_to_generated_text(tmp_path, capsys):
     lines = [f"{who}今天{verb}{thing}。" for who in "我你他" for verb in "看买吃" for thing in ("苹果", "面包")] * 9
     path = write_lines(tmp_path / "zh.txt", lines)
-    assert "sentencepiece" in refusal(
-        "train",
-        *arguments(
-            tmp_path / "no",
-            write_lines(tmp_path / "long.txt", [line * 2 + str(number) for number, line in enumerate(lines)]),
-            "data.min_count=2",
-        ),
-    )
+    assert "use data.tokenizer=sentencepiece" in refusal("train", *arguments(tmp_path / "no", path))
     run = train(tmp_path / "run", path, "data=prose", "data.tokenizer=sentencepiece", "model.epochs=3")
     text = printed(capsys, "generate", run, "--prompt", "我今天", "--temperature", 0, "--words", 9).out
     assert text.startswith("我今天") and len(text) > 5 and set(text) <= set("".join(lines) + "\n")
@@ -83,11 +76,12 @@ def test_from_unsegmented_chinese_to_generated_text(tmp_path, capsys):
 def test_with_spelling_real_words_beat_gibberish(run, tmp_path, capsys):
     before = snapshot(run)
     path = write_lines(tmp_path / "lines.txt", ["the dog hears a fish", "zzq xxk vvbqq q jjjk", "the <unk>"])
-    assert "use --spell" in printed(capsys, "score", run, path).err
-    assert printed(capsys, "score", run, path, "--spell").err == ""
-    plain, spelled = ([row["logprob"] for row in scored(capsys, run, path, *flag)] for flag in ([], ["--spell"]))
+    plain, spelled = ([row["logprob"] for row in scored(capsys, run, path, *flag)] for flag in (["--no-spell"], []))
+    assert [row["logprob"] for row in scored(capsys, run, path, "--spell")] == spelled
+    assert lm.load(run).score("zzq xxk vvbqq q jjjk").logprob == pytest.approx(spelled[1], abs=1e-4)
     assert spelled[0] == plain[0] > spelled[1] + 50 and spelled[1] < plain[1] - 50 and spelled[2] == plain[2]
-    assert "bits_per_byte" in printed(capsys, "evaluate", run, "--text", path).err
+    bits = lm.load(run).evaluate(path).bits_per_byte
+    assert f"bits_per_byte {bits:.3f}" in printed(capsys, "evaluate", run, "--text", path).out
     assert snapshot(run) == before
 
 
@@ -96,8 +90,8 @@ def test_ordinary_text_gets_no_warning(run, text, capsys):
     assert printed(capsys, "evaluate", run, "--text", text / "valid.txt").err == ""
 
 
-def test_a_string_that_names_a_file_gets_a_warning(run, text):
-    with pytest.warns(UserWarning, match="names a file"):
+def test_a_string_that_names_a_file_is_refused(run, text):
+    with pytest.raises(lm.UserError, match="names a file"):
         lm.load(run).perplexity(str(text / "valid.txt"))
 
 
@@ -147,7 +141,10 @@ def test_a_grown_vocabulary_keeps_the_old_ids_and_weights(run, tmp_path, capsys)
     base = ["data=text", f"data.path={path}", f"init_from={source}", "model.batch_size=4", "model.bptt=6"]
     base += ["model.lr=0", "trainer.max_steps=2", "data.max_vocab=100"]
     screen = printed(capsys, "train", *base, f"hydra.run.dir={tmp_path / 'same'}").err
-    assert "data.max_vocab does nothing" in screen and "add its words with data.grow_vocab=true" in screen
+    assert "data.max_vocab does nothing" in screen
+    foreign = write_lines(tmp_path / "foreign.txt", [line.upper() for line in sentences(60)])
+    message = refusal("train", *base, f"data.path={foreign}", f"hydra.run.dir={tmp_path / 'no'}")
+    assert "add its words with data.grow_vocab=true" in message
 
     grown = tmp_path / "grown"
     assert "warning" not in printed(capsys, "train", *base, "data.grow_vocab=true", f"hydra.run.dir={grown}").err
@@ -161,7 +158,7 @@ def test_a_grown_vocabulary_keeps_the_old_ids_and_weights(run, tmp_path, capsys)
 
 def test_other_fields_pass_through_and_every_row_reaches_a_spreadsheet(run, tmp_path, capsys):
     table = write_lines(tmp_path / "items", ["oov;Sentence;shift", '@a;"it rose 5"" higher";-1.5', "b;=1+1;"])
-    out = printed(capsys, "score", run, table, "--column", "sentence", "--header", "--spreadsheet").out
+    out = printed(capsys, "score", run, table, "--column", "sentence", "--header").out
     header, *rows = csv.reader(io.StringIO(out), delimiter="\t")
     assert header == ["input_oov", "shift", "text", "logprob", "tokens", "oov"] and '"it rose 5"" higher"' in out
     assert [row[:3] for row in rows] == [["'@a", "-1.5", 'it rose 5" higher'], ["b", "", "'=1+1"]]
@@ -169,6 +166,41 @@ def test_other_fields_pass_through_and_every_row_reaches_a_spreadsheet(run, tmp_
     keyed = write_lines(tmp_path / "text", ["a-1 the cat", "a-2"])
     rows = scored(capsys, run, keyed, "--keyed")
     assert [(row["id"], row["text"], row["tokens"]) for row in rows] == [("a-1", "the cat", 3), ("a-2", "", 1)]
+
+
+def test_formulas_are_escaped_and_nothing_else(run, tmp_path, capsys):
+    formulas = ["=1+1", '=HYPERLINK("x","y")', "- yes he said", "@user the cat", "+cat", "-1+1"]
+    harmless = ["-", "--", "@-@", "= =", "-1.5", "+2", "-5%", "-1,000", "the = cat"]
+    path = write_lines(tmp_path / "lines", formulas + harmless)
+
+    def texts(*flags):
+        out = printed(capsys, "score", run, path, *flags).out
+        return [row[0] for row in csv.reader(io.StringIO(out), delimiter="\t")]
+
+    assert texts() == texts("--spreadsheet") == [f"'{text}" for text in formulas] + harmless
+    assert texts("--no-spreadsheet") == [row["text"] for row in scored(capsys, run, path)] == formulas + harmless
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "The cat sees <eos>",
+        "<s> The cat sees </s>",
+        "<s>The cat sees</s> <eos>",
+        "The c\xadat sees",
+        "The cat\u200b sees",
+        "\u200eThe c\u200dat sees",
+        "The _cat_ sees",
+        "_The cat_ sees",
+    ],
+)
+def test_marks_invisible_characters_and_italics_score_as_the_plain_line(line, prose_run, tmp_path, capsys):
+    plain, found = scored(capsys, prose_run, write_lines(tmp_path / "lines", ["The cat sees", line]), "--words")
+    assert (found["text"], found["tokens"], found["oov"]) == (line, 4, 0)
+    assert found["logprob"] == pytest.approx(plain["logprob"], abs=1e-5)
+    assert [line[word["start"] : word["end"]] for word in found["words"]][::2] == ["The", "sees"]
+    model = lm.load(prose_run)
+    assert model.evaluate([line]) == model.evaluate(["The cat sees"])
 
 
 def test_a_line_past_the_limit_of_words_is_refused(run, tmp_path):

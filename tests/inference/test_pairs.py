@@ -21,7 +21,7 @@ def blimp(path):
 
 
 def test_a_tie_is_not_right_and_spelling_breaks_it(run, tmp_path, capsys):
-    cli.main(["pairs", str(run), str(blimp(tmp_path / "pairs.jsonl")), "--json"])
+    cli.main(["pairs", str(run), str(blimp(tmp_path / "pairs.jsonl")), "--json", "--no-spell"])
     out, err = capsys.readouterr()
     assert json.loads(out) == {
         **{"pairs": 4, "correct": 2, "accuracy": 0.5, "ties": 1, "unknown": 2},
@@ -30,15 +30,15 @@ def test_a_tie_is_not_right_and_spelling_breaks_it(run, tmp_path, capsys):
             "unknown": {"pairs": 2, "correct": 1, "accuracy": 0.5, "ties": 1, "unknown": 2},
         },
     }
-    assert "2 of 4 pairs have an unknown word" in err
-    spelled = output(capsys, "pairs", run, "--spell", tmp_path / "pairs.jsonl")
+    assert err == ""
+    spelled = output(capsys, "pairs", run, tmp_path / "pairs.jsonl")
     assert spelled.splitlines()[-1].split() == ["overall", "4", "3", "75.0%", "0", "2"]
 
 
 def test_equal_ids_tie_wherever_they_fall_in_a_batch(run, tmp_path, capsys):
     rows = [f"{'the cat ' * (count % 70)}gnu,{'the cat ' * (count % 70)}yak" for count in range(129)]
     table = write_lines(tmp_path / "ties.csv", ["good,bad", "the cat,cat the", *rows])
-    found = json.loads(output(capsys, "pairs", run, table, "--json"))
+    found = json.loads(output(capsys, "pairs", run, table, "--json", "--no-spell"))
     assert (found["ties"], found["correct"], list(found["paradigms"])) == (129, 1, ["ties"])
 
 
@@ -54,7 +54,8 @@ def test_a_table_gives_what_blimps_layout_does(header, run, tmp_path, capsys):
     [
         ([], "is empty"),
         (["good,bad"], "only a header"),
-        (["right,wrong", "a,b"], "no column sentence_good or good, only right, wrong; name the columns"),
+        (["right,wrong", "a,b"], "or good, only right, wrong; name two with --good COLUMN --bad COLUMN"),
+        (["good,bad,paradigm", "a,b,order", "c,d,"], "line 3: paradigm is empty"),
         (["good,wrong", "a,b"], "line 2 has no column bad"),
         (["good,bad", "a,b", "a,"], "line 3: bad is empty"),
         (['{"good": "a", "bad": "b"}', '{"good": "a"}'], "line 2 has no column bad"),
@@ -63,3 +64,13 @@ def test_a_table_gives_what_blimps_layout_does(header, run, tmp_path, capsys):
 )
 def test_a_bad_file_gets_one_line(lines, words, run, tmp_path):
     assert words in refusal("pairs", run, write_lines(tmp_path / "pairs", lines))
+
+
+def test_other_names_of_columns_and_of_one_paradigm_give_the_same(run, tmp_path, capsys):
+    expected = output(capsys, "pairs", run, blimp(tmp_path / "blimp"))
+    rows = [{"good_sentence": good, "bad_sentence": bad, "phenomenon": name} for good, bad, name in PAIRS]
+    rows[1]["phenomenon"] = " ORDER"
+    assert output(capsys, "pairs", run, write_lines(tmp_path / "named.jsonl", map(json.dumps, rows))) == expected
+    table = write_lines(tmp_path / "own.csv", ["right,wrong,paradigm", *map(",".join, PAIRS)])
+    assert output(capsys, "pairs", run, table, "--good", "right", "--bad", "wrong") == expected
+    assert "give both" in refusal("pairs", run, table, "--good", "right")

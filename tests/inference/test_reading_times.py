@@ -4,13 +4,13 @@ import csv
 import io
 import json
 import math
+import random
 
 import pytest
 
 import lm
-from lm import cli
 from lm.inference import score_command
-from lm.inference.alignment import _owners_by_matching, align
+from lm.inference.alignment import _owners_by_matching
 from tests.support import book, output, refusal, sentences, train, write_lines
 
 STORIES = {
@@ -64,7 +64,7 @@ def test_a_new_value_in_the_group_column_starts_afresh(run, tmp_path, capsys):
     assert "with --column" in refusal("score", run, table, "--context", "--group=item")
 
 
-@pytest.mark.parametrize("spell", [[], ["--spell"]])
+@pytest.mark.parametrize("spell", [[], ["--no-spell"]])
 def test_aligned_words_are_as_written_and_sum_to_the_line(spell, prose_run, tmp_path, capsys):
     lines = [*STORIES["1"], *STORIES["2"], "", "  İ \u2003 <unk>x ; 😀 馬馬\t"]
     path = write_lines(tmp_path / "lines", lines)
@@ -72,13 +72,39 @@ def test_aligned_words_are_as_written_and_sum_to_the_line(spell, prose_run, tmp_
     for row, line in zip(json_rows(capsys, prose_run, path, "--words", "--align", *spell), lines, strict=True):
         assert [(word["index"], word["word"]) for word in row["words"]] == list(enumerate([*line.split(), "<eos>"], 1))
         assert sum(word["surprisal"] for word in row["words"]) * math.log(2) == pytest.approx(-row["logprob"])
+        if model.description.data.has_pieces:  # there a word also pays for ending
+            continue
         for count, word in enumerate(row["words"][:-1]):
-            alone = model.score(word["word"], context=" ".join(line.split()[:count]), spell=bool(spell))
+            alone = model.score(word["word"], context=" ".join(line.split()[:count]), spell=not spell)
             assert word["surprisal"] == pytest.approx(sum(token.surprisal for token in alone.words[:-1]), abs=1e-3)
             assert word["oov"] == bool(alone.oov)
     assert output(capsys, "score", prose_run, path, "--align", "--header").startswith(
         "line\tindex\tword\tsurprisal\toov\n"
     )
+
+
+def test_a_word_of_pieces_pays_for_ending(tmp_path, capsys):
+    endings = ["", "s", "ed", "er", "ing"]
+    stems = ["walk", "talk", "jump", "look", "play", "work", "kick", "lift"]
+    generator = random.Random(0)
+    lines = [" ".join(generator.choice(stems) + generator.choice(endings) for _ in range(5)) for _ in range(300)]
+    options = ["model=quick", "model.sampled_words=0", "data.tokenizer=sentencepiece", "data.max_vocab=300"]
+    run = train(tmp_path / "run", write_lines(tmp_path / "text", lines), *options, "model.epochs=1")
+    model = lm.load(run)
+    words = [stem + ending for stem in stems for ending in endings]
+    rows = json_rows(capsys, run, write_lines(tmp_path / "items", [f"jump {word} look" for word in words]), "--align")
+
+    def chance_of_break(before):
+        chances = model.next_word_probabilities(before).items()
+        return sum(chance for piece, chance in chances if piece.startswith(("\u2581", "<eos>", "<unk>")))
+
+    uncharged = []
+    for word, row in zip(words, rows, strict=True):
+        uncharged.append(2 ** -sum(piece.surprisal for piece in model.score(word, context="jump").words[:-1]))
+        expected = uncharged[-1] * chance_of_break(f"jump {word}") / chance_of_break("jump")
+        assert 2 ** -row["words"][1]["surprisal"] == pytest.approx(expected, rel=1e-3)
+        assert row["logprob"] == pytest.approx(model.score(row["text"]).logprob, abs=1e-4)
+    assert sum(2 ** -row["words"][1]["surprisal"] for row in rows) <= 1
 
 
 def test_tokens_that_depend_on_their_neighbours_still_find_their_word(run):
@@ -97,21 +123,21 @@ def word_rows():
 def test_a_table_of_words_comes_back_with_its_texts_surprisals(prose_run, tmp_path, capsys):
     rows = sorted(word_rows(), key=lambda row: int(row[1]))  # the texts take turns
     table = write_lines(tmp_path / "words.tok", map("\t".join, [["word", "zone", "item"], *rows]))
-    found = json_rows(capsys, prose_run, table, "--word-column", "word", "--group", "item", "--spell")
+    found = json_rows(capsys, prose_run, table, "--word-column", "word", "--group", "item", "--position", "zone")
     assert [[row["word"], row["zone"], row["item"]] for row in found] == rows
-    model = lm.load(prose_run)
     for item, lines in STORIES.items():
         expected = []
-        for count, line in enumerate(lines):
-            context = "".join(f"{before}\n" for before in lines[:count])
-            *words, eos = align(model.score(line, context=context, spell=True), model.tokenizer)
+        for line in json_rows(capsys, prose_run, write_lines(tmp_path / "story", lines), "--align", "--context"):
+            *words, eos = line["words"]
             for word in words:
-                expected += [word.surprisal, word.oov, eos.surprisal if word is words[-1] else None]
+                expected += [word["surprisal"], word["oov"], eos["surprisal"] if word is words[-1] else None]
         own = [row[name] for row in found if row["item"] == item for name in ("surprisal", "oov", "eos_surprisal")]
         assert own == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize("dialect", [{}, {"delimiter": ";"}, {"delimiter": "\t", "quoting": csv.QUOTE_ALL}])
+@pytest.mark.parametrize(
+    "dialect", [{}, {"delimiter": ";"}, {"delimiter": "\t"}, {"delimiter": "\t", "quoting": csv.QUOTE_ALL}]
+)
 def test_a_table_of_words_may_be_saved_in_any_way(dialect, run, tmp_path, capsys):
     rows = [["word", "zone", "item"], *word_rows(), ["", "98", "2"], ["two words", "99", "2"]]
     options = ["--word-column", "WORD", "--group", "item"]
@@ -127,13 +153,8 @@ def test_a_table_of_words_may_be_saved_in_any_way(dialect, run, tmp_path, capsys
 def test_a_bad_table_of_words_gets_one_line(run, tmp_path):
     table = write_lines(tmp_path / "table", ["word\titem", "the\t1", "cat\t1\tstray"])
     assert "no column token; name one of: word, item" in refusal("score", run, table, "--word-column=token")
-    assert "no column story" in refusal("score", run, table, "--word-column=word", "--group=story")
     assert f"{table}, line 3: more cells" in refusal("score", run, table, "--word-column=word")
+    write_lines(table, ["word\titem", "the\t1"])
+    assert "no column story" in refusal("score", run, table, "--word-column=word", "--group=story")
+    assert "with --word-column" in refusal("score", run, table, "--column=word", "--position=item")
     assert "has no rows" in refusal("score", run, write_lines(table, ["word\titem"]), "--word-column=word")
-
-
-def test_a_table_of_words_that_may_be_misread_gets_a_warning(run, tmp_path, capsys):
-    table = write_lines(tmp_path / "table", ["word\titem", "the\t1", '"""cat"""\t2', "sees\t1"])
-    cli.main(["score", str(run), str(table), "--word-column=word", "--group=item", "--spell"])
-    apart, quoted = capsys.readouterr().err.splitlines()
-    assert "lie apart" in apart and "save it as CSV" in quoted

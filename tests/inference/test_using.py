@@ -32,7 +32,7 @@ def test_scores_do_not_depend_on_neighbours_batch_size_or_backend(backend, model
 
 
 def test_word_surprisals_add_up_and_follow_the_next_word_distribution(model):
-    line = model.score("the zebra sees a cat")
+    line = model.score("the zebra sees a cat", spell=False)
     assert (line.tokens, line.oov) == (6, 1)
     assert [(w.word, w.oov) for w in line.words][1::4] == [("zebra", True), ("<eos>", False)]
     assert sum(word.surprisal for word in line.words) * math.log(2) == pytest.approx(-line.logprob)
@@ -166,6 +166,7 @@ def test_bad_text_gets_one_line_and_a_failing_status(run, tmp_path):
     (tmp_path / "latin").write_bytes(b"caf\xe9\n")
     _, err = finish(start("-m", "lm", "score", run, tmp_path / "latin"), 1)
     cure = "name the encoding it was saved in with --encoding NAME"
+    cure += ", which for a file from Windows or Excel is usually --encoding cp1252"
     assert err == f"error: {tmp_path / 'latin'}, line 1: not valid utf-8; {cure}\n"
     assert "does not exist" in refusal("score", run, tmp_path / "absent")
     assert "the text is empty" in refusal("evaluate", run, "--text", write_lines(tmp_path / "empty", []))

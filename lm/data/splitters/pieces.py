@@ -69,12 +69,31 @@ class PieceSplitter(Splitter):
             yield text
 
 
+def starts_word(piece: str) -> bool:
+    return piece.startswith(_SPACE_MARK) or piece in (EOS, UNK)
+
+
 def vocabulary_of(model: bytes) -> Vocabulary:
     """The pieces in the model's order, but with its end and its unknown first."""
     processor = PieceSplitter(model).processor
     numbers = [n for n in range(processor.get_piece_size()) if n not in (processor.eos_id(), processor.unk_id())]
     pieces = [piece for piece in processor.id_to_piece(numbers) if piece.split() == [piece]]
     return Vocabulary(list(dict.fromkeys([EOS, UNK, *pieces])), {TOKENIZER_FILE: model})
+
+
+def without_origins(model: bytes) -> bytes:
+    """The same tokenizer, less the paths and the sample sentences that SentencePiece's trainer notes in its file."""
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+
+    parsed = ModelProto.FromString(model)
+    before = parsed.ByteSize()
+    parsed.DiscardUnknownFields()  # the samples, which only older versions know
+    for name in ("input", "model_prefix", "seed_sentencepieces_file"):
+        parsed.trainer_spec.ClearField(name)
+    for name in ("normalizer_spec", "denormalizer_spec"):
+        if parsed.HasField(name):
+            getattr(parsed, name).ClearField("normalization_rule_tsv")
+    return model if parsed.ByteSize() == before else bytes(parsed.SerializeToString())
 
 
 def read_model(path: Path) -> bytes:

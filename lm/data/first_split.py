@@ -1,4 +1,7 @@
-"""Splits a text before it is tokenised: prose into whole passages, and a text of very few lines by its length."""
+"""The split by position of `data.rules=1`, which the runs that were saved with it keep.
+
+Prose is dealt out in passages, and a text of very few lines by its length. Other text is cut once it is tokenised.
+"""
 
 import re
 from collections.abc import Iterable, Iterator

@@ -1,0 +1,83 @@
+"""Splits a text 90/5/5 by its content, so that nothing which is held out is also trained on.
+
+The distinct text is cut into passages, and their fingerprints put them in an order, whose two ends are held out.
+A copy goes where its original went. Validation and the test have each passage once, and none that training nearly has.
+"""
+
+import numpy as np
+
+from lm.data.fingerprints import Overlap, combined, find_overlaps
+from lm.data.spool import Spool
+from lm.system.errors import UserError
+
+_TRAIN, _VALID, _TEST = range(3)
+_HELD_OUT_SHARE = 0.05
+_WANTED_PASSAGES = 400
+_LONGEST_WANTED = 8_000  # essential bytes, as all sizes here
+_OVERRUN = 5  # a paragraph stays whole unless it is so many times as long as a passage should be
+_LONGEST_SHARED = 100  # a held-out line may share so much with training, if that is less than half of it
+
+
+def hold_out(spool: Spool, is_prose: bool, name: str) -> tuple[dict[str, np.ndarray], dict[str, float]]:
+    """Each split as a mask of the spool's units, and the share of each held-out split that training still has."""
+    sides = _sides(spool, is_prose, name)
+    training = sides == _TRAIN
+    masks = {"valid": (sides == _VALID) & ~spool.is_copy, "test": (sides == _TEST) & ~spool.is_copy}
+    held_out = [spool.units(mask) for mask in masks.values()]
+    overlaps = find_overlaps(spool.pieces(training & ~spool.is_copy), spool.fingerprints[training], held_out)
+    shares = {}
+    for (split, mask), overlap in zip(masks.items(), overlaps, strict=True):
+        is_new = _is_new(overlap)
+        mask[mask] = is_new
+        shares[split] = Overlap(overlap.sizes[is_new], overlap.trained[is_new]).share()
+    return {"train": training, **masks}, shares
+
+
+def _is_new(overlap: Overlap) -> np.ndarray:
+    """Leaves out the lines that training has with small changes. If all are such, they come from one template."""
+    is_new = (2 * overlap.trained <= overlap.sizes) & (overlap.trained <= _LONGEST_SHARED)
+    return np.asarray(is_new if overlap.sizes[is_new].any() else np.ones_like(is_new))
+
+
+def _sides(spool: Spool, is_prose: bool, name: str) -> np.ndarray:
+    is_blank = spool.sizes == 0
+    distinct = np.flatnonzero(~is_blank & ~spool.is_copy)
+    sizes = spool.sizes[distinct]
+    keys = spool.keys[distinct]
+    paragraphs = np.cumsum(is_blank)[distinct] if is_prose else distinct
+    starts = _passage_starts(sizes, keys, paragraphs) if len(distinct) else distinct
+    if len(starts) < 3:
+        raise UserError(
+            f"{name} has too little distinct text to hold some out for validation and the test; "
+            "add text, or give a folder with train.txt, valid.txt and test.txt"
+        )
+
+    passage_sizes = np.add.reduceat(sizes, starts)
+    order = np.argsort(combined(keys[starts]), kind="stable")
+    side_of_passage = np.full(len(starts), _TRAIN, np.int8)
+    side_of_passage[_first_share(order, passage_sizes)] = _TEST
+    side_of_passage[_first_share(order[::-1], passage_sizes)] = _VALID
+
+    sides = np.full(len(is_blank), _TRAIN, np.int8)
+    sides[distinct] = np.repeat(side_of_passage, np.diff(starts, append=len(distinct)))
+    last_filled = np.maximum.accumulate(np.where(is_blank, 0, np.arange(len(is_blank))))
+    sides = sides[spool.originals[last_filled]]  # a blank line goes with the line before it
+    return np.asarray(sides)
+
+
+def _passage_starts(sizes: np.ndarray, keys: np.ndarray, paragraphs: np.ndarray) -> np.ndarray:
+    """A paragraph starts a passage with a chance that follows its size, drawn from its first unit's fingerprint."""
+    wanted = min(sizes.sum() / _WANTED_PASSAGES, _LONGEST_WANTED)
+    is_first = np.diff(paragraphs, prepend=-1) > 0
+    paragraph_sizes = np.add.reduceat(sizes, np.flatnonzero(is_first))
+    longest = max(_OVERRUN * wanted, sizes.sum() * _HELD_OUT_SHARE / 2 if wanted < _LONGEST_WANTED else 0)
+    candidates = np.flatnonzero(is_first | (paragraph_sizes > longest)[np.cumsum(is_first) - 1])
+    is_drawn = keys[candidates] / 2.0**64 < np.add.reduceat(sizes, candidates) / wanted
+    is_drawn[0] = True
+    return np.asarray(candidates[is_drawn])
+
+
+def _first_share(order: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """As many passages from the start of `order` as come nearest to a held-out split's size: one, up to a third."""
+    totals = np.cumsum(sizes[order[: len(order) // 3]])
+    return order[: int(np.abs(totals - _HELD_OUT_SHARE * sizes.sum()).argmin()) + 1]

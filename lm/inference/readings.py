@@ -1,0 +1,130 @@
+"""Finds the texts in a table of words, and refuses a table whose rows cannot be one reading of them."""
+
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lm.data.reading import clean
+from lm.data.tables import empty_group_error, find_column
+from lm.data.whole_table import WholeTable
+from lm.system.errors import UserError
+
+_FEWEST_FOR_A_PATTERN = 4  # rows of a text
+_PATTERN_BEYOND_CHANCE = 10
+_ADD_POSITION = "name the column that numbers each text's words with --position COLUMN"
+
+
+@dataclass
+class Entry:
+    """One place in a text, which any number of rows may share. It may also hold several words, or none."""
+
+    words: list[str]
+    surprisal: float | None = None
+    oov: bool | None = None
+    eos_surprisal: float | None = None
+
+
+class Readings(NamedTuple):
+    texts: list[list[Entry]]  # of each, the entries that have words, in order
+    entries: list[Entry]
+    entry_of_row: list[int]  # places in `entries`
+
+
+def find_readings(table: WholeTable, word_column: str, groups: Sequence[str], position: str | None) -> Readings:
+    """A text is the rows that share all `groups`. Rows that also share `position` are one entry."""
+    positions: Sequence[object] = range(len(table.lines)) if position is None else table.texts(position)
+    rows = zip(table.texts(word_column), positions, *map(table.texts, groups), strict=True)
+    kinds: defaultdict[tuple[object, ...], int] = defaultdict(itertools.count().__next__)
+    kind_of_row = list(map(kinds.__getitem__, rows))  # from here on, the work follows the distinct rows alone
+
+    def place_of(kind: int) -> str:
+        return f"{table.name}, line {table.lines[kind_of_row.index(kind)]}"
+
+    entries = []
+    texts: defaultdict[tuple[str, ...], dict[float, Entry]] = defaultdict(dict)
+    for kind, (cell, written_position, *written_groups) in enumerate(kinds):
+        entry = Entry(clean(str(cell)).split())
+        if entry.words:
+            key = tuple(str(value).strip() for value in written_groups)
+            if not all(key):
+                raise empty_group_error(place_of(kind), groups[key.index("")])
+            number = _number(written_position)
+            if number is None:
+                raise UserError(f"{place_of(kind)}: {position} is {written_position!r}; --position needs numbers")
+            earlier = texts[key].setdefault(number, entry)
+            if earlier.words != entry.words:
+                raise UserError(
+                    f"{place_of(kind)}: {position} {written_position} is {' '.join(entry.words)!r} here, but "
+                    f"{' '.join(earlier.words)!r} in another row; add a --group that tells their texts apart"
+                )
+            entry = earlier
+        entries.append(entry)
+    if position is None:
+        rows_of_texts = [[int(row) for row in text] for text in texts.values()]
+        _check_read_once(table, rows_of_texts, entries, [word_column, *groups])
+    return Readings([[text[number] for number in sorted(text)] for text in texts.values()], entries, kind_of_row)
+
+
+def _number(value: object) -> float | None:
+    try:
+        number = float(str(value))
+    except ValueError:
+        return None
+    return number if math.isfinite(number) else None
+
+
+def _check_read_once(table: WholeTable, texts: list[list[int]], entries: list[Entry], named: list[str]) -> None:
+    """Without a position, the rows' order is the words'. Refuses the signs that it is not. A text is its rows."""
+    in_order = [row for text in texts for row in text]
+    if in_order != sorted(in_order):
+        raise UserError(
+            f"{table.name}: the rows of one text lie apart, as when each reader has a row; {_ADD_POSITION}, "
+            "or add --group for the column that tells the texts apart"
+        )
+    words = [" ".join(entry.words) for entry in entries]
+    if _is_more_than_chance(texts, lambda rows: _repeats_itself([words[row] for row in rows])):
+        raise UserError(f"{table.name} repeats its words, as when each reader has a row; {_ADD_POSITION}")
+    for name in table.columns.keys() - {find_column(table.columns, column, table.name) for column in named}:
+        _check_numbers(table, name, texts, words)
+
+
+def _check_numbers(table: WholeTable, column: str, texts: list[list[int]], words: list[str]) -> None:
+    """Refuses a table in which this column looks like a position that repeats, or is out of order."""
+    numbers = {}
+    for row in itertools.chain.from_iterable(texts):
+        number = _number(table.columns[column][row])
+        if number is None or not number.is_integer():
+            return
+        numbers[row] = int(number)
+    cure = f"if it numbers each text's words, add --position {column}; if not, {_ADD_POSITION}"
+    if _is_more_than_chance(texts, lambda rows: _places_repeat([(numbers[row], words[row]) for row in rows])):
+        raise UserError(f"{table.name} has several rows for a word, with the same {column}; {cure}")
+    of_texts = [[numbers[row] for row in rows] for rows in texts]
+    are_places = all(sorted(own) == list(range(min(own), min(own) + len(own))) for own in of_texts)
+    if are_places and len(numbers) > _FEWEST_FOR_A_PATTERN and any(own != sorted(own) for own in of_texts):
+        raise UserError(f"{table.name} is not in the order of {column}; {cure}")
+
+
+def _is_more_than_chance(texts: list[list[int]], has_pattern: Callable[[list[int]], bool]) -> bool:
+    """Whether a long text has the pattern, or most texts have. One short text among many may say "come on, come on"."""
+    found = [rows for rows in texts if len(rows) >= _FEWEST_FOR_A_PATTERN and has_pattern(rows)]
+    return any(len(rows) >= _PATTERN_BEYOND_CHANCE for rows in found) or 2 * len(found) > len(texts)
+
+
+def _repeats_itself(words: list[str]) -> bool:
+    """Whether every word stands several times running, or the whole text does."""
+    if len(set(words)) < 2:
+        return False
+    text = "\n".join(words) + "\n"
+    is_periodic = (text + text).find(text, 1) < len(text)
+    return is_periodic or all(len(list(run)) > 1 for _, run in itertools.groupby(words))
+
+
+def _places_repeat(placed_words: list[tuple[int, str]]) -> bool:
+    """Whether each number always has the same word, and nearly all stand more than once. A word's own id would not."""
+    counts = Counter(placed_words)
+    has_one_word_each = len({number for number, _ in counts}) == len(counts) > 1
+    return has_one_word_each and sum(count > 1 for count in counts.values()) >= 0.8 * len(counts)

@@ -1,0 +1,39 @@
+"""Where a model's text lies on this machine. The model does not say, so that it can be shared."""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from lm.runs.results import read_results
+from lm.runs.settings import saved_settings
+from lm.system import atomic
+from lm.system.cache import cache_folder
+from lm.system.errors import UserError
+
+
+def _note_of(token_hashes: Mapping[str, str]) -> Path:
+    key = json.dumps(token_hashes, sort_keys=True)
+    return cache_folder() / "texts" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
+
+
+def remember(token_hashes: Mapping[str, str], path: str | None) -> None:
+    """Notes in the user's cache where the text with these tokens is."""
+    if path is not None:
+        with contextlib.suppress(OSError):  # the cache may be read-only
+            atomic.write_json(_note_of(token_hashes), os.path.abspath(path))
+
+
+def find(model: Path | None, token_hashes: Mapping[str, str], own_path: str | None) -> str | None:
+    """Asks the run that holds the folder `model`, the model itself if it is old enough to say, and then the cache."""
+    paths = [own_path]
+    with contextlib.suppress(OSError, UserError, KeyError, TypeError):
+        if model is not None and read_results(model.resolve().parent)["token_hashes"] == token_hashes:
+            paths.insert(0, saved_settings(model.resolve().parent)["data"]["path"])
+    with contextlib.suppress(OSError, ValueError):
+        paths.append(json.loads(_note_of(token_hashes).read_bytes()))
+    named = [path for path in paths if isinstance(path, str)]
+    still_there = [path for path in named if os.path.exists(path) or "*" in path]
+    return next(iter(still_there + named), None)

@@ -1,0 +1,105 @@
+"""Tables of words as experimenters keep them: several readers, several groups, any order, and Excel's quoting."""
+
+import csv
+import io
+import random
+
+import pytest
+
+from lm import cli
+from tests.support import output, refusal, write_lines
+
+TEXTS = {"1": "the cat sees a dog again today the fish likes a cat", "2": "a dog hears the fish"}
+WORDS = [[item, str(zone), word] for item, text in TEXTS.items() for zone, word in enumerate(text.split(), start=1)]
+BY_READER = [[reader, *row] for reader in ("r1", "r2") for row in WORDS]
+BY_WORD = [[reader, *row] for row in WORDS for reader in ("r1", "r2")]
+HEADER = ["reader", "item", "zone", "word"]
+GROUPED = ["--word-column", "word", "--group", "item"]
+
+
+@pytest.fixture
+def table(tmp_path):
+    return lambda *rows: write_lines(tmp_path / "table.tsv", map("\t".join, rows))
+
+
+@pytest.fixture
+def score(run, capsys):
+    return lambda *words: list(csv.reader(io.StringIO(output(capsys, "score", run, *words)), delimiter="\t"))[1:]
+
+
+@pytest.mark.parametrize("rows", [BY_READER, BY_WORD, random.Random(0).sample(BY_WORD, len(BY_WORD)), BY_READER[3:]])
+def test_with_a_position_every_reader_gets_the_figures_of_one_reading(rows, table, score):
+    once = {(item, zone): figures for item, zone, *figures in score(table(HEADER[1:], *WORDS), *GROUPED)}
+    found = score(table(HEADER, *rows), *GROUPED, "--position", "zone")
+    assert [row[:4] for row in found] == rows
+    for _, item, zone, word, surprisal, *others in found:
+        assert (word, float(surprisal)) == (once[item, zone][0], pytest.approx(float(once[item, zone][1]), abs=1e-5))
+        assert bool(others[1]) == bool(once[item, zone][3])
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [HEADER, *BY_READER],
+        [HEADER, *BY_WORD],
+        [HEADER, *sorted(BY_READER, key=lambda row: row[1])],
+        [HEADER, *sorted(BY_READER[1:], key=lambda row: row[1])],
+        [["item", "word"], *([item, word] for _, item, _, word in BY_WORD)],
+        [HEADER[1:], *sorted(WORDS, key=lambda row: (row[0], row[1]))],
+    ],
+    ids=["by reader", "by word", "by item", "a row missing", "no zone", "zones sorted as text"],
+)
+def test_without_a_position_such_a_table_is_refused(rows, table, run):
+    assert "--position" in refusal("score", run, table(*rows), *GROUPED)
+
+
+def test_a_short_text_that_repeats_a_phrase_among_others_is_read(table, score):
+    rows = [[item, word] for item, text in (TEXTS | {"3": "the cat the cat"}).items() for word in text.split()]
+    assert [row[:2] for row in score(table(["item", "word"], *rows), *GROUPED)] == rows
+
+
+def test_a_text_is_the_rows_that_share_every_group(table, score, run):
+    rows = [
+        [item, kind, str(region), text]
+        for item in "12"
+        for kind in "ab"
+        for region, text in enumerate(["the cat", "sees"])
+    ]
+    rows[3][3] = "see"
+    path = table(["item", "condition", "region", "text"], *rows)
+    groups = ["--group", "item", "--group", "condition"]
+    for flags in (["--word-column", "text"], ["--column", "text", "--context"]):
+        starts = [float(row[4]) for row in score(path, *flags, *groups, "--header")[::2]]
+        assert starts == pytest.approx([starts[0]] * 4, abs=1e-5)
+    message = refusal("score", run, path, "--word-column=text", "--group=item", "--position=region")
+    assert "line 5: region 1 is 'see' here, but 'sees' in another row; add a --group" in message
+    assert "--position needs numbers" in refusal("score", run, path, "--word-column=text", "--position=condition")
+
+
+@pytest.mark.parametrize("flags", [["--column=a", "--column=b"], ["--encoding=utf-8", "--encoding=cp1252"]])
+def test_no_flag_that_is_given_twice_is_dropped(flags, run, capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["score", str(run), *flags])
+    assert f"{flags[0].partition('=')[0]} is given twice" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flags", [["--word-column=word"], ["--column=word", "--context"]])
+def test_merged_cells_are_refused(flags, table, run):
+    path = table(["item", "word"], ["1", "the"], ["", "cat"], ["2", "a"], ["", "dog"])
+    assert "item is empty" in refusal("score", run, path, *flags, "--group=item")
+
+
+@pytest.mark.parametrize("others", [[], ["1"]], ids=["one column", "tabs"])
+@pytest.mark.parametrize(
+    ("cells", "words"),
+    [
+        (["The", '"cat,"', '"however,"', '"""sees"""'], ["The", "cat,", "however,", '"sees"']),
+        (["The", "cat,", '"""sees"""'], ["The", "cat,", '"sees"']),
+        (["The", '"cat,"', "however,"], None),
+        (["The", '"cat,"', '"sees'], None),
+        (["The", '"cat"', "sees"], None),
+    ],
+)
+def test_quotes_belong_to_the_words_unless_the_whole_file_is_a_spreadsheets(cells, words, others, table, score):
+    path = table(["word", *["item"] * len(others)], *([cell, *others] for cell in cells))
+    assert [row[0] for row in score(path, "--word-column=word")] == (words or cells)
