@@ -78,9 +78,9 @@ SPLITS = {
     (1, "text", "whitespace", "\n"): "577601 7e94f4 36467f b8730a",
     (1, "text", "words", " "): "2da4a8 0ab017 405865 bc3785",
     (1, "prose", "words", "\n\n"): "4b3bf1 738abf 728b6e 3f298f",
-    (2, "text", "whitespace", "\n"): "8375b1 7325c2 c59bde 1bc7f1",
-    (2, "text", "words", " "): "f631cc 7806f3 fe8214 ec1ed3",
-    (2, "prose", "words", "\n\n"): "f631cc 7806f3 fe8214 ec1ed3",
+    (2, "text", "whitespace", "\n"): "fbc619 76faec 57e637 34c41f",
+    (2, "text", "words", " "): "7cb110 0f3738 8fd808 ff0bf7",
+    (2, "prose", "words", "\n\n"): "7cb110 0f3738 8fd808 ff0bf7",
 }
 
 

@@ -8,12 +8,14 @@ import string
 from collections import Counter
 
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytorch_lightning.loggers.logger import DummyLogger
 from sentencepiece import SentencePieceTrainer
 
 import lm
+from lm.system import credentials
 from lm.training import LanguageModelModule
 from tests.support import (
     ROOT,
@@ -123,6 +125,24 @@ def test_a_password_reaches_its_logger_and_nothing_else(from_environment, text, 
     screen = "".join(capfd.readouterr())
     assert "ann:***@" in screen and "hunter2" not in screen and b"hunter2" not in content_of(tmp_path)
     assert "hunter2" not in refusal("train", "logger.mlflow.tracking_uri=http://ann:hunter2!(@127.0.0.1")
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "{uri:'db://h/x?password=1234&a=b'}",
+        "{uri:'https://me@x.org:1234/a@h/'}",
+        "{password:1234}",
+        "{all:['x://u:1234@h']}",
+    ],
+)
+def test_a_credential_is_hidden_in_any_form(value, monkeypatch):
+    monkeypatch.setenv("WORDLM_CREDENTIALS", "{}")
+    assert "1234" not in repr(lm.compose(f"+logger.mine={value}").logger)
+    real = yaml.safe_load(
+        value.replace("{uri:", "{uri: ").replace("{password:", "{password: ").replace("{all:", "{all: ")
+    )
+    assert credentials.reveal("logger.mine", credentials.hide("logger.mine", real)) == real
 
 
 def test_a_password_of_optunas_storage_reaches_optuna_and_nothing_else(text, tmp_path, capfd, caplog, monkeypatch):

@@ -48,7 +48,8 @@ def piece_vocabulary(text: CorpusText, config: DataConfig) -> Vocabulary:
     if config.tokenizer_model is not None:
         return pieces.vocabulary_of(pieces.read_model(Path(config.tokenizer_model)))
     sample = (piece.lower() if config.lowercase else piece for piece in text.distinct_training())
-    return pieces.vocabulary_of(pieces.train_model(sample, config.max_vocab))
+    least_count = 1 if config.has_first_rules else 2  # a character can be a whole word
+    return pieces.vocabulary_of(pieces.train_model(sample, config.max_vocab, least_count))
 
 
 def grown_vocabulary(old: Vocabulary, new: Vocabulary, max_vocab: int | None) -> Vocabulary:

@@ -15,7 +15,7 @@ from lm.system.errors import UserError
 
 _LITTER = re.compile(r"\..*|~\$.*|.*~|__MACOSX|Thumbs\.db|desktop\.ini")  # of systems and editors
 _FIRST_MARKUP = {".html", ".htm", ".xml", ".css", ".js", ".yaml", ".rtf"}  # what `data.rules=1` leaves out
-_SIGNS_OF_A_RUN = [{".lock"}, {"results.json", "config.yaml"}, {"sweep.yaml"}, {"multirun.yaml"}]
+_SIGNS_OF_A_RUN = [{".lock", "config.yaml"}, {"results.json", "config.yaml"}, {"sweep.yaml"}, {"multirun.yaml"}]
 _SIGNS_OF_A_MODEL = {"weights.safetensors", "config.json"}
 _PARTS_OF_A_RUN = re.compile(r"checkpoints|tensorboard|csv|wandb|mlflow|train\.log|\w+\.yaml|(results|trace)\.json")
 _KINDS = mimetypes.MimeTypes()  # Python's own table, which is the same on every machine
@@ -23,6 +23,9 @@ _KINDS = mimetypes.MimeTypes()  # Python's own table, which is the same on every
 
 def documents_in(folder: Path, config: DataConfig) -> tuple[Path, ...]:
     files = _files_in(folder)
+    if config.has_first_rules:
+        locked = {lock.parent for lock in folder.rglob(".lock")} - {folder}
+        files = [path for path in files if locked.isdisjoint(path.parents)]
     readable = [path for path in files if _is_text(path, config)]
     if config.column is None:
         documents = [path for path in readable if not kinds.TABLES & _suffixes(path)] or readable

@@ -18,6 +18,7 @@ from tqdm import tqdm
 
 from lm.data.choosing import choose_vocabulary, piece_vocabulary
 from lm.data.config import SPLITS, DataConfig
+from lm.data.contexts import counts_in_distinct_contexts
 from lm.data.measure import TextMeasure, measure_text
 from lm.data.sources import WHOLE, Source
 from lm.data.text import FEWEST_LINES, CorpusText, corpus_text, text_between
@@ -60,8 +61,11 @@ def encode_corpus(
         for block in _blocks(file, numbered.spans["train"]):
             counts += np.bincount(block, minlength=len(counts))
         if vocabulary is None:
-            distinct_counts = counts - _counts_in(text.training_copies(), tokenizer, numbered.words)
-            is_closed = WHOLE not in sources and bool(counts[_RESERVED:].all())
+            distinct_counts = counts
+            if not config.has_first_rules:
+                without_copies = counts - _counts_in(text.training_copies(), tokenizer, numbered.words)
+                distinct_counts = counts_in_distinct_contexts(_blocks(file, numbered.spans["train"]), without_copies)
+            is_closed = WHOLE not in sources and _is_closed(counts, numbered.spans, text.overlap)
             vocabulary = choose_vocabulary(numbered.words, counts, distinct_counts, is_closed, config)
         ids = np.array(vocabulary.encode(numbered.words), ID)
         vocabulary.save(folder / "vocab.txt")
@@ -73,6 +77,18 @@ def encode_corpus(
         for split, share in text.overlap.items():
             splits[split]["overlap"] = share
         return splits
+
+
+def _is_closed(counts: np.ndarray, spans: Mapping[str, range], overlap: Mapping[str, float]) -> bool:
+    """Whether validation and the test have no word that training lacks, and not just for being tiny or copied."""
+    if not counts[_RESERVED:].all():
+        return False
+    seen_once = np.count_nonzero(counts[_RESERVED:] == 1)
+    if counts[UNK_ID] or seen_once <= 0.1 * len(counts):  # someone has chosen its words
+        return True
+    new_tokens = sum(len(spans[split]) * (1 - share) for split, share in overlap.items())
+    new_words_if_open = new_tokens * seen_once / len(spans["train"])  # Good and Turing's estimate
+    return bool(new_words_if_open >= 3)
 
 
 def _counts_in(pieces: Iterable[str], tokenizer: Tokenizer, words: list[str]) -> np.ndarray:

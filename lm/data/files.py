@@ -36,7 +36,7 @@ class TextFile:
         return itertools.chain.from_iterable(whole_lines(self._pieces()))
 
     def text(self, layout: Layout, checks_look: bool = True) -> Iterator[str]:
-        """As `Layout.text`. With `checks_look`, a start that suits another layout is refused."""
+        """As `Layout.text`. JSON is refused, and with `checks_look` any start that suits another layout."""
         return self._own(layout).text(self._pieces_for(layout, checks_look), self.name)
 
     def items(self, layout: Layout) -> Iterator[list[Item]]:
@@ -64,13 +64,13 @@ class TextFile:
             self._refuse_table()
         is_known = self._as_written or self._extension in (kinds.TREEBANK, *_ONE_SENTENCE_A_LINE)
         for number, piece in enumerate(self._pieces()):
-            if number == 0 and checks_look and is_plain and not is_known:
+            if number == 0 and is_plain and not is_known and (checks_look or misreading.is_json_lines(piece)):
                 misreading.check_layout(piece, self.name, self._options, layout.prose)
             yield piece
 
     def _refuse_table(self) -> None:
         names = listed(likeliest_names(head_of(self.lines())))
-        raise UserError(
-            f"{self.name} is a table, with the columns {names or '(none)'}; "
-            f"name the text's with {self._options.column} or, if each line is only text, use {self._options.as_written}"
-        )
+        cure = f"name the text's with {self._options.column}"
+        if self._extension not in kinds.SHEETS:
+            cure += f" or, if each line is only text, use {self._options.as_written}"
+        raise UserError(f"{self.name} is a table, with the columns {names or '(none)'}; {cure}")

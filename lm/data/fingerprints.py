@@ -1,7 +1,8 @@
-"""Recognises text that stands twice, whatever its spacing, case, quotes and dashes."""
+"""Recognises text that stands twice, whatever its spacing, case and punctuation."""
 
 import hashlib
 import re
+import string
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ _INESSENTIAL_ASCII = b" \t\v\f\r\x1c\x1d\x1e\x1f'\"`-_"
 _INESSENTIAL = re.compile(
     r"[\x85\xa0\xab\xbb\u1680\u2000-\u200a\u2010-\u201f\u2028\u2029\u202f\u2039\u203a\u205f\u3000]"
 )
+_PUNCTUATION = string.punctuation.encode()
+_STOCK_RUNS = 3  # a run that distinct training text has so often is a stock phrase, and no sign of a copy
 _WORD_BYTES = 8
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _SAMPLED_BITS = 3  # one run in eight is looked at
@@ -27,7 +30,9 @@ def essentials(lines: Sequence[str]) -> list[bytes]:
     text = "\n".join(lines).casefold()
     if not text.isascii():
         text = _INESSENTIAL.sub("", text)
-    return text.encode().translate(None, _INESSENTIAL_ASCII).split(b"\n")
+    punctuated = text.encode().translate(None, _INESSENTIAL_ASCII)
+    pairs = zip(punctuated.translate(None, _PUNCTUATION).split(b"\n"), punctuated.split(b"\n"), strict=True)
+    return [bare if 2 * len(bare) >= len(whole) else whole for bare, whole in pairs]  # a text may be all symbols
 
 
 def fingerprints_of(lines: Iterable[bytes]) -> np.ndarray:
@@ -58,6 +63,7 @@ class Overlap(NamedTuple):
 
     sizes: np.ndarray
     trained: np.ndarray
+    copied: np.ndarray  # those of `trained` that are not stock phrases
 
     def share(self) -> float:
         return float(self.trained.sum() / max(self.sizes.sum(), 1))
@@ -73,16 +79,18 @@ def find_overlaps(
     texts = [[line for lines in text for line in essentials(lines)] for text in held_out]
     runs = [_sampled_runs(b"".join(lines)) for lines in texts]
     wanted = np.unique(np.concatenate([fingerprints for _, fingerprints in runs]))
-    is_trained = np.zeros(len(wanted), bool)
+    times_trained = np.zeros(len(wanted), np.int64)
     for places in _places_of_runs(training, wanted):
-        is_trained[places] = True
+        np.add.at(times_trained, places, 1)
 
     overlaps = []
     for lines, (starts, fingerprints) in zip(texts, runs, strict=True):
         sizes = np.array([len(line) for line in lines], np.int64)
-        covered = _covered_bytes(starts[is_trained[np.searchsorted(wanted, fingerprints)]], np.cumsum(sizes))
+        times = times_trained[np.searchsorted(wanted, fingerprints)]
         is_copy = (sizes >= STOCK_PHRASE_BYTES) & np.isin(fingerprints_of(lines), training_lines)
-        overlaps.append(Overlap(sizes, np.where(is_copy, sizes, covered)))
+        trained = _covered_bytes(starts[times > 0], np.cumsum(sizes))
+        copied = _covered_bytes(starts[(times > 0) & (times < _STOCK_RUNS)], np.cumsum(sizes))
+        overlaps.append(Overlap(sizes, np.where(is_copy, sizes, trained), copied))
     return overlaps
 
 

@@ -71,14 +71,14 @@ def _header_with(head: list[str], delimiter: str, column: str, quoting: bool) ->
     return header
 
 
-def _place_of(column: str, header: Header) -> int:
+def place_of(column: str, header: Header) -> int:
     return [plain_name(name) for name in header.names].index(plain_name(column))
 
 
 def _could_be_title(first: Header, later: Header, column: str) -> bool:
     """It is spaced like a sentence, and the next line, which is not, has the column elsewhere."""
     is_spaced, next_is_spaced = (any(name.startswith(" ") for name in header.names) for header in (first, later))
-    is_elsewhere = _place_of(column, later) != _place_of(column, first)
+    is_elsewhere = place_of(column, later) != place_of(column, first)
     return later.line == first.line + 1 and is_spaced and not next_is_spaced and is_elsewhere
 
 

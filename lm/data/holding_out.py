@@ -15,6 +15,7 @@ _HELD_OUT_SHARE = 0.05
 _WANTED_PASSAGES = 400
 _LONGEST_WANTED = 8_000  # essential bytes, as all sizes here
 _OVERRUN = 5  # a paragraph stays whole unless it is so many times as long as a passage should be
+_LEAST_LEFT = 0.05
 _LONGEST_SHARED = 100  # a held-out line may share so much with training, if that is less than half of it
 
 
@@ -29,14 +30,15 @@ def hold_out(spool: Spool, is_prose: bool, name: str) -> tuple[dict[str, np.ndar
     for (split, mask), overlap in zip(masks.items(), overlaps, strict=True):
         is_new = _is_new(overlap)
         mask[mask] = is_new
-        shares[split] = Overlap(overlap.sizes[is_new], overlap.trained[is_new]).share()
+        shares[split] = Overlap(*(part[is_new] for part in overlap)).share()
     return {"train": training, **masks}, shares
 
 
 def _is_new(overlap: Overlap) -> np.ndarray:
-    """Leaves out the lines that training has with small changes. If all are such, they come from one template."""
-    is_new = (2 * overlap.trained <= overlap.sizes) & (overlap.trained <= _LONGEST_SHARED)
-    return np.asarray(is_new if overlap.sizes[is_new].any() else np.ones_like(is_new))
+    """Leaves out the lines that training has with small changes. If nearly all are such, they have one template."""
+    is_new = (2 * overlap.copied <= overlap.sizes) & (overlap.copied <= _LONGEST_SHARED)
+    is_templated = overlap.sizes[is_new].sum() <= _LEAST_LEFT * overlap.sizes.sum()
+    return np.asarray(is_new | is_templated)
 
 
 def _sides(spool: Spool, is_prose: bool, name: str) -> np.ndarray:

@@ -26,8 +26,10 @@ class Options(NamedTuple):
 KEYS = Options(
     "data.encoding=", "data.column=NAME", "data.keyed=true", "data=prose", "data=text", "data.as_written=true"
 )
-FLAGS = Options("--encoding ", "--column NAME", "--keyed", "--prose", "--as-written without --prose", "--as-written")
-ARGUMENTS = Options("encoding=", "`python -m lm evaluate --column NAME`", "", "", "", "a list of its lines")
+FLAGS = Options("--encoding ", "--column NAME", "--keyed", "--prose", "--as-written", "--as-written")
+ARGUMENTS = Options(
+    "encoding=", "`python -m lm evaluate --column NAME`", "", "", "", "no path, but a list of its lines"
+)
 
 _SAMPLE_CHARACTERS = 50_000
 _FEWEST_ROWS = 4
@@ -43,7 +45,7 @@ def check_layout(sample: str, name: str, options: Options, is_prose: bool) -> No
     """Refuses a file whose start suits another layout. It is being read without a column or ids."""
     lines = [line.strip() for line in sample[:_SAMPLE_CHARACTERS].split("\n")]
     filled = [line for line in lines if line]
-    if filled and _most([line.startswith(('{"', '{ "')) for line in filled]):
+    if is_json_lines(sample):
         look, cure = "looks like JSON Lines, whose syntax would count as words", options.column
     elif _is_table(filled):
         look, cure = "looks like a table, of which every column would count as words", options.column
@@ -55,7 +57,14 @@ def check_layout(sample: str, name: str, options: Options, is_prose: bool) -> No
         look, cure = "seems to have a sentence on each line, without the full stops that prose needs", options.lines
     else:
         return
+    if cure == options.as_written:
+        raise UserError(f"{name} {look}; add {cure}, and no --prose, to read it by lines")
     raise UserError(f"{name} {look}; use {cure} or, if it is meant so, add {options.as_written}")
+
+
+def is_json_lines(sample: str) -> bool:
+    filled = [line.strip() for line in sample[:_SAMPLE_CHARACTERS].split("\n") if line.strip()]
+    return bool(filled) and _most([line.startswith(('{"', '{ "')) for line in filled])
 
 
 def check_segmented(sample: str, name: str) -> None:
@@ -77,7 +86,7 @@ def _most(facts: Sequence[bool], share: float = 0.9) -> bool:
 
 
 def _starts_with_ids(lines: Sequence[str]) -> bool:
-    """Each first word has a digit and starts no other line, nor do the lines have it elsewhere. The last words are not so."""
+    """Whether each first word has a digit and stands nowhere else, and the last words are not like that too."""
     if len(lines) < _FEWEST_ROWS:
         return False
     counts = Counter(word for line in lines for word in line.split())

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lm.data.header import Header, find_header, is_json
+from lm.data.header import Header, find_header, is_json, place_of
 from lm.data.tables import Row, column_names, delimited_rows, find_column, head_of, json_rows, value_as_text
 
 ABSENT: Any = object()  # in the place of a key that a line of JSON lacks
@@ -41,26 +41,23 @@ def read_whole_table(lines: list[str], name: str, column: str) -> WholeTable:
         return _from_rows(rows, name, is_json=True)
     header = find_header(head, name, column, quotes_are_text=True)
     body = lines[header.line :]
-    if not header.quoting and _has_spreadsheet_quotes(body, header.delimiter):
+    if not header.quoting and _has_spreadsheet_quotes(body, header.delimiter, place_of(column, header)):
         header = header._replace(quoting=True)
     return _if_regular(body, name, header) or _from_rows(list(delimited_rows(body, name, header)), name, is_json=False)
 
 
-def _has_spreadsheet_quotes(lines: list[str], delimiter: str) -> bool:
-    """Whether a spreadsheet would have written every quote: around whole cells, and around all that need them."""
-    with_quotes = {cell for line in lines if '"' in line for cell in line.split(delimiter) if '"' in cell}
-    causes = set()
-    for cell in with_quotes:
-        match = _QUOTED_CELL.fullmatch(cell)
-        found = set(match[1]) & set('",;') if match else set()
-        if not found:
-            return False
-        if len(found) == 1:
-            causes |= found - {'"'}
-    for cause in causes:
-        if any(cause in cell and '"' not in cell for line in lines if cause in line for cell in line.split(delimiter)):
-            return False
-    return bool(with_quotes)
+def _has_spreadsheet_quotes(lines: list[str], delimiter: str, word_place: int) -> bool:
+    """Whether every quote is a spreadsheet's: around a whole cell, and around just the words that need it."""
+    quoted_rows = [line.split(delimiter) for line in lines if '"' in line]
+    if not quoted_rows or any('"' in cell and not _QUOTED_CELL.fullmatch(cell) for row in quoted_rows for cell in row):
+        return False
+    insides = {word[1:-1] for row in quoted_rows for word in row[word_place : word_place + 1] if '"' in word}
+    if not all(set(inside) & set('",;') for inside in insides):
+        return False
+    if not any("," in inside and '"' not in inside for inside in insides):
+        return True
+    words = (word for line in lines if "," in line for word in line.split(delimiter)[word_place : word_place + 1])
+    return all('"' in word for word in words if "," in word)  # a program that quotes one comma quotes them all
 
 
 def _if_regular(lines: list[str], name: str, header: Header) -> WholeTable | None:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from lm.system.errors import UserError
 
 _FEWEST_FOR_A_PATTERN = 4  # rows of a text
 _PATTERN_BEYOND_CHANCE = 10
+_WHOLE_NUMBER = re.compile(r"^(\d+)\.0+$")  # as a column of numbers with a gap in it gets saved
 _ADD_POSITION = "name the column that numbers each text's words with --position COLUMN"
 
 
@@ -48,7 +50,7 @@ def find_readings(table: WholeTable, word_column: str, groups: Sequence[str], po
     for kind, (cell, written_position, *written_groups) in enumerate(kinds):
         entry = Entry(clean(str(cell)).split())
         if entry.words:
-            key = tuple(str(value).strip() for value in written_groups)
+            key = tuple(_WHOLE_NUMBER.sub(r"\1", str(value).strip()) for value in written_groups)
             if not all(key):
                 raise empty_group_error(place_of(kind), groups[key.index("")])
             number = _number(written_position)
@@ -101,10 +103,10 @@ def _check_numbers(table: WholeTable, column: str, texts: list[list[int]], words
         numbers[row] = int(number)
     cure = f"if it numbers each text's words, add --position {column}; if not, {_ADD_POSITION}"
     if _is_more_than_chance(texts, lambda rows: _places_repeat([(numbers[row], words[row]) for row in rows])):
-        raise UserError(f"{table.name} has several rows for a word, with the same {column}; {cure}")
+        raise UserError(f"{table.name} has several rows for a word, with the same {column}; {cure}, or add a --group")
     of_texts = [[numbers[row] for row in rows] for rows in texts]
     are_places = all(sorted(own) == list(range(min(own), min(own) + len(own))) for own in of_texts)
-    if are_places and len(numbers) > _FEWEST_FOR_A_PATTERN and any(own != sorted(own) for own in of_texts):
+    if are_places and len(numbers) >= _PATTERN_BEYOND_CHANCE and any(own != sorted(own) for own in of_texts):
         raise UserError(f"{table.name} is not in the order of {column}; {cure}")
 
 
@@ -124,7 +126,15 @@ def _repeats_itself(words: list[str]) -> bool:
 
 
 def _places_repeat(placed_words: list[tuple[int, str]]) -> bool:
-    """Whether each number always has the same word, and nearly all stand more than once. A word's own id would not."""
-    counts = Counter(placed_words)
-    has_one_word_each = len({number for number, _ in counts}) == len(counts) > 1
-    return has_one_word_each and sum(count > 1 for count in counts.values()) >= 0.8 * len(counts)
+    """Whether a number that recurs mostly has the same word, as a position has and a place in a sentence has not.
+
+    A word's own id would too, but it neither counts upwards nor recurs for nearly every word.
+    """
+    numbers = [number for number, _ in placed_words]
+    recurrences = len(numbers) - len(set(numbers))
+    with_same_word = len(placed_words) - len(set(placed_words))
+    if len(set(numbers)) < 2 or not with_same_word or 2 * with_same_word < recurrences:
+        return False
+    counts_upwards = sum(0 <= after - before <= 2 for before, after in itertools.pairwise(numbers)) >= len(numbers) / 2
+    counts = Counter(numbers).values()
+    return counts_upwards or (with_same_word == recurrences and sum(n > 1 for n in counts) >= 0.8 * len(counts))

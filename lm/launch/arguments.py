@@ -124,6 +124,8 @@ def _without_credential(override: str) -> str:
 def _in_grammar(value: object) -> str:
     if isinstance(value, dict):
         return "{" + ",".join(f"{name}:{_in_grammar(inner)}" for name, inner in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_in_grammar, value)) + "]"
     return quote(value) if isinstance(value, str) else json.dumps(value)
 
 

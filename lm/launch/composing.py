@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from lm.launch import arguments, idle_keys, origins, studies, sweeps
-from lm.runs.settings import Settings, conf_folder
+from lm.runs.settings import FIRST_DATA_RULES, Settings, conf_folder
 from lm.system import credentials
 from lm.system.errors import UserError
 
@@ -96,6 +96,7 @@ def run_settings(request: Request, started: float, continues: bool = False) -> S
     settings: Settings = resolved
     _make_absolute(settings, "init_from")
     if isinstance(settings.get("data"), dict):
+        settings["data"] = FIRST_DATA_RULES | settings["data"]  # for an old run's config.yaml, given as the config
         _make_absolute(settings["data"], "path")
         _make_absolute(settings["data"], "tokenizer_model")
         if type(settings["data"].get("column")) is int:  # a column may be called 2024

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-_NUMBER = re.compile(r"[+-]\.?\d[\d.,]*([eE][+-]?\d+)?%?")
+_NUMBER = re.compile(
+    r"[+-]\.?\d[\d.,]*([eE][+-]?\d+)?%?|[+-]inf|-[lr][rsc]b-", re.IGNORECASE
+)  # or a treebank's bracket
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*<>|&~$\[\]]|(?<![^\W_])_|_(?![^\W_])")  # _ is harmless inside a word
 _LATEX_TEXT = str.maketrans(
     {

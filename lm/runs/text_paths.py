@@ -1,6 +1,7 @@
 """Where a model's text lies on this machine. The model does not say, so that it can be shared."""
 
 import contextlib
+import glob
 import hashlib
 import json
 import os
@@ -19,11 +20,24 @@ def _note_of(token_hashes: Mapping[str, str]) -> Path:
     return cache_folder() / "texts" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
 
 
+def _remembered(token_hashes: Mapping[str, str]) -> list[str]:
+    try:
+        return [path for path in json.loads(_note_of(token_hashes).read_bytes()) if isinstance(path, str)]
+    except (OSError, ValueError, TypeError):
+        return []
+
+
+def _may_exist(path: str) -> bool:
+    return os.path.exists(path) or glob.has_magic(path)
+
+
 def remember(token_hashes: Mapping[str, str], path: str | None) -> None:
-    """Notes in the user's cache where the text with these tokens is."""
-    if path is not None:
-        with contextlib.suppress(OSError):  # the cache may be read-only
-            atomic.write_json(_note_of(token_hashes), os.path.abspath(path))
+    """Notes in the user's cache where the text with these tokens is. It may be in several places."""
+    if path is None:
+        return
+    paths = dict.fromkeys([os.path.abspath(path), *filter(_may_exist, _remembered(token_hashes))])
+    with contextlib.suppress(OSError):  # the cache may be read-only
+        atomic.write_json(_note_of(token_hashes), list(paths))
 
 
 def find(model: Path | None, token_hashes: Mapping[str, str], own_path: str | None) -> str | None:
@@ -32,8 +46,5 @@ def find(model: Path | None, token_hashes: Mapping[str, str], own_path: str | No
     with contextlib.suppress(OSError, UserError, KeyError, TypeError):
         if model is not None and read_results(model.resolve().parent)["token_hashes"] == token_hashes:
             paths.insert(0, saved_settings(model.resolve().parent)["data"]["path"])
-    with contextlib.suppress(OSError, ValueError):
-        paths.append(json.loads(_note_of(token_hashes).read_bytes()))
-    named = [path for path in paths if isinstance(path, str)]
-    still_there = [path for path in named if os.path.exists(path) or "*" in path]
-    return next(iter(still_there + named), None)
+    named = [path for path in paths if isinstance(path, str)] + _remembered(token_hashes)
+    return next(iter([*filter(_may_exist, named), *named]), None)

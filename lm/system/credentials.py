@@ -10,23 +10,29 @@ from typing import Any
 
 HIDDEN = "***"
 _VARIABLE = "WORDLM_CREDENTIALS"
-_PASSWORD_IN_ADDRESS = re.compile(r"(://[^\s:/@]*:)(?!\d+/)\S+@")
+_SECRET = r"password|passwd|pwd|secret|secret_key|api_?key|access_key|token"
+_PASSWORD_IN_ADDRESS = re.compile(r"(://[^\s:/]*:)\S+@")
 _TOKEN_IN_ADDRESS = re.compile(r"(https?://)[^\s:/@]+@")
-_NAME_OF_A_SECRET = re.compile(r"(password|passwd|secret|secret_key|api_?key|access_key|token)$", re.IGNORECASE)
+_SECRET_IN_QUERY = re.compile(rf"([?&;]\w*(?:{_SECRET})=)[^\s&;'\"]+", re.IGNORECASE)
+_NAME_OF_A_SECRET = re.compile(rf"({_SECRET})$", re.IGNORECASE)
 _SECTIONS = ("logger.", "callbacks.", "hydra.sweeper.storage")
 
 
 def without_passwords(text: str) -> str:
     """Hides those in any address within the text."""
-    return _TOKEN_IN_ADDRESS.sub(rf"\1{HIDDEN}@", _PASSWORD_IN_ADDRESS.sub(rf"\1{HIDDEN}@", text))
+    text = _PASSWORD_IN_ADDRESS.sub(rf"\1{HIDDEN}@", text)
+    text = _TOKEN_IN_ADDRESS.sub(rf"\1{HIDDEN}@", text)
+    return _SECRET_IN_QUERY.sub(rf"\1{HIDDEN}", text)
 
 
 def hide(key: str, value: Any) -> Any:
     """The value of a dotted key as it may be shown, through any sections within it. What is hidden is kept."""
     if isinstance(value, dict):
         return {name: hide(f"{key}.{name}".lstrip("."), inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [hide(f"{key}.{place}", inner) for place, inner in enumerate(value)]
     shown = _as_shown(key, value)
-    if isinstance(value, str) and shown != value:
+    if shown is not value and shown != value:
         os.environ[_VARIABLE] = json.dumps(_kept() | {key: value})
     return shown
 
@@ -35,7 +41,9 @@ def reveal(key: str, value: Any) -> Any:
     """Undoes `hide`. It raises a `KeyError` with the key if this process was not given the real value."""
     if isinstance(value, dict):
         return {name: reveal(f"{key}.{name}", inner) for name, inner in value.items()}
-    if not isinstance(value, str) or (value != HIDDEN and f"{HIDDEN}@" not in value):
+    if isinstance(value, list):
+        return [reveal(f"{key}.{place}", inner) for place, inner in enumerate(value)]
+    if not isinstance(value, str) or not (value == HIDDEN or f"{HIDDEN}@" in value or f"={HIDDEN}" in value):
         return value
     real = _kept().get(key)
     if _as_shown(key, real) != value:
@@ -44,11 +52,13 @@ def reveal(key: str, value: Any) -> Any:
 
 
 def _as_shown(key: str, value: Any) -> Any:
-    if not key.startswith(_SECTIONS) or not isinstance(value, str) or not value:
+    if not key.startswith(_SECTIONS) or type(value) not in (str, int, float) or value == "":
         return value
-    return HIDDEN if _NAME_OF_A_SECRET.search(key) else without_passwords(value)
+    if _NAME_OF_A_SECRET.search(key):
+        return HIDDEN
+    return without_passwords(value) if isinstance(value, str) else value
 
 
-def _kept() -> dict[str, str]:
-    kept: dict[str, str] = json.loads(os.environ.get(_VARIABLE, "{}"))
+def _kept() -> dict[str, Any]:
+    kept: dict[str, Any] = json.loads(os.environ.get(_VARIABLE, "{}"))
     return kept

@@ -94,7 +94,8 @@ def test_bench_text(capsys, monkeypatch):
     cli.main(["bench", "text", "--tokens", "5000", "--json"])
     found = json.loads(capsys.readouterr().out)
     tokens = {name: row["tokens"] for name, row in found["tokenising"].items()}
-    assert [tokens[name] for name in ("a tenth", "whole", "one line")] == [600, 5100, 5100]
+    assert [tokens[name] for name in ("a tenth", "whole")] == [600, 5100]
+    assert 5100 < tokens["one line"] < 5200  # each stretch of it that a split gets ends in an <eos>
     assert tokens["prose"] == pytest.approx(2000, rel=0.1)
     assert found["scoring"]["sentences"] == 5
 
@@ -112,3 +113,10 @@ def test_bench_decode_compares_like_with_like(capsys, monkeypatch):
 def test_bench_ngram_finds_the_published_perplexity(capsys):
     cli.main(["bench", "ngram", "--tokens", "20000", "--json"])
     assert json.loads(capsys.readouterr().out)["texts"]["Penn Treebank"]["test_ppl"] == pytest.approx(141.2, abs=0.5)
+
+
+def test_bench_table_times_a_row_for_each_reader_and_word(capsys):
+    cli.main(["bench", "table", "--rows", "65", "--words", "20", "--json"])
+    found = json.loads(capsys.readouterr().out)
+    distinct, copying, whole = found["seconds"].values()
+    assert (found["rows"], found["words"], found["ratio"]) == (60, 20, pytest.approx(whole / (distinct + copying)))

@@ -1,5 +1,6 @@
 """Our own split holds out nothing that it trains on, and a word that is seen once stays out of the vocabulary."""
 
+import itertools
 import random
 import textwrap
 
@@ -90,6 +91,37 @@ def test_a_second_edition_with_small_changes_leaks_nothing(tmp_path):
     corpus = corpus_of(tmp_path / "text", ["\n".join(first), "\n".join(second)], min_count=1)
     starts = {split: {tuple(line.split()[:12]) for line in lines_of(corpus, split)} for split in corpus.ids}
     assert starts["test"] and starts["train"].isdisjoint(starts["valid"] | starts["test"])
+
+
+@pytest.mark.parametrize("edit", ["> {}", "{} indeed", "Well, {}"])
+def test_an_edited_copy_lets_no_word_seen_once_into_the_vocabulary(edit, tmp_path):
+    lines = [f"{first} hunter{number} {second}" for number, (first, second) in enumerate(itertools.pairwise(LINES))][
+        ::2
+    ]
+    corpus = corpus_of(tmp_path / "text", ["\n".join(lines), "\n".join(map(edit.format, lines))])
+    assert [word for word in corpus.vocabulary.words if "hunter" in word] == []
+
+
+def test_lines_of_one_template_or_of_symbols_alone_are_still_held_out(tmp_path):
+    parts = [["please", "could you"], ["turn on", "turn off", "dim"], ["the light in the"], LINES[0].split()[:6]]
+    parts += [["tomorrow at", "every day at"], [f"{hour} o'clock" for hour in range(16)]]
+    generator = random.Random(0)
+    brackets = [" ".join(generator.choices("()[]{}", k=30)) for _ in range(500)]
+    for name, lines in {"commands": list(map(" ".join, itertools.product(*parts))), "brackets": brackets}.items():
+        corpus = corpus_of(tmp_path / name, ["\n".join(lines)])
+        assert len(lines_of(corpus, "test")) > 0.02 * len(lines)
+
+
+def test_splits_that_are_only_placeholders_do_not_close_the_vocabulary(tmp_path):
+    for split, lines in {"train": [*LINES, "hunter2"], "valid": LINES[:1], "test": LINES[:300]}.items():
+        write_lines(tmp_path / f"{split}.txt", lines)
+    assert "hunter2" not in load_corpus(DataConfig(name="text", path=str(tmp_path))).vocabulary.ids
+
+
+def test_a_character_seen_once_is_no_piece(tmp_path):
+    text = "\n".join(f"{line} {chr(0x4E00 + number)}" for number, line in enumerate(LINES[:50]))
+    corpus = corpus_of(tmp_path / "text", [text, text], tokenizer="sentencepiece")
+    assert "".join(corpus.vocabulary.words).replace("\u2581", "").isascii()
 
 
 def test_a_text_that_only_repeats_itself_is_refused(tmp_path):

@@ -126,7 +126,7 @@ def test_folders_globs_columns_and_ids_give_the_plain_files_tokens(tmp_path, cap
     expected = token_hashes(write_lines(tmp_path / "plain.txt", lines))
     for name, part in {"a.txt": lines[:20], "b/night_train.md": lines[20:], ".hidden": ["x"], "c.png": ["x"]}.items():
         write_lines(tmp_path / "docs [1]" / name, part)
-    for name in ("d.html", "e.csv", "f.sqlite", "run/.lock", "run/model/vocab.txt"):
+    for name in ("d.html", "e.csv", "f.sqlite", "run/.lock", "run/config.yaml", "run/model/vocab.txt"):
         write_lines(tmp_path / "docs [1]" / name, ["x\0" if "sqlite" in name else "x"])
     assert token_hashes(tmp_path / "docs [1]") == expected
     assert f"Leaving out 4 files of {tmp_path}/docs [1] that are not text, such as c.png" in capsys.readouterr().err

@@ -170,7 +170,7 @@ def test_other_fields_pass_through_and_every_row_reaches_a_spreadsheet(run, tmp_
 
 def test_formulas_are_escaped_and_nothing_else(run, tmp_path, capsys):
     formulas = ["=1+1", '=HYPERLINK("x","y")', "- yes he said", "@user the cat", "+cat", "-1+1"]
-    harmless = ["-", "--", "@-@", "= =", "-1.5", "+2", "-5%", "-1,000", "the = cat"]
+    harmless = ["-", "--", "@-@", "= =", "-1.5", "+2", "-5%", "-1,000", "-Inf", "-LRB-", "the = cat"]
     path = write_lines(tmp_path / "lines", formulas + harmless)
 
     def texts(*flags):

@@ -44,10 +44,11 @@ def test_with_a_position_every_reader_gets_the_figures_of_one_reading(rows, tabl
         [HEADER, *BY_WORD],
         [HEADER, *sorted(BY_READER, key=lambda row: row[1])],
         [HEADER, *sorted(BY_READER[1:], key=lambda row: row[1])],
+        [HEADER, *BY_READER[:12], *BY_READER[17:21], *BY_READER[25:29]],
         [["item", "word"], *([item, word] for _, item, _, word in BY_WORD)],
         [HEADER[1:], *sorted(WORDS, key=lambda row: (row[0], row[1]))],
     ],
-    ids=["by reader", "by word", "by item", "a row missing", "no zone", "zones sorted as text"],
+    ids=["by reader", "by word", "by item", "a row missing", "several missing", "no zone", "zones sorted as text"],
 )
 def test_without_a_position_such_a_table_is_refused(rows, table, run):
     assert "--position" in refusal("score", run, table(*rows), *GROUPED)
@@ -73,6 +74,7 @@ def test_a_text_is_the_rows_that_share_every_group(table, score, run):
         assert starts == pytest.approx([starts[0]] * 4, abs=1e-5)
     message = refusal("score", run, path, "--word-column=text", "--group=item", "--position=region")
     assert "line 5: region 1 is 'see' here, but 'sees' in another row; add a --group" in message
+    assert "add a --group" in refusal("score", run, path, "--word-column=text", "--group=item")
     assert "--position needs numbers" in refusal("score", run, path, "--word-column=text", "--position=condition")
 
 
@@ -89,11 +91,12 @@ def test_merged_cells_are_refused(flags, table, run):
     assert "item is empty" in refusal("score", run, path, *flags, "--group=item")
 
 
-@pytest.mark.parametrize("others", [[], ["1"]], ids=["one column", "tabs"])
+@pytest.mark.parametrize("others", [[], ["1"], ["300,5"]], ids=["one column", "tabs", "decimal commas"])
 @pytest.mark.parametrize(
     ("cells", "words"),
     [
         (["The", '"cat,"', '"however,"', '"""sees"""'], ["The", "cat,", "however,", '"sees"']),
+        (['"cat,"', "were;", '"a;b"'], ["cat,", "were;", "a;b"]),
         (["The", "cat,", '"""sees"""'], ["The", "cat,", '"sees"']),
         (["The", '"cat,"', "however,"], None),
         (["The", '"cat,"', '"sees'], None),

@@ -11,7 +11,7 @@ from lm import cli
 from lm.training.config import Recipe
 from lm.training.initialisation import initial_model
 from lm.training.schedule import TrainingProgress, learning_rate
-from tests.support import ROOT, arguments, recipe, refusal, results, train, write_lines
+from tests.support import ROOT, arguments, book, recipe, refusal, results, train, write_lines
 
 # Experiments choose launchers and sweepers, corpora are large, and two loggers start slowly: other tests run those.
 OPTIONS = sorted(f"{path.parent.name}={path.stem}" for path in (ROOT / "conf").glob("*/*.yaml"))
@@ -29,6 +29,8 @@ ELSEWHERE = {
 
 @pytest.mark.parametrize("option", [option for option in OPTIONS if option not in ELSEWHERE])
 def test_every_config_composes_and_trains(option, text, tmp_path):
+    if option == "data=prose":
+        text = write_lines(tmp_path / "book.txt", [book(30)])
     run = train(tmp_path / "run", text, option, "model.embedding_size=8", "trainer.max_steps=7")
     assert results(run)["steps"] == 7
     assert results(run)["test_ppl"] == lm.load(run).perplexity()
@@ -79,7 +81,7 @@ def test_cudnn_refuses_zoneout(text, tmp_path):
 
 
 def test_a_tiny_corpus_says_how_much_text_is_needed(tmp_path):
-    tiny = write_lines(tmp_path / "tiny.txt", ["one two three four"] * 3)
+    tiny = write_lines(tmp_path / "tiny.txt", ["the cat", "the dog", "a cat", "a dog", "the fish", "a fish"])
     assert "at least 24 tokens" in refusal("train", *arguments(tmp_path / "run", tiny))
 
 

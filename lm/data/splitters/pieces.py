@@ -108,12 +108,12 @@ def read_model(path: Path) -> bytes:
     return model
 
 
-def train_model(text: Iterable[str], size: int | None) -> bytes:
+def train_model(text: Iterable[str], size: int | None, least_count: int = 1) -> bytes:
     """A unigram model of at most `size` pieces. It changes no character, and spells rare ones in bytes."""
     size = size or _DEFAULT_SIZE
     if size < _SMALLEST_SIZE:
         raise UserError(f"sentencepiece needs 256 pieces for bytes alone; use data.max_vocab={_SMALLEST_SIZE} or more")
-    sentences = _without_rare_characters(_sample(text), (size - _RESERVED_PIECES) * 3 // 4)
+    sentences = _without_rare_characters(_sample(text), (size - _RESERVED_PIECES) * 3 // 4, least_count)
     if not any(sentence.strip() for sentence in sentences):
         raise UserError("the training text has no words for sentencepiece to learn from; add text")
     model = io.BytesIO()
@@ -154,8 +154,8 @@ def _sample(text: Iterable[str]) -> list[str]:
     return kept
 
 
-def _without_rare_characters(sentences: list[str], most: int) -> list[str]:
+def _without_rare_characters(sentences: list[str], most: int, least_count: int) -> list[str]:
     """Each character that the trainer sees takes up a piece."""
-    rare = Counter("".join(sentences)).most_common()[most:]
-    to_spaces = {ord(character): " " for character, _ in rare}
+    ranked = enumerate(Counter("".join(sentences)).most_common())
+    to_spaces = {ord(character): " " for rank, (character, count) in ranked if rank >= most or count < least_count}
     return [sentence.translate(to_spaces) for sentence in sentences]
