@@ -50,7 +50,7 @@ lint: setup
 	$(PYTHON) -c 'from importlinter.cli import lint_imports_command; lint_imports_command()' --no-cache
 
 clang-check: setup
-	$(PYTHON) -m pytest -n 2 -m clang_check -rs tests/rnn $(ARGS)
+	$(PYTHON) -m pytest -n 2 -m clang_check -rs tests/kernels $(ARGS)
 
 python-check:
 	scripts/check-newest-python

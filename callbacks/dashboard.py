@@ -6,7 +6,7 @@ import yaml
 from pytorch_lightning import Callback, Trainer
 
 from lm.callbacks import board
-from lm.runs import hparams
+from lm.tracking import hparams
 from lm.training import LanguageModelModule
 
 

@@ -128,12 +128,12 @@ hydra:
     chdir: false
   callbacks:
     record:
-      _target_: lm.launch.sweeps.SweepRecord
+      _target_: lm.sweeps.record.SweepRecord
       resumed: false
     parallel:
-      _target_: lm.launch.parallel.GentleJoblib
+      _target_: lm.sweeps.parallel.GentleJoblib
     summary:
-      _target_: lm.launch.sweep_summary.SweepSummary
+      _target_: lm.sweeps.summary.SweepSummary
   help:
     template: |
       Train a word-level recurrent language model.

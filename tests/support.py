@@ -161,8 +161,8 @@ def use_cell_builds(monkeypatch, plan, source, cuda):
 
 
 def saboteur(name, **arguments):
-    """The overrides that add a callback of tests/training/saboteurs.py."""
-    given = {"_target_": f"tests.training.saboteurs.{name}", **arguments}
+    """The overrides that add a callback of tests/saboteurs.py."""
+    given = {"_target_": f"tests.saboteurs.{name}", **arguments}
     return [f"+callbacks.kill.{key}={int(value) if key == 'number' else value}" for key, value in given.items()]
 
 

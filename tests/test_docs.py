@@ -20,9 +20,9 @@ from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 import lm
 from lm import cli
 from lm.inference.score import score_ids
-from lm.launch.trainer_options import REFUSED
 from lm.rnn.cells import BUILT_IN
-from lm.runs.compare import find_runs
+from lm.tracking.compare import find_runs
+from lm.training.trainer_options import REFUSED
 from tests.support import (
     ROOT,
     TINY,

@@ -1,3 +1,3 @@
 # Every scalar in the run's csv/metrics.csv.
 csv:
-  _target_: lm.launch.loggers.csv.RunCSVLogger
+  _target_: lm.tracking.loggers.csv.RunCSVLogger

@@ -1,3 +1,3 @@
 # Curves, samples and the dashboard in the run's tensorboard/, for `make board`.
 tensorboard:
-  _target_: lm.launch.loggers.tensorboard.RunTensorBoardLogger
+  _target_: lm.tracking.loggers.tensorboard.RunTensorBoardLogger

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from lm.runs.folder import RunFolder
 from lm.runs.settings import read_conf, with_defaults
-from lm.runs.tables import format_table
+from lm.text.printing import format_table
 
 _COUNTS = (100, 1000)
 _SEEDS = 5

@@ -26,15 +26,15 @@ from lm.bench import timing
 from lm.bench.plain import PlainTrainer
 from lm.data.batches import Streams, Window
 from lm.data.corpus import load_corpus
-from lm.launch.composing import compose_run
 from lm.launch.run import train
 from lm.runs.settings import Settings
+from lm.settings.composing import compose_run
 from lm.system import hardware, memory, schema
 from lm.system.errors import explain
 from lm.training import Config, LanguageModelModule
 from lm.training.initialisation import initial_model
 from lm.training.objective import Objective
-from lm.training.updaters import build_updater
+from lm.training.optim.updaters import build_updater
 
 PLAIN = {"plain": "eager", "plain-compiled": "compiled", "plain-captured": "captured"}
 BARE = "fused-bare"  # the fused step in a bare loop: no Lightning, no callbacks, no graph

@@ -17,9 +17,9 @@ from lm.bench.untrained import untrained_model
 from lm.data import published
 from lm.data.vocabulary import EOS_ID
 from lm.inference.trained import TrainedModel
-from lm.runs.tables import format_table
 from lm.system import hardware
 from lm.system.errors import UserError
+from lm.text.printing import format_table
 
 try:
     from onnxruntime import InferenceSession, SessionOptions

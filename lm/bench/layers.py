@@ -20,10 +20,10 @@ from lm.rnn.backends import check_support
 from lm.rnn.definition import AnyCell
 from lm.rnn.layers import Layers, layers_of
 from lm.rnn.naming import find_cell
-from lm.runs.tables import format_table, plotting
 from lm.system import hardware, memory
 from lm.system.errors import UserError
 from lm.system.outputs import Output
+from lm.text.printing import format_table, plotting
 
 
 class Shape(NamedTuple):

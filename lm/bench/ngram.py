@@ -14,11 +14,11 @@ from lm.bench import synthetic, timing
 from lm.data.config import DataConfig
 from lm.data.corpus import load_corpus
 from lm.data.vocabulary import EOS_ID
-from lm.inference.ngram import build_ngram
+from lm.inference.methods.ngram import build_ngram
 from lm.runs.settings import read_conf
-from lm.runs.tables import format_table
 from lm.system import memory, schema
 from lm.system.environment import environment_with
+from lm.text.printing import format_table
 
 _WORDS = 10_000
 

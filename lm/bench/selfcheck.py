@@ -23,8 +23,8 @@ from lm.ops.head import cross_entropy
 from lm.ops.update import OPTIMIZERS, Rule, Slot, update
 from lm.rnn.layers import Layers, layers_of
 from lm.rnn.naming import find_cell
-from lm.runs.tables import format_table
 from lm.system import hardware
+from lm.text.printing import format_table
 
 MULTIPLE = 8  # of the yardstick's error
 _ROUNDING = 1e-7  # a yardstick below this was lucky

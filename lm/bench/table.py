@@ -12,9 +12,9 @@ import torch
 
 from lm.bench import timing
 from lm.bench.untrained import untrained_model
+from lm.cli.word_table import print_word_tables
 from lm.data import published
-from lm.inference.word_table import print_word_tables
-from lm.runs.tables import format_table
+from lm.text.printing import format_table
 
 _STORY_WORDS = 1000
 _OPTIONS = {"word_column": "word", "group": ["item"], "position": "zone", "spell": True, "spreadsheet": True}

@@ -19,8 +19,8 @@ from lm.data.config import DataConfig
 from lm.data.corpus import load_corpus
 from lm.data.vocabulary import EOS_ID
 from lm.runs.settings import read_conf
-from lm.runs.tables import format_table
 from lm.system import memory, schema
+from lm.text.printing import format_table
 
 _WORDS = 500_000
 _PROSE_WORDS = 100_000

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lm.runs.tables import plot_output
 from lm.system import hardware
 from lm.system.outputs import Kind, Output
+from lm.text.printing import plot_output
 
 FEWEST_ROUNDS = 3
 

@@ -13,10 +13,10 @@ from tqdm import tqdm
 from lm.bench import contenders, synthetic, timing
 from lm.bench.race import Figures, run_race
 from lm.rnn import BACKENDS
-from lm.runs.tables import format_table, plotting
 from lm.system import hardware, schema
 from lm.system.errors import UserError
 from lm.system.outputs import Output
+from lm.text.printing import format_table, plotting
 from lm.training.config import Config
 
 

@@ -7,11 +7,11 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from lm.data import kinds
 from lm.data.config import DataConfig
-from lm.data.reading import BinaryFileError, read_text
 from lm.system.cache import cache_folder
 from lm.system.errors import UserError
+from lm.text import kinds
+from lm.text.reading import BinaryFileError, read_text
 
 _LITTER = re.compile(r"\..*|~\$.*|.*~|__MACOSX|Thumbs\.db|desktop\.ini")  # of systems and editors
 _FIRST_MARKUP = {".html", ".htm", ".xml", ".css", ".js", ".yaml", ".rtf"}  # what `data.rules=1` leaves out

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lm.data.scripts import straighten_quotes
 from lm.data.tokenizer import Tokenizer
 from lm.data.vocabulary import EOS, UNK, Vocabulary
+from lm.text.scripts import straighten_quotes
 
 
 @dataclass

@@ -9,7 +9,7 @@ import numpy as np
 import regex
 
 from lm.data.fingerprints import STOCK_PHRASE_BYTES, combined, essentials, fingerprints_of
-from lm.data.scripts import UNSPACED
+from lm.text.scripts import UNSPACED
 
 LONGEST_WHOLE_LINE = 10_000  # characters
 _WORD = regex.compile(rf"\s*(?:{UNSPACED.pattern}|(?:(?!{UNSPACED.pattern})\S)+)\s*")

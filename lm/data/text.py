@@ -11,18 +11,18 @@ from pathlib import Path
 
 import numpy as np
 
-from lm.data import misreading
 from lm.data.config import DataConfig
-from lm.data.files import TextFile
 from lm.data.fingerprints import find_overlaps
 from lm.data.first_split import deal_characters, deal_passages
 from lm.data.holding_out import hold_out
-from lm.data.layout import Layout
-from lm.data.reading import name_of, read_text, whole_lines
 from lm.data.sources import WHOLE, Source, files_of
 from lm.data.spool import LONGEST_WHOLE_LINE, Spool
 from lm.data.tokenizer import Tokenizer, tidier_for
 from lm.system.errors import UserError
+from lm.text import misreading
+from lm.text.files import TextFile
+from lm.text.layout import Layout
+from lm.text.reading import name_of, read_text, whole_lines
 
 FEWEST_LINES = 20  # for 5% of them to be a line
 _HELD_OUT = ("valid", "test")

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from lm.data.scripts import UNSPACED
 from lm.data.vocabulary import EOS
+from lm.text.scripts import UNSPACED
 
 _MARK = r"<(?:/?s|eos|bos|sos)>"
 _MARKS = re.compile(rf"{_MARK}(?:[^\S\n]*{_MARK})*(?P<line_end>[^\S\n]*\n)?", re.IGNORECASE)

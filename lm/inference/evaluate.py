@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from lm.data.batches import Window, unbroken_windows
 from lm.data.vocabulary import UNK_ID
-from lm.inference.methods import Method, Tuner, static_method
+from lm.inference.methods.tuning import Method, Tuner, static_method
 from lm.model import LanguageModel
 from lm.model.perplexity import known_perplexity, perplexity
 from lm.system.errors import UserError

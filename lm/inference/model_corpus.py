@@ -12,7 +12,7 @@ from lm.data.encoding import measure_training_split
 from lm.data.measure import TextMeasure
 from lm.data.sources import find_sources
 from lm.data.vocabulary import Vocabulary
-from lm.inference.methods import check_method
+from lm.inference.methods.tuning import check_method
 from lm.runs import text_paths
 from lm.runs.model_folder import Description
 from lm.system.errors import UserError

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lm.data.files import TextFile
-from lm.data.header import NoColumnError, plain_name
-from lm.data.tables import Row, empty_group_error, read_table, text_in
 from lm.inference.trained import TrainedModel
-from lm.runs.tables import format_table
 from lm.system.errors import UserError
+from lm.text.files import TextFile
+from lm.text.header import NoColumnError, plain_name
+from lm.text.printing import format_table
+from lm.text.tables import Row, empty_group_error, read_table, text_in
 
 _SENTENCE_COLUMNS = (
     ("sentence_good", "sentence_bad"),

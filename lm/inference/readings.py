@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lm.data.reading import clean
-from lm.data.tables import empty_group_error, find_column
-from lm.data.whole_table import WholeTable
 from lm.system.errors import UserError
+from lm.text.reading import clean
+from lm.text.tables import empty_group_error, find_column
+from lm.text.whole_table import WholeTable
 
 _FEWEST_FOR_A_PATTERN = 4  # rows of a text
 _PATTERN_BEYOND_CHANCE = 10

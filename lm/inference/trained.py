@@ -15,11 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lm.data.files import TextFile
-from lm.data.layout import Layout
 from lm.data.measure import TextMeasure, TextMeter
-from lm.data.misreading import ARGUMENTS
-from lm.data.reading import clean, read_text
 from lm.data.splitters.pieces import starts_word
 from lm.data.tokenizer import Tokenizer
 from lm.data.vocabulary import EOS_ID, UNK_ID, Vocabulary
@@ -27,7 +23,7 @@ from lm.inference import prefixes
 from lm.inference.decoding import Decoder, DecoderState, Ids
 from lm.inference.evaluate import Evaluation, evaluate, evaluate_method
 from lm.inference.generate import Sampling, generate, next_word
-from lm.inference.methods import Tuner
+from lm.inference.methods.tuning import Tuner
 from lm.inference.model_corpus import ModelCorpus
 from lm.inference.score import NO_CONTEXT, Context, IdScorer, LineScore, read_context, score_ids
 from lm.model import LanguageModel
@@ -36,6 +32,10 @@ from lm.rnn.naming import CellLike
 from lm.runs import model_folder
 from lm.system import hardware, schema
 from lm.system.errors import ArgumentError, BuildError
+from lm.text.files import TextFile
+from lm.text.layout import Layout
+from lm.text.misreading import ARGUMENTS
+from lm.text.reading import clean, read_text
 
 Text = str | Iterable[str] | os.PathLike[str]  # the text itself, its lines, or a file
 
@@ -260,6 +260,6 @@ class TrainedModel:
 
     def export_onnx(self, path: str | os.PathLike[str], format: str = "step", force: bool = False) -> None:
         """format: step, sherpa-online or sherpa-offline. Without `force`, it replaces only an earlier export."""
-        from lm.inference.export import export_onnx
+        from lm.export.onnx_file import export_onnx
 
         export_onnx(self.model, self.vocabulary, self.description.data, Path(path), format, force)

@@ -7,13 +7,13 @@ from typing import Any
 
 from pytorch_lightning import Callback
 
-from lm.launch import origins
-from lm.launch.composing import compose_request, compose_run, run_settings
+from lm.cluster.signals import Interrupted
 from lm.launch.run import train
-from lm.launch.signals import Interrupted
-from lm.launch.trainer_options import parse_config
+from lm.settings import origins
+from lm.settings.composing import compose_request, compose_run, run_settings
 from lm.training import Config
-from lm.training.updaters import try_optimizer
+from lm.training.optim.updaters import try_optimizer
+from lm.training.trainer_options import parse_config
 
 
 def compose(overrides: Sequence[str]) -> Config:

@@ -13,12 +13,12 @@ from hydra.utils import instantiate
 from pytorch_lightning import Callback
 from pytorch_lightning.loggers import Logger
 
-from lm.launch.loggers.relay import Relay
 from lm.runs.results import tagged_figures
 from lm.runs.settings import Settings
 from lm.system import credentials
 from lm.system.errors import UserError
 from lm.system.imports import current_folder_searched
+from lm.tracking.loggers.relay import Relay
 
 
 def build_callbacks(section: Settings) -> list[Callback]:

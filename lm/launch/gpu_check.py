@@ -15,10 +15,10 @@ from lm.rnn.backends import loop_choice
 from lm.system import hardware
 from lm.system.errors import UserError
 from lm.training.config import Recipe
-from lm.training.graph import GraphedPasses
 from lm.training.initialisation import initial_model
 from lm.training.objective import Objective
-from lm.training.optimizer import Optimizer
+from lm.training.optim.fused import Optimizer
+from lm.training.step.graphed import GraphedPasses
 
 _TOLERANCE = 1e-3  # in float32
 _WORDS = 53

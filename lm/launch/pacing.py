@@ -7,7 +7,7 @@ import torch
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import Timer
 
-from lm.launch.signals import SignalTrap
+from lm.cluster.signals import SignalTrap
 from lm.training import LanguageModelModule, loop_state
 
 

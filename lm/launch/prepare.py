@@ -10,14 +10,13 @@ from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import Checkpoint as CheckpointCallback
 from pytorch_lightning.callbacks import DeviceStatsMonitor, LearningRateMonitor
 
+from lm.cluster.processes import own_device
 from lm.data.corpus import Corpus, load_corpus
 from lm.data.vocabulary import Vocabulary
 from lm.kernels import library
 from lm.launch.components import build_callbacks
 from lm.launch.gpu_check import Arithmetic, check_backend
-from lm.launch.processes import own_device
 from lm.launch.saving import BestWeights
-from lm.launch.trainer_options import TrainerOptions, parse_trainer
 from lm.model import LanguageModel
 from lm.rnn.backends.building import build_kernels
 from lm.rnn.definition import DefinedCell, ModuleCell
@@ -29,7 +28,8 @@ from lm.system.errors import UserError, first_line, line_in
 from lm.training.config import Config
 from lm.training.datamodule import check_batches
 from lm.training.initialisation import first_model, seeded_model, training_corpus
-from lm.training.updaters import try_optimizer
+from lm.training.optim.updaters import try_optimizer
+from lm.training.trainer_options import TrainerOptions, parse_trainer
 
 _AUTOCAST_TYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _MOSTLY_UNKNOWN = 0.5

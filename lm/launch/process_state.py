@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from pytorch_lightning.utilities import rank_zero_only
 
+from lm.cluster.processes import started_by_slurm
 from lm.kernels import buffers
-from lm.launch.processes import started_by_slurm
-from lm.launch.trainer_options import TrainerOptions
 from lm.rnn.backends import loop_choice
 from lm.system import hardware
 from lm.system.environment import environment_with
+from lm.training.trainer_options import TrainerOptions
 
 # Most list the hardware, give tips and report each stage. The profilers' logger, with its reports, is left alone.
 _LOGGER_LEVELS = {

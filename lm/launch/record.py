@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
+from lm.cluster.signals import Interrupted
 from lm.data.vocabulary import Vocabulary
 from lm.launch.budget import planning
-from lm.launch.signals import Interrupted
-from lm.launch.trainer_options import TrainerOptions
 from lm.rnn.backends import loop_choice
 from lm.runs.folder import RunFolder, log
 from lm.runs.settings import Settings
@@ -17,6 +16,7 @@ from lm.system import hardware
 from lm.system.errors import explain
 from lm.training import LanguageModelModule
 from lm.training.guard import Diverged
+from lm.training.trainer_options import TrainerOptions
 
 
 @contextlib.contextmanager

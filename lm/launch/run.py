@@ -12,22 +12,23 @@ from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.loggers.logger import DummyLogger
 
-from lm.launch import processes, record
+from lm.cluster import processes
+from lm.cluster.signals import Interrupted, SignalTrap
+from lm.launch import record
 from lm.launch.checkpoint_io import AtomicCheckpointIO
 from lm.launch.components import open_loggers, tell_results
 from lm.launch.pacing import Pacer
 from lm.launch.prepare import check_callbacks, prepare
 from lm.launch.process_state import borrowed_process
 from lm.launch.saving import RunCheckpoints
-from lm.launch.signals import Interrupted, SignalTrap
 from lm.launch.trainer import build_trainer, leading_callbacks, loop_arguments, own_errors
-from lm.launch.trainer_options import TrainerOptions, parse_config, parse_trainer
 from lm.rnn.backends import loop_choice
 from lm.runs import model_folder
 from lm.runs.folder import RunFolder, log
 from lm.runs.settings import Settings, saved_settings, with_defaults
 from lm.training import Config, LanguageModelModule, TextDataModule
 from lm.training.guard import check_perplexity
+from lm.training.trainer_options import TrainerOptions, parse_config, parse_trainer
 
 
 def train(

@@ -9,10 +9,10 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import Checkpoint
 from torch import Tensor
 
-from lm.launch.loggers.relay import Relay
+from lm.cluster.signals import Interrupted
 from lm.launch.pacing import Pacer
-from lm.launch.signals import Interrupted
 from lm.runs.checkpoints import read_checkpoint
+from lm.tracking.loggers.relay import Relay
 from lm.training import LanguageModelModule, loop_state
 
 

@@ -17,13 +17,13 @@ from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 
+from lm.cluster.signals import Interrupted
 from lm.launch.pacing import LogAtLastStep, ProcessTimer, ValidateAtEpochEnd
-from lm.launch.signals import Interrupted
-from lm.launch.trainer_options import TrainerOptions, parse_trainer, portion
 from lm.runs.settings import Settings
 from lm.system.errors import UserError
 from lm.training import TextDataModule
-from lm.training.schedule import check_schedule_lasts
+from lm.training.optim.schedule import check_schedule_lasts
+from lm.training.trainer_options import TrainerOptions, parse_trainer, portion
 
 
 def loop_arguments(options: TrainerOptions, data: TextDataModule, saved: Settings | None = None) -> dict[str, Any]:

@@ -12,10 +12,10 @@ from typing import Any
 
 import filelock
 
-from lm.runs.ranking import rankings
 from lm.runs.results import LOCK, read_results
 from lm.runs.settings import learning_settings, saved_settings
 from lm.system.errors import UserError
+from lm.tracking.ranking import rankings
 
 OUTPUTS = Path("outputs")
 TEXT_KEY = "text_hash"  # stands among a run's settings, since a file can change while its path stays

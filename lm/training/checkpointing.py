@@ -21,12 +21,13 @@ from lm.runs.checkpoints import FORMAT_VERSION, Checkpoint, saved_vocabulary, vo
 from lm.runs.settings import saved_settings, upgraded
 from lm.system import schema
 from lm.system.errors import UserError
-from lm.training import averaging, loop_state
-from lm.training.averaging import AVERAGE, AVERAGED_STEPS
+from lm.training import loop_state
 from lm.training.config import Config
 from lm.training.datamodule import TextDataModule
+from lm.training.optim import averaging
+from lm.training.optim.averaging import AVERAGE, AVERAGED_STEPS
+from lm.training.optim.schedule import TrainingProgress
 from lm.training.recent import RecentSteps, WindowLoss
-from lm.training.schedule import TrainingProgress
 
 if TYPE_CHECKING:
     from lm.training.module import LanguageModelModule

@@ -12,8 +12,8 @@ from lm.data.corpus import Corpus
 from lm.model.perplexity import perplexity
 from lm.training.config import Config, Recipe
 from lm.training.guard import Step
+from lm.training.optim.schedule import TrainingProgress, schedule_epochs
 from lm.training.recent import RecentSteps
-from lm.training.schedule import TrainingProgress, schedule_epochs
 
 
 class ModuleWithFigures(LightningModule):

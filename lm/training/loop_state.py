@@ -9,7 +9,7 @@ from typing import Any
 from pytorch_lightning import Trainer
 from pytorch_lightning.trainer.states import TrainerFn
 
-from lm.training.schedule import TrainingProgress
+from lm.training.optim.schedule import TrainingProgress
 
 
 def is_fitting(trainer: Trainer | None) -> bool:

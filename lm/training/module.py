@@ -21,7 +21,7 @@ from lm.runs import checkpoints, model_folder
 from lm.runs.checkpoints import Checkpoint
 from lm.system import hardware
 from lm.system.errors import UserError
-from lm.training import averaging, checkpointing, fast_paths, loop_state
+from lm.training import checkpointing, loop_state
 from lm.training.checkpointing import RandomState
 from lm.training.config import Config
 from lm.training.datamodule import TextDataModule
@@ -30,10 +30,12 @@ from lm.training.figures import ModuleWithFigures
 from lm.training.guard import check_perplexity
 from lm.training.initialisation import first_model, seeded_model, training_corpus
 from lm.training.objective import Objective
-from lm.training.passes import Passes
+from lm.training.optim import averaging
+from lm.training.optim.schedule import TrainingProgress, check_schedule_lasts, learning_rate
+from lm.training.optim.updaters import Updater, build_updater, imports_other_code
 from lm.training.recent import RecentSteps
-from lm.training.schedule import TrainingProgress, check_schedule_lasts, learning_rate
-from lm.training.updaters import Updater, build_updater, imports_other_code
+from lm.training.step import fast_paths
+from lm.training.step.passes import Passes
 
 _PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
 _STEPS_KEPT_WITHOUT_LOGGING = 50

@@ -6,10 +6,10 @@ import textwrap
 
 import pytest
 
-from lm.data import reading
 from lm.data.config import DataConfig
 from lm.data.corpus import load_corpus
 from lm.system.errors import UserError
+from lm.text import reading
 from tests.support import results, sentences, train, write_lines, zipf_lines
 
 LINES = zipf_lines(600)

@@ -8,8 +8,8 @@ import pytest
 from lm.data import published
 from lm.data.config import SPLITS, DataConfig
 from lm.data.corpus import load_corpus
-from lm.data.reading import read_text
 from lm.system.errors import UserError
+from lm.text.reading import read_text
 from tests.support import results, train, write_lines
 
 WIKITEXT2 = DataConfig(name="wikitext2", keep_blank_lines=True)

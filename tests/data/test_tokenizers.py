@@ -8,10 +8,10 @@ from sentencepiece import SentencePieceTrainer
 
 from lm.data.config import DataConfig
 from lm.data.corpus import load_corpus
-from lm.data.scripts import straighten_quotes
 from lm.data.splitters import pieces
 from lm.data.tokenizer import Tokenizer
 from lm.system.errors import UserError
+from lm.text.scripts import straighten_quotes
 from tests.support import sentences, write_lines
 
 WORDS = Tokenizer(DataConfig(name="text", tokenizer="words"))

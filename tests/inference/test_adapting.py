@@ -10,10 +10,10 @@ import torch
 import lm
 from lm import cli
 from lm.data.batches import unbroken_windows
-from lm.inference.cache import Cache, CacheSettings, cached_losses
-from lm.inference.dynamic import DynamicSettings, dynamic_losses, gradient_statistics
-from lm.inference.methods import Tuner, best_shares
-from lm.inference.ngram import build_ngram
+from lm.inference.methods.cache import Cache, CacheSettings, cached_losses
+from lm.inference.methods.dynamic import DynamicSettings, dynamic_losses, gradient_statistics
+from lm.inference.methods.ngram import build_ngram
+from lm.inference.methods.tuning import Tuner, best_shares
 from tests.support import output, refusal, train, write_lines
 
 METHODS = {

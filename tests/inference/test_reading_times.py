@@ -9,7 +9,7 @@ import random
 import pytest
 
 import lm
-from lm.inference import score_command
+from lm.cli import score as score_command
 from lm.inference.alignment import _owners_by_matching
 from tests.support import book, output, refusal, sentences, train, write_lines
 

@@ -156,7 +156,7 @@ def test_a_schedule_that_would_end_before_the_run_is_refused(text):
 
 def test_a_checkpoint_cannot_name_code_to_import(run, text, tmp_path):
     planted = checkpoint(run)
-    planted["wordlm"]["config"]["model"]["optimizer"] = "tests.training.saboteurs.Crash"
+    planted["wordlm"]["config"]["model"]["optimizer"] = "tests.saboteurs.Crash"
     torch.save(planted, tmp_path / "a.ckpt")
     module = LanguageModelModule.load_from_checkpoint(tmp_path / "a.ckpt")
     with pytest.raises(lm.UserError, match="cannot make wordlm import"):

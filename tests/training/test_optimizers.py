@@ -9,8 +9,8 @@ import lm
 from lm.bench.plain import PlainModel
 from lm.data.batches import Streams
 from lm.training import LanguageModelModule
-from lm.training.graph import GraphedPasses
-from lm.training.optimizer import Optimizer
+from lm.training.optim.fused import Optimizer
+from lm.training.step.graphed import GraphedPasses
 from tests.support import arguments, assert_same_weights, checkpoint, curve, losses, recipe, refusal, results, train
 
 RMSPROP = ["model.optimizer=torch.optim.RMSprop", "model.optimizer_args.momentum=0.5", "model.lr=0.01"]
@@ -88,7 +88,7 @@ def test_a_checkpoint_between_the_windows_of_a_step_keeps_their_gradients(text, 
     overrides = ["model.dropout=0.3", "trainer.accumulate_grad_batches=2", "trainer.val_check_interval=3", "logger=csv"]
     whole = train(tmp_path / "whole", text, *overrides)
     cut = tmp_path / "cut"
-    crash = ["+callbacks.kill._target_=tests.training.saboteurs.Crash", "+callbacks.kill.step=2"]
+    crash = ["+callbacks.kill._target_=tests.saboteurs.Crash", "+callbacks.kill.step=2"]
     with pytest.raises(RuntimeError, match="sabotage"):
         train(cut, text, *overrides, "checkpoint_minutes=1e-9", *crash)
     train(cut, None, f"resume={cut}", "+callbacks.kill=null", "checkpoint_minutes=5")
@@ -122,9 +122,9 @@ def test_a_replayed_graph_accumulates_as_eager_passes_do(text, tmp_path, monkeyp
 
     overrides = ["trainer.accumulate_grad_batches=2", "model.epochs=1"]
     eager = train(tmp_path / "eager", text, *overrides)
-    monkeypatch.setattr("lm.training.passes.RecordedPasses", Replayed)  # which a CPU would take
+    monkeypatch.setattr("lm.training.step.passes.RecordedPasses", Replayed)  # which a CPU would take
     monkeypatch.setattr(
-        "lm.training.fast_paths.choose", lambda module, base: setattr(module.passes, "replayed_steps", 6)
+        "lm.training.step.fast_paths.choose", lambda module, base: setattr(module.passes, "replayed_steps", 6)
     )
     replayed = train(tmp_path / "replayed", text, *overrides)
     assert len(replays) == 23, "the last window is shorter, and runs eagerly"

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 import regex
 from unicode_segmentation_rs import split_word_bounds
 
-from lm.data.scripts import UNSPACED, straighten_quotes
 from lm.data.splitters.base import RESERVED_WORDS, Span, Splitter, spans_of
 from lm.data.vocabulary import EOS
+from lm.text.scripts import UNSPACED, straighten_quotes
 
 _LONGEST_REMEMBERED = 40
 _CLINGS_TO_PREVIOUS = regex.compile(r"[.,;:!?%/\u2026\p{Pe}\p{Pf}\p{Pd}\p{Terminal_Punctuation}]")

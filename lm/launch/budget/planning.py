@@ -10,12 +10,12 @@ from lm.data.corpus import Corpus
 from lm.launch.budget import scaling, stopwatch
 from lm.launch.budget.stopwatch import Timing
 from lm.launch.prepare import check_machine
-from lm.launch.trainer_options import parse_config, parse_trainer, portion
 from lm.runs.settings import Settings, read_conf
 from lm.system.errors import UserError
 from lm.training import Config, TextDataModule
 from lm.training.datamodule import check_batches
 from lm.training.initialisation import training_corpus
+from lm.training.trainer_options import parse_config, parse_trainer, portion
 
 _SCALED_PRESET = "quick"
 _MOST_TIMINGS = 3

@@ -12,11 +12,11 @@ from lm.data.batches import Window
 from lm.data.corpus import Corpus
 from lm.launch.process_state import borrowed_process
 from lm.launch.trainer import build_trainer, own_errors
-from lm.launch.trainer_options import TrainerOptions, clock_seconds, parse_trainer, portion
 from lm.model import LanguageModel
 from lm.model.perplexity import read_window
 from lm.system import hardware
 from lm.training import Config, LanguageModelModule, TextDataModule
+from lm.training.trainer_options import TrainerOptions, clock_seconds, parse_trainer, portion
 
 _WARMUP_WINDOWS = 3
 _FEWEST_WINDOWS = 4

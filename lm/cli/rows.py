@@ -1,0 +1,106 @@
+"""Prints a verb's rows, as TSV or JSON Lines, each after the fields that came with its text."""
+
+import itertools
+import json
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from lm.system.errors import UserError
+from lm.text.printing import spreadsheet_text
+from lm.text.whole_table import ABSENT, WholeTable
+
+_ROWS_AT_ONCE = 4096
+_MAY_CHANGE = re.compile(r'["\s]|\0[=+@-]')  # among cells that each follow a NUL
+
+
+class RowWriter:
+    def __init__(self, columns: Sequence[str], as_json: bool, header: bool, spreadsheet: bool) -> None:
+        self._columns = list(columns)
+        self._as_json = as_json
+        self._wants_header = header and not as_json
+        self._spreadsheet = spreadsheet
+        self._field_names: list[str] | None = None
+
+    def start(self, field_names: Sequence[str] = ()) -> None:
+        """Prints the header, the first time."""
+        if self._field_names is not None:
+            return
+        self._field_names = list(field_names)
+        if self._wants_header:
+            print("\t".join(map(self._cell, [*_unlike(field_names, self._columns), *self._columns])))
+
+    def write(self, fields: Mapping[str, Any], row: Mapping[str, Any]) -> None:
+        self.start(list(fields))
+        if self._as_json:
+            print(json.dumps(dict(zip(_unlike(list(fields), list(row)), fields.values(), strict=True)) | dict(row)))
+            return
+        passed = [_as_text(fields.get(name)) for name in self._names_for(fields)]
+        print("\t".join(map(self._cell, [*passed, *(row[column] for column in self._columns)])))
+
+    def write_table(self, table: WholeTable, figures: Sequence[Mapping[str, Any]], of_row: Sequence[int]) -> None:
+        """As `write` for each row of the table, with the `figures` that `of_row` chooses, but many times as fast."""
+        if self._as_json:
+            for chosen, *cells in zip(of_row, *table.columns.values(), strict=True):
+                fields = zip(table.columns, cells, strict=True)
+                self.write({name: cell for name, cell in fields if cell is not ABSENT}, figures[chosen])
+            return
+        self.start(list(table.columns))
+        columns = [self._cells(table, name) for name in self._names_for(table.columns)]
+        endings = ["\t".join(self._cell(row[column]) for column in self._columns) + "\n" for row in figures]
+        lines = map("\t".join, zip(*columns, map(endings.__getitem__, of_row), strict=True))
+        while text := "".join(itertools.islice(lines, _ROWS_AT_ONCE)):
+            sys.stdout.write(text)
+
+    def _names_for(self, fields: Iterable[str]) -> list[str]:
+        """The fields of the first row, which must include these."""
+        names = self._field_names or []
+        for name in fields:
+            if name not in names:
+                raise UserError(
+                    f"{name} is in a later row but not in the first, so TSV has no column for it; use --json"
+                )
+        return names
+
+    def _cells(self, table: WholeTable, name: str) -> Iterable[str]:
+        """A column as it is printed. Each distinct value is looked at once."""
+        column = table.columns.get(name) or [""] * len(table.lines)
+        if table.is_json:
+            column = ["" if cell is ABSENT else _as_text(cell) or "" for cell in column]
+        distinct = set(column)
+        if not _MAY_CHANGE.search("\0".join(["", *distinct])):
+            return column
+        return map({cell: self._cell(cell) for cell in distinct}.__getitem__, column)
+
+    def _cell(self, value: object) -> str:
+        """Without tabs or line breaks, and quoted if it holds a quote, which R would take for the start of quoting."""
+        if value is None:
+            return ""
+        if isinstance(value, float):
+            return f"{value:.6f}"
+        if isinstance(value, int):
+            return f"{value:d}"
+        text = " ".join(str(value).split())
+        if self._spreadsheet:
+            text = str(spreadsheet_text(text))
+        if '"' not in text:
+            return text
+        escaped = text.replace('"', '""')
+        return f'"{escaped}"'
+
+
+def _as_text(value: object) -> str | None:
+    """A field of JSON keeps its own digits and shape."""
+    return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _unlike(names: Sequence[str], own: Sequence[str]) -> list[str]:
+    """A field that is named like a column of ours becomes input_NAME."""
+    renamed = []
+    for original in names:
+        name = original
+        while name in own or (name != original and name in names):
+            name = f"input_{name}"
+        renamed.append(name)
+    return renamed

@@ -1,0 +1,135 @@
+"""`python -m lm score`: from files to rows."""
+
+import functools
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from lm.cli.rows import RowWriter
+from lm.cli.word_table import print_word_tables
+from lm.inference.alignment import align
+from lm.inference.score import LineScore
+from lm.inference.stories import StoryScorer
+from lm.inference.trained import TrainedModel
+from lm.system.errors import UserError
+from lm.text.files import TextFile
+from lm.text.layout import Item, Layout
+from lm.text.tables import empty_group_error, find_column, value_as_text
+
+_LINES_AT_ONCE = 4096  # sorted by length together
+_LONGEST_LINE_BY_WORDS = 10_000_000  # characters
+_LINE_COLUMNS = ("text", "logprob", "tokens", "oov")
+_WORD_COLUMNS = ("line", "word", "surprisal", "entropy", "oov")
+_ALIGNED_COLUMNS = ("line", "index", "word", "surprisal", "oov")
+
+
+class _Line(NamedTuple):
+    item: Item
+    continues: bool  # the story of the line before
+
+
+def print_scores(trained: TrainedModel, args: Namespace) -> None:
+    _check_flags(args)
+    if args.word_column is None:
+        _print_lines(trained, args)
+    else:
+        print_word_tables(trained, args)
+
+
+def _check_flags(args: Namespace) -> None:
+    if args.word_column is not None:
+        return
+    if args.position is not None:
+        raise UserError("--position orders a table with one word a row; name its column with --word-column")
+    if args.group and not args.context:
+        raise UserError("--group says where a context ends; add --context, or use --word-column")
+    if args.group and args.column is None and not args.keyed:
+        raise UserError("--group names a column of a table; name the text's column too, with --column")
+
+
+def _columns(args: Namespace) -> tuple[str, ...]:
+    if args.align:
+        return _ALIGNED_COLUMNS
+    return _WORD_COLUMNS if args.words else _LINE_COLUMNS
+
+
+def _print_lines(trained: TrainedModel, args: Namespace) -> None:
+    writer = RowWriter(_columns(args), args.json, args.header, args.spreadsheet)
+    if args.column is None:
+        writer.start(["id"] if args.keyed else [])
+    word_starts = trained.word_starts if args.align else None
+    stories = StoryScorer(trained.model, args.batch_size, word_starts)
+    number = 0
+    for lines in _batches(args):
+        texts = [line.item.text for line in lines]
+        if args.context or word_starts is not None:
+            scorer = functools.partial(stories.score, continues=[args.context and line.continues for line in lines])
+            scores = trained.score_with(scorer, texts, args.spell)
+        else:
+            scores = trained.score(texts, args.batch_size, spell=args.spell)
+        for line, score in zip(lines, scores, strict=True):
+            number += 1
+            for row in _rows(trained, number, score, args):
+                writer.write(line.item.fields, row)
+        sys.stdout.flush()
+    writer.start()
+
+
+def _batches(args: Namespace) -> Iterator[list[_Line]]:
+    for argument in args.files or ["-"]:
+        for lines in _lines_of(TextFile.from_argument(argument, args.encoding, args.as_written), args):
+            for first in range(0, len(lines), _LINES_AT_ONCE):
+                yield lines[first : first + _LINES_AT_ONCE]
+
+
+def _lines_of(file: TextFile, args: Namespace) -> Iterator[list[_Line]]:
+    story_before = None
+    for items in file.items(Layout(args.prose, args.column, args.keyed)):
+        lines = []
+        for item in items:
+            if (args.words or args.align) and len(item.text) > _LONGEST_LINE_BY_WORDS:
+                raise UserError(
+                    f"{file.name} has a line of over {_LONGEST_LINE_BY_WORDS:,} characters, the most that --words "
+                    "takes; break it into lines, or use --prose"
+                )
+            story = _story_of(item, args.group, file.name)
+            is_paragraph_end = args.prose and not item.text and not item.fields
+            if not is_paragraph_end:
+                lines.append(_Line(item, continues=story is not None and story == story_before))
+            story_before = story
+        yield lines
+
+
+def _story_of(item: Item, groups: list[str], file_name: str) -> list[str] | None:
+    """The line's values in the columns `groups`. A blank line belongs to no story."""
+    values = [value_as_text(item.fields[find_column(item.fields, name, file_name)], name, file_name) for name in groups]
+    if not item.text.strip():
+        return None
+    story = [value.strip() for value in values]
+    if not all(story):
+        raise empty_group_error(f"{file_name}, at {item.text[:40]!r}", groups[story.index("")])
+    return story
+
+
+def _rows(trained: TrainedModel, number: int, score: LineScore, args: Namespace) -> list[dict[str, Any]]:
+    row: dict[str, Any] = {"text": score.text, "logprob": score.logprob, "tokens": score.tokens, "oov": score.oov}
+    if args.align:
+        words = [vars(word) for word in align(score, trained.tokenizer)]
+    elif args.words and args.json:
+        words = _placed_words(trained, score)
+    elif args.words:
+        words = [word._asdict() for word in score.words]
+    else:
+        return [row]
+    return [row | {"words": words}] if args.json else [{"line": number, **word} for word in words]
+
+
+def _placed_words(trained: TrainedModel, score: LineScore) -> list[dict[str, Any]]:
+    words = [word._asdict() for word in score.words]
+    spans = trained.tokenizer.spans(score.text)
+    if spans is not None:
+        of_eos = (len(score.text), len(score.text))
+        for word, (start, end) in zip(words, [*spans, of_eos], strict=True):
+            word |= {"start": start, "end": end}
+    return words

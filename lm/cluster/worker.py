@@ -1,0 +1,67 @@
+"""The entry point of the processes that `workers` starts. Each reports to the first process in a folder of its own."""
+
+import json
+import os
+import signal
+import sys
+import threading
+import traceback
+from pathlib import Path
+
+from lm.cluster.signals import Interrupted
+from lm.runs.settings import Settings
+from lm.system import atomic
+from lm.system.errors import explain, first_line
+from lm.system.lifetime import wait_until_ended
+
+# The files of that folder.
+SETTINGS = "settings.json"
+READY = "ready"
+ERROR = "error.txt"
+
+_mailbox: Path | None = None
+
+
+def report_ready() -> None:
+    """Tells the first process that nothing has refused the run. It does nothing in a process that is not a worker."""
+    if _mailbox is not None:
+        (_mailbox / READY).touch()
+
+
+def _exit_with(first_process: int) -> None:
+    wait_until_ended(first_process)
+    os._exit(1)
+
+
+def _train(folder: Path, settings: Settings) -> None:
+    from lm.launch.run import train
+    from lm.settings.cells import confirm_saved_cell  # these take seconds, in which the first process may die
+
+    model = settings["model"]
+    if model.get("cell_equations") is None:  # then the user has named the cell to the first process
+        confirm_saved_cell(model, model["cell"], folder)
+    train(settings, folder)
+
+
+def main(run_folder: Path, mailbox: Path, first_process: int) -> None:
+    global _mailbox
+    _mailbox = mailbox
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback for a Ctrl-C in start-up
+    threading.Thread(target=_exit_with, args=[first_process], daemon=True).start()
+    try:
+        _train(run_folder, json.loads((mailbox / SETTINGS).read_bytes()))
+    except Interrupted as interruption:
+        sys.exit(interruption.exit_code)
+    except Exception as error:
+        message = explain(error)
+        if message is None:
+            traceback.print_exception(error)
+        with atomic.replacing(mailbox / ERROR) as file:
+            file.write((message or first_line(error)).encode(errors="replace"))
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    from lm.cluster import worker  # the copy that the rest of wordlm imports
+
+    worker.main(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))

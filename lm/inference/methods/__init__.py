@@ -1,0 +1,1 @@
+"""The methods that `evaluate` can add to the network: a cache, dynamic evaluation and an n-gram."""

@@ -1,0 +1,135 @@
+"""From what Hydra has composed to the settings of one run."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import hydra
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from lm.runs.settings import FIRST_DATA_RULES, Settings, conf_folder
+from lm.settings import arguments, idle_keys, origins
+from lm.sweeps import record as sweeps
+from lm.sweeps import studies
+from lm.system import credentials
+from lm.system.errors import UserError
+
+
+def register_resolvers() -> None:
+    OmegaConf.register_new_resolver("label", arguments.label, replace=True)
+    OmegaConf.register_new_resolver("short_label", arguments.short_label, replace=True)
+    OmegaConf.register_new_resolver("storage", studies.real_storage, replace=True)
+    OmegaConf.register_new_resolver("new_folder", origins.new_folder, replace=True, use_cache=True)
+
+
+@contextmanager
+def one_line_hydra_errors() -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException) as error:
+        first_line = str(error).strip().splitlines()[0]
+        needs_plugin = "hydra/sweeper" in first_line or "hydra/launcher" in first_line
+        cure = "install the `sweeps` extra" if needs_plugin else "see train.py --help"
+        raise UserError(f"{first_line}; {cure}") from error
+
+
+class Request(NamedTuple):
+    """What Hydra makes of a command line, or of one trial of it."""
+
+    composed: DictConfig
+    overrides: list[str]  # without Hydra's own
+    folder: Path
+
+
+def compose_run(overrides: Sequence[str], started: float | None = None) -> tuple[Settings, Path]:
+    """The settings and the folder of one run, without Hydra's command line."""
+    request = compose_request(overrides)
+    return run_settings(request, time.monotonic() if started is None else started), request.folder
+
+
+def compose_request(overrides: Sequence[str]) -> Request:
+    for override in overrides:
+        if not isinstance(override, str):
+            raise UserError(f"{override!r} is not an override; give each as a string of its own, as in 'seed=2'")
+        if override.startswith("-"):
+            raise UserError(f"{override} is a flag of train.py; give only key=value here, and loop in Python to sweep")
+    if "-m" in sweeps.expand_resume(overrides):
+        raise UserError("resume= names a sweep, or a trial of one; finish it with train.py, or give one run's folder")
+    line = arguments.prepare(overrides)
+    register_resolvers()
+    with one_line_hydra_errors(), _own_hydra():
+        composed = hydra.compose("config", line.overrides, return_hydra_config=True)
+        folder = Path(composed.hydra.run.dir).absolute()
+        own: Any = OmegaConf.to_container(composed.hydra.overrides.task, resolve=False)
+        with open_dict(composed):
+            del composed["hydra"]
+        return Request(composed, own, folder)
+
+
+@contextmanager
+def _own_hydra() -> Iterator[None]:
+    """Hydra allows a process one configuration folder at a time, and the caller may be using its own."""
+    callers = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        with hydra.initialize_config_dir(str(conf_folder()), version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = callers
+
+
+def run_settings(request: Request, started: float, continues: bool = False) -> Settings:
+    """Resolved, with whole paths, and with what `resume=`, `init_from=` or `minutes=` brings.
+
+    With `continues`, the same request has begun the run that is in its folder.
+    """
+    from lm.launch.budget import planning
+    from lm.settings import (
+        cells,
+        resuming,  # they import torch, which --help does not need
+    )
+
+    composed, overrides, folder = request
+    with one_line_hydra_errors():
+        resolved: Any = OmegaConf.to_container(composed, resolve=True)
+    settings: Settings = resolved
+    _make_absolute(settings, "init_from")
+    if isinstance(settings.get("data"), dict):
+        settings["data"] = FIRST_DATA_RULES | settings["data"]  # for an old run's config.yaml, given as the config
+        _make_absolute(settings["data"], "path")
+        _make_absolute(settings["data"], "tokenizer_model")
+        if type(settings["data"].get("column")) is int:  # a column may be called 2024
+            settings["data"]["column"] = str(settings["data"]["column"])
+    overridden = [arguments.key_of(override) for override in overrides]
+    if not isinstance(settings.get("model"), dict):
+        raise UserError("model must be a mapping of keys to values; choose a preset, as in model=small")
+    given_cell = settings["model"].get("cell")
+    if settings["resume"] is not None or continues:
+        keys = resuming.keys_set_by(overrides)
+        if settings["resume"] is None:
+            settings["resume"] = str(folder)
+            keys = ["resume", *filter(sweeps.may_change, keys)]
+        settings = resuming.resumed_settings(folder, settings, keys)
+        cells.confirm_saved_cell(settings["model"], given_cell, folder)
+    elif settings["init_from"] is not None:
+        resuming.adopt_architecture(settings, overridden)
+        cells.confirm_saved_cell(settings["model"], given_cell, settings["init_from"])
+    else:
+        cells.import_cell(settings["model"])
+    if settings.get("minutes") is not None and settings["resume"] is None:
+        planning.fit_to_minutes(settings, overridden, started)
+    if sweeps.is_first_process():
+        idle_keys.warn_of(overridden, settings)
+    hidden: Settings = credentials.hide("", settings)
+    return hidden
+
+
+def _make_absolute(section: Settings, key: str) -> None:
+    if section.get(key) is not None:
+        section[key] = os.path.abspath(os.path.expanduser(str(section[key])))

@@ -1,0 +1,1 @@
+"""Hydra's jobs: the trials of a sweep, resuming one, and Optuna's searches."""

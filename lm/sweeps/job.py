@@ -1,0 +1,135 @@
+"""What Hydra calls for a single run, and for each trial of a sweep."""
+
+import contextlib
+import gc
+import sys
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+import psutil
+from hydra.conf import HydraConf
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from lm.cluster.signals import Interrupted
+from lm.runs.finding import Run
+from lm.runs.folder import RunFolder
+from lm.runs.settings import Settings
+from lm.settings import arguments, composing, origins
+from lm.sweeps import parallel, studies
+from lm.sweeps import record as sweeps
+from lm.system import startup
+from lm.system.errors import explain, one_line_errors
+
+
+def job(composed: DictConfig) -> float:
+    """One run or trial. Returns the figure that Optuna minimises."""
+    context = HydraConfig.get()
+    sweeping = context.mode == RunMode.MULTIRUN
+    is_search = sweeping and "sampler" in context.sweeper
+    started = time.monotonic() if sweeping else _start_of_process()
+    request, origin = _request_and_origin(composed, context, sweeping)
+    varied_keys = _varied_keys(request, context) if sweeping else []
+    if is_search:
+        with one_line_errors():
+            studies.check_one_text(varied_keys)
+    measure = studies.measure_for(varied_keys)
+
+    # A resumed sweep or a requeued job may have been here before.
+    earlier = None if composed.get("resume") else origins.earlier_attempt(request.folder, origin)
+    if earlier is not None:
+        figure = _final_figure(earlier, measure, is_search)
+        if figure is not None:
+            return figure
+    continues = earlier is not None and not origins.was_refused(earlier)
+    if earlier is not None and not continues and sweeps.is_first_process():
+        origins.forget(earlier)
+
+    with parallel.trial_is_running:
+        results = _attempt(request, started, origin and origin.name, continues, sweeping)
+    figure = studies.objective(results, measure)
+    if is_search and results and sweeps.is_first_process():
+        studies.note_told_figure(request.folder, figure)
+    return figure
+
+
+def _start_of_process() -> float:
+    """On the clock of `time.monotonic`. A single run's time includes starting Python."""
+    age = time.time() - psutil.Process().create_time()
+    return time.monotonic() - age
+
+
+def _request_and_origin(
+    composed: DictConfig, context: HydraConf, sweeping: bool
+) -> tuple[composing.Request, origins.Origin | None]:
+    unresolved: Any = OmegaConf.to_container(context, resolve=False)  # a path may contain ${
+    folder = Path(unresolved["runtime"]["output_dir"])
+    request = composing.Request(composed, unresolved["overrides"]["task"], folder)
+    if sweeping:
+        return request, origins.trial_origin(context.job.num, unresolved["job"]["override_dirname"])
+    return request, origins.job_origin(request.overrides)
+
+
+def _varied_keys(request: composing.Request, context: HydraConf) -> list[str]:
+    fixed_keys = context.job.config.override_dirname.exclude_keys
+    return [key for key in map(arguments.key_of, request.overrides) if key not in fixed_keys]
+
+
+def _final_figure(earlier: Run, measure: str, is_search: bool) -> float | None:
+    """None if the run is to be taken up again."""
+    told = studies.told_figure(earlier.path) if is_search else None
+    if told is not None:
+        return told
+    if origins.announce_if_over(earlier, is_search):
+        return studies.objective(earlier.results, measure)
+    return None
+
+
+def _attempt(
+    request: composing.Request, started: float, origin: str | None, continues: bool, sweeping: bool
+) -> dict[str, Any]:
+    """The run's results; none for a trial that fails."""
+    is_first_trial = "lm.launch.run" not in sys.modules
+    with startup.without_full_collections(), one_line_errors():
+        from lm.launch.run import train  # it imports Lightning, which --help does not need
+
+        if is_first_trial:  # later it would keep the last trial's garbage
+            gc.freeze()
+
+    settings = None
+    try:
+        settings = composing.run_settings(request, started, continues)
+        return train(settings, request.folder, started, origin=origin)
+    except Interrupted as interruption:
+        sys.exit(interruption.exit_code)
+    except Exception as error:
+        if sweeping:
+            _record_failure(RunFolder(request.folder, origin), settings or {}, error)
+            return {}
+        message = explain(error)
+        if message is None:
+            raise
+        sys.exit(f"error: {message}")  # here, or Hydra would add lines of its own
+    finally:
+        with contextlib.suppress(OSError):
+            request.folder.rmdir()
+
+
+def _record_failure(run: RunFolder, settings: Settings, error: Exception) -> None:
+    """A trial that was refused still gets a row in the sweep's table, and in HParams."""
+    message = explain(error)
+    if message is None:
+        traceback.print_exception(error)
+        message = repr(error)
+    print(f"error: trial {run.path.name}: {message}", file=sys.stderr)
+    if (run.path / "config.yaml").exists() or not sweeps.is_first_process():
+        return
+    run.write_config(settings)
+    run.report(status="failed", error=message)
+    if "tensorboard" in (settings.get("logger") or {}):
+        from lm.tracking import hparams
+
+        hparams.write_row(run.path / "tensorboard", settings, run.results)

@@ -1,0 +1,171 @@
+"""Records a sweep's overrides in its folder, and turns `resume=SWEEP` back into them.
+
+A resumed sweep runs again from its first trial. A trial that is over only returns its figure, so a seeded Optuna
+makes the choices that it made before.
+"""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, OmegaConf
+
+from lm.cluster import slurm
+from lm.runs.finding import is_being_written, run_folders
+from lm.runs.settings import SPEED_KEYS, affects_learning
+from lm.settings import arguments, origins
+from lm.settings.arguments import key_of
+from lm.sweeps import studies
+from lm.system import atomic
+from lm.system.errors import UserError, newer_format, one_line_errors
+
+FORMAT_VERSION = 2  # the trials of 1 have `data.rules=1`
+_RECORD = "sweep.yaml"
+_HYDRAS_RECORD = "multirun.yaml"  # all that a grid of the first release has
+_NOT_RECORDED = (  # each start sets them anew
+    "hydra.run.dir",
+    "hydra.mode",
+    "hydra.sweep.dir",
+    "hydra.callbacks.record.resumed",
+    "hydra.job.config.override_dirname.exclude_keys",
+)
+# Hydra's other keys can import code, set variables or run a shell. A launcher's values go into a batch script.
+_PLAIN_HYDRA_OVERRIDE = re.compile(
+    r"\+*(hydra/(launcher|sweeper|sweeper/sampler)=\w+"
+    r"|hydra\.sweeper\.(n_trials|n_jobs|max_batch_size|direction|study_name|storage|sampler\.\w+)=.*"
+    r"|hydra\.launcher\.(n_jobs|partition|account|qos|constraint|gres|nodes|name|mem_\w+|\w+_per_\w+|timeout_min"
+    r"|signal_delay_s|max_num_timeout|array_parallelism)=[\w:.-]+)"
+)
+
+
+def is_sweep(folder: Path) -> bool:
+    return (folder / _RECORD).is_file() or (folder / _HYDRAS_RECORD).is_file()
+
+
+def may_change(key: str) -> bool:
+    """Whether trials with different values still belong in one table."""
+    return key.startswith("hydra") or key in SPEED_KEYS or not affects_learning(key)
+
+
+def expand_resume(argv: Sequence[str]) -> list[str]:
+    """`argv`, or the command line that finishes the sweep which it resumes. `latest` may be a trial of one."""
+    line = arguments.flags_first(argv)
+    folder = arguments.path_given("resume", line.overrides)
+    if folder is None:
+        return list(argv)
+    given = [override for override in line.overrides if key_of(override) != "resume"]
+    if "resume=latest" in line.overrides and is_sweep(folder.parent):
+        folder = folder.parent
+    if not is_sweep(folder):
+        return [*line.flags, *given, f"resume={arguments.quote(str(folder))}"]
+    if any(key_of(override) in ("hydra.run.dir", "hydra.sweep.dir") for override in given):
+        raise UserError("resume= continues in the sweep's own folder; drop hydra.run.dir and hydra.sweep.dir")
+    overrides = _merged(_read_record(folder)["overrides"], given, folder)
+    place = [f"hydra.sweep.dir={arguments.quote(str(folder))}", "hydra.callbacks.record.resumed=true"]
+    return [*line.flags, *([] if line.multirun else ["-m"]), *overrides, *place]
+
+
+def _merged(saved: list[str], given: list[str], folder: Path) -> list[str]:
+    """In the saved order, which numbers the trials."""
+    unused = {key_of(override): override for override in given}
+    merged = []
+    for override in saved:
+        key = key_of(override)
+        if key in unused:
+            merged.append(_checked_change(override, unused.pop(key)))
+        elif any(key.startswith(f"{section}.") for section in unused):  # as in +callbacks.mine=null
+            continue
+        elif _may_name_code(override):
+            raise UserError(f"{folder} was started with {override}, which could run code; give that override again")
+        else:
+            merged.append(override)
+    return merged + [_checked_change(None, override) for override in unused.values()]
+
+
+def _checked_change(saved: str | None, given: str) -> str:
+    if saved is not None and arguments.are_alike(saved, given):
+        return saved
+    key = key_of(given)
+    varies = arguments.varies(given) or (saved is not None and arguments.varies(saved))
+    if not may_change(key) or varies:
+        raise UserError(
+            f"resume= finishes a sweep as it began, so {key} cannot change; "
+            "drop it, give resume= one trial's folder, or start a new sweep"
+        )
+    return given
+
+
+def _may_name_code(override: str) -> bool:
+    """A sweep's folder is data, like a run's."""
+    key, _, value = override.lstrip("+~").partition("=")
+    key = key.removeprefix("hydra.sweeper.params.")
+    if "_target_" in override or "{" in value or "@" in key or not re.fullmatch(r"[\w./]+", key):
+        return True
+    if key.startswith("hydra"):
+        return _PLAIN_HYDRA_OVERRIDE.fullmatch(override) is None
+    if key in ("model.cell", "model.optimizer"):
+        return any(mark in value.replace("torch.optim.", "") for mark in ".:")
+    return False
+
+
+def _read_record(folder: Path) -> dict[str, Any]:
+    path = folder / _RECORD if (folder / _RECORD).exists() else folder / _HYDRAS_RECORD
+    try:
+        record = yaml.safe_load(path.read_bytes())
+        if path.name == _HYDRAS_RECORD:
+            record = _record_of(record["hydra"]["overrides"]) | {"format_version": 1}
+        version = int(record["format_version"])
+        if not all(isinstance(override, str) for override in record["overrides"]):
+            raise TypeError("overrides")
+    except (yaml.YAMLError, KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{path} is damaged; restore it, or resume each unfinished trial by its folder") from error
+    if version > FORMAT_VERSION:
+        raise newer_format(path, version, FORMAT_VERSION)
+    if version == 1:
+        record["overrides"].append("data.rules=1")
+    return dict(record)
+
+
+def _record_of(overrides: dict[str, list[str]]) -> dict[str, Any]:
+    """From Hydra's `overrides` section."""
+    kept = [word for word in [*overrides["task"], *overrides["hydra"]] if key_of(word) not in _NOT_RECORDED]
+    return {"format_version": FORMAT_VERSION, "overrides": kept}
+
+
+def is_first_process() -> bool:
+    """torchrun and srun start the whole sweep in each process."""
+    return slurm.task_number() == 0 and all(os.environ.get(name, "0") == "0" for name in ("RANK", "NODE_RANK"))
+
+
+class SweepRecord(Callback):
+    def __init__(self, resumed: bool) -> None:
+        self._resumed = resumed
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        if not is_first_process():
+            return
+        folder = Path(config.hydra.sweep.dir)
+        overrides: Any = OmegaConf.to_container(config.hydra.overrides, resolve=False)
+        origin = origins.job_origin(overrides["task"])
+        job = None if origin is None else origin.name
+        with one_line_errors():  # Hydra would turn an exception into a warning
+            studies.connect_storage(config.hydra.sweeper)
+            if is_sweep(folder):
+                record = _read_record(folder)
+                self._check_may_continue(folder, is_same_job=job is not None and record.get("job") == job)
+                studies.prepare_replay(config.hydra.sweeper, record.get("sampler_seed"), folder)
+            else:
+                record = {"job": job, "sampler_seed": studies.settle_seed(config.hydra.sweeper)}
+            text = yaml.safe_dump(record | _record_of(overrides), allow_unicode=True)
+            atomic.write_text(folder / _RECORD, text)
+
+    def _check_may_continue(self, folder: Path, is_same_job: bool) -> None:
+        if not self._resumed and not (is_same_job and origins.is_taken_up_again(folder)):
+            raise UserError(f"{folder} already holds a sweep; use resume={folder}, or another hydra.sweep.dir")
+        live = [trial for trial in run_folders(folder) if is_being_written(trial)]
+        if live:
+            raise UserError(f"another process is writing {live[0]}; wait for it, or stop it")

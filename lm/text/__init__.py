@@ -1,0 +1,1 @@
+"""From files to lines: decoding, tables and prose; and from rows to printed tables."""

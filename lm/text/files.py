@@ -1,0 +1,76 @@
+"""A file of text, read as its extension and a `Layout` say. Training and the verbs both read through it."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+from lm.system.errors import UserError
+from lm.text import kinds, misreading
+from lm.text.header import likeliest_names, listed
+from lm.text.layout import Item, Layout
+from lm.text.misreading import FLAGS, Options
+from lm.text.reading import name_of, read_text, whole_lines
+from lm.text.tables import head_of
+
+_ONE_SENTENCE_A_LINE = {".train", ".dev", ".test"}  # BabyLM's, whose speakers' labels would pass for a table
+
+
+class TextFile:
+    def __init__(
+        self, source: Path | bytes | None, encoding: str, options: Options = FLAGS, as_written: bool = False
+    ) -> None:
+        """A `source` of None is standard input. With `as_written` it is plain text, whatever its name or look."""
+        self._source = source
+        self._encoding = encoding
+        self._options = options
+        self._as_written = as_written
+        self._extension = kinds.extension_of(source) if isinstance(source, Path) and not as_written else ""
+        self.name = name_of(source)
+
+    @classmethod
+    def from_argument(cls, argument: str, encoding: str, as_written: bool = False) -> "TextFile":
+        return cls(None if argument == "-" else Path(argument).expanduser(), encoding, FLAGS, as_written)
+
+    def lines(self) -> Iterator[str]:
+        return itertools.chain.from_iterable(whole_lines(self._pieces()))
+
+    def text(self, layout: Layout, checks_look: bool = True) -> Iterator[str]:
+        """As `Layout.text`. JSON is refused, and with `checks_look` any start that suits another layout."""
+        return self._own(layout).text(self._pieces_for(layout, checks_look), self.name)
+
+    def items(self, layout: Layout) -> Iterator[list[Item]]:
+        return self._own(layout).items(self._pieces_for(layout, checks_look=True), self.name)
+
+    def _own(self, layout: Layout) -> Layout:
+        """A treebank has its sentences marked already."""
+        return dataclasses.replace(layout, prose=False) if self._extension == kinds.TREEBANK else layout
+
+    def _pieces(self) -> Iterator[str]:
+        if isinstance(self._source, Path) and self._source.is_file():
+            if self._extension in kinds.SHEETS:
+                return kinds.sheet_as_csv(self._source)
+            if self._extension in kinds.UNREADABLE:
+                kind, cure = kinds.UNREADABLE[self._extension]
+                raise UserError(f"{self.name} is {kind} ({self._extension}), whose markup would count as words; {cure}")
+        pieces = read_text(self._source, self._encoding, self._options.encoding)
+        if self._extension == kinds.TREEBANK:
+            return kinds.treebank_sentences(itertools.chain.from_iterable(whole_lines(pieces)), self.name)
+        return pieces
+
+    def _pieces_for(self, layout: Layout, checks_look: bool) -> Iterator[str]:
+        is_plain = layout.column is None and not layout.keyed
+        if layout.column is None and self._extension in kinds.TABLES and (is_plain or self._extension != ".tsv"):
+            self._refuse_table()
+        is_known = self._as_written or self._extension in (kinds.TREEBANK, *_ONE_SENTENCE_A_LINE)
+        for number, piece in enumerate(self._pieces()):
+            if number == 0 and is_plain and not is_known and (checks_look or misreading.is_json_lines(piece)):
+                misreading.check_layout(piece, self.name, self._options, layout.prose)
+            yield piece
+
+    def _refuse_table(self) -> None:
+        names = listed(likeliest_names(head_of(self.lines())))
+        cure = f"name the text's with {self._options.column}"
+        if self._extension not in kinds.SHEETS:
+            cure += f" or, if each line is only text, use {self._options.as_written}"
+        raise UserError(f"{self.name} is a table, with the columns {names or '(none)'}; {cure}")

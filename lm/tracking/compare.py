@@ -1,0 +1,180 @@
+"""`python -m lm compare`: runs side by side, best first."""
+
+import csv
+import json
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lm.runs.finding import Run, find_runs, named_folder
+from lm.system.errors import UserError
+from lm.text import printing as tables
+from lm.tracking.groups import CONFIDENCE, Difference, Group, by_setting, differing_keys, headline_keys, setting_keys
+from lm.tracking.ranking import Ranking, rankings
+
+_FIGURES = ("valid_ppl", "test_ppl", "words_per_sec", "seconds", "steps")
+_SEEDS_CAPTION = (
+    f"Mean and standard deviation over seeds, and the difference from the best with its {CONFIDENCE:.0%} interval"
+)
+
+
+class _Style(NamedTuple):
+    table: Callable[[Sequence[str], Sequence[Sequence[object]]], str]
+    caption: str  # how a caption stands before its table
+    plus_minus: str
+
+
+_STYLES = {
+    "text": _Style(tables.format_table, "{}\n", "+-"),
+    "markdown": _Style(tables.markdown_table, "{}:\n\n", "±"),
+    "latex": _Style(tables.latex_table, "% {}\n", "±"),
+}
+
+
+def _over_seeds(measure: str) -> tuple[str, str]:
+    return f"valid_{measure}", f"test_{measure}"
+
+
+def rows(runs: Sequence[Run]) -> list[dict[str, Any]]:
+    """One for each run, with the figures of the finished runs that differ from it only in seed."""
+    keys = differing_keys(runs)
+    standing: dict[Path, dict[str, Any]] = {}
+    for number, ranking in enumerate(rankings(runs), start=1):
+        groups = by_setting(ranking.runs, ranking.measure)
+        for group in groups:
+            figures = _figures_of(group, groups[0], ranking.measure)
+            place = {"text": number, "ranked_by": f"valid_{ranking.measure}"}
+            standing |= dict.fromkeys((run.path for run in group.runs), figures | place)
+    return [
+        {
+            "run": str(run.path),
+            "status": run.status,
+            **{name: run.figure(name) for name in _FIGURES},
+            **standing[run.path],
+            **{name: run.figure(name) for name in (*_over_seeds("bits_per_byte"), "test_known_ppl")},
+            "error": run.results.get("error"),
+            "settings": {key: run.settings.get(key) for key in keys},
+        }
+        for run in runs
+    ]
+
+
+def _figures_of(group: Group, best: Group, ranked_by: str) -> dict[str, Any]:
+    """Perplexities of different vocabularies have no meaningful difference."""
+    figures: dict[str, Any] = {"seeds": len(group.seeds)}
+    for measure in ("ppl", "bits_per_byte"):
+        for name in _over_seeds(measure):
+            figures[f"{name}_mean"] = group.mean(name)
+            figures[f"{name}_std"] = group.deviation(name)
+        for name in _over_seeds(measure):
+            difference = group.difference_from(best, name) if measure in (ranked_by, "bits_per_byte") else None
+            names = (f"{name}_diff", f"{name}_diff_low", f"{name}_diff_high")
+            figures |= zip(names, difference or (None, None, None), strict=True)
+    return figures
+
+
+def _digits(name: str) -> int:
+    if name.endswith("bits_per_byte"):
+        return 4
+    return 2 if name.endswith("ppl") else 0
+
+
+def _number(value: float | None, digits: int = 2, sign: str = "") -> str:
+    if value is None:
+        return "-"
+    if abs(value) < 1e9:
+        return f"{value:{sign},.{digits}f}"
+    return f"{value:{sign}.2e}"
+
+
+def _difference(difference: Difference | None, digits: int) -> str:
+    if difference is None:
+        return "-"
+    value, low, high = (_number(part, digits, sign="+") for part in difference)
+    if difference.low is None or difference.high is None:
+        return f"{value} (too few seeds)"
+    verdict = ", within noise" if difference.low <= 0 <= difference.high else ""
+    return f"{value} ({low} to {high}{verdict})"
+
+
+def table(runs: Sequence[Run], style: str = "text") -> str:
+    """For each text: its runs, and then their settings if any has several seeds."""
+    keys = headline_keys(runs)
+    root = os.path.commonpath([run.path.absolute().parent for run in runs])
+    of_each_text = rankings(runs)
+    parts = []
+    for number, ranking in enumerate(of_each_text, start=1):
+        caption = _caption(ranking, number, len(of_each_text))
+        heading = _STYLES[style].caption.format(caption) if caption else ""
+        parts.append(heading + _table_of_runs(ranking, keys, root, _STYLES[style]))
+        groups = [group for group in by_setting(ranking.runs, ranking.measure) if group.seeds]
+        if any(len(group.seeds) > 1 for group in groups):
+            of_settings = setting_keys(ranking.runs)
+            shown = [key for key in keys if key in of_settings]
+            parts.append(_table_of_settings(groups, shown, ranking.measure, _STYLES[style]))
+    return "\n\n".join(parts)
+
+
+def _caption(ranking: Ranking, number: int, count: int) -> str:
+    remarks = []
+    if count > 1:
+        remarks.append(f"Text {number} of {count}, ranked apart from the others")
+    if ranking.measure == "bits_per_byte":
+        remarks.append("Ranked by bits per byte, since perplexities of different vocabularies do not compare")
+    return ". ".join(remarks)
+
+
+def _table_of_runs(ranking: Ranking, keys: list[str], root: str, style: _Style) -> str:
+    names = list(dict.fromkeys([*_over_seeds(ranking.measure), *_FIGURES]))
+    body = []
+    for run in ranking.runs:
+        figures = [_number(run.figure(name), _digits(name)) for name in names]
+        body.append([os.path.relpath(run.path, root), run.status, *figures, *map(run.settings.get, keys)])
+    return style.table(["run", "status", *names, *keys], body)
+
+
+def _table_of_settings(groups: list[Group], keys: list[str], measure: str, style: _Style) -> str:
+    best = groups[0]
+    names = _over_seeds(measure)
+    body = []
+    for group in groups:
+        spreads = []
+        differences = []
+        for name in names:
+            digits = _digits(name)
+            mean = _number(group.mean(name), digits)
+            spreads.append(f"{mean} {style.plus_minus} {_number(group.deviation(name), digits)}")
+            differences.append("best" if group is best else _difference(group.difference_from(best, name), digits))
+        body.append([len(group.seeds), *spreads, *map(group.seeds[0].settings.get, keys), *differences])
+    header = ["seeds", *names, *keys, *(f"{name}_diff" for name in names)]
+    return style.caption.format(_SEEDS_CAPTION) + style.table(header, body)
+
+
+def _write_csv(data: list[dict[str, Any]]) -> None:
+    flat = [{key: value for key, value in row.items() if key != "settings"} | row["settings"] for row in data]
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(map(tables.spreadsheet_text, flat[0]))
+    for row in flat:
+        writer.writerow(map(tables.spreadsheet_text, row.values()))
+
+
+def compare(args: Namespace) -> None:
+    style = args.style
+    if style != "text" and (args.json or args.csv):
+        raise UserError(f"--{style} cannot be combined with --json or --csv; choose one")
+    if args.x and not args.plot:
+        raise UserError("--x is the axis of a plot; add --plot FILE")
+    runs = find_runs(map(named_folder, args.folders))
+    if args.plot:
+        from lm.tracking import curves
+
+        curves.plot(runs, tables.plot_output(args.plot, "compare", args.force), args.x)
+    if args.json:
+        print(json.dumps(rows(runs), indent=2, default=str))
+    elif args.csv:
+        _write_csv(rows(runs))
+    else:
+        print(table(runs, style))

@@ -1,0 +1,1 @@
+"""The recipe's optimizer, its schedule, and the average of the weights."""

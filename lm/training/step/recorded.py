@@ -1,0 +1,57 @@
+"""Replays a window's forward and backward passes on a CPU, without most of the Python in a small model's step."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from lm.data.batches import Window
+from lm.kernels.recording import Recording
+from lm.model import LanguageModel, State
+from lm.training.objective import Objective
+from lm.training.step.replayed import ReplayedPasses, obstacle
+
+if TYPE_CHECKING:
+    from lm.training.module import LanguageModelModule
+
+_MOST_FLOPS = 30e9  # a recording holds every tensor of a step, which pays only where the step is short
+
+
+def suits(module: LanguageModelModule, base: type[LanguageModelModule]) -> bool:
+    """Whether a recording pays, and no code of the user's would notice it."""
+    recipe = module.recipe
+    flops_per_word = recipe.training_flops(recipe.output_words(module.model.vocab_size))
+    if recipe.vary_bptt or flops_per_word * recipe.batch_size * recipe.bptt > _MOST_FLOPS:
+        return False
+    return obstacle(module, base) is None
+
+
+class RecordedPasses(ReplayedPasses):
+    """The first replay is the one that is recorded, and all give the usual results."""
+
+    def __init__(self, model: LanguageModel, objective: Objective, window: Window, state: State) -> None:
+        super().__init__(model, objective, window, state)
+        self._recording: Recording | None = None
+
+    def fits(self, window: Window) -> bool:
+        return super().fits(window) and not torch.autograd._profiler_enabled()
+
+    def _run(self) -> None:
+        if self._recording is None:
+            self._record()
+        else:
+            self._recording.repeat()
+
+    def _record(self) -> None:
+        with Recording() as recording:
+            value, self._loss, self._final = self._objective(self._model, self._window, self._state)
+            with torch.autocast("cpu", enabled=False):
+                self._gradients = torch.autograd.grad(value, self._weights, allow_unused=True)
+        self._recording = recording
+
+    def add_gradients(self, share: float) -> None:
+        """The weights get the recording's own tensors, which the next replay overwrites."""
+        assert share == 1, "accumulated windows are not recorded"
+        for weight, gradient in zip(self._weights, self._gradients, strict=True):
+            weight.grad = gradient
