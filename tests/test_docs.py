@@ -21,7 +21,7 @@ import lm
 from lm import cli
 from lm.inference.score import score_ids
 from lm.rnn.cells import BUILT_IN
-from lm.tracking.compare import find_runs
+from lm.tracking.ranking import find_runs
 from lm.training.trainer_options import REFUSED
 from tests.support import (
     ROOT,

@@ -26,9 +26,8 @@ from lm.bench import timing
 from lm.bench.plain import PlainTrainer
 from lm.data.batches import Streams, Window
 from lm.data.corpus import load_corpus
+from lm.launch.requests import settings_for
 from lm.launch.run import train
-from lm.runs.settings import Settings
-from lm.settings.composing import compose_run
 from lm.system import hardware, memory, schema
 from lm.system.errors import explain
 from lm.training import Config, LanguageModelModule
@@ -40,11 +39,6 @@ PLAIN = {"plain": "eager", "plain-compiled": "compiled", "plain-captured": "capt
 BARE = "fused-bare"  # the fused step in a bare loop: no Lightning, no callbacks, no graph
 _WARMUP_STEPS = 3
 _ENDLESS_EPOCHS = 10**6  # a limit of -1 is refused for a schedule that ends
-
-
-def settings_for(overrides: list[str]) -> Settings:
-    settings, _ = compose_run(overrides)
-    return settings
 
 
 @dataclass

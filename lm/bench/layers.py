@@ -23,7 +23,8 @@ from lm.rnn.naming import find_cell
 from lm.system import hardware, memory
 from lm.system.errors import UserError
 from lm.system.outputs import Output
-from lm.text.printing import format_table, plotting
+from lm.text.printing import format_table
+from lm.tracking.plotting import plotting
 
 
 class Shape(NamedTuple):

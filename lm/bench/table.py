@@ -12,13 +12,13 @@ import torch
 
 from lm.bench import timing
 from lm.bench.untrained import untrained_model
-from lm.cli.word_table import print_word_tables
 from lm.data import published
+from lm.inference import word_table
+from lm.inference.rows import RowWriter
+from lm.text.files import TextFile
 from lm.text.printing import format_table
 
 _STORY_WORDS = 1000
-_OPTIONS = {"word_column": "word", "group": ["item"], "position": "zone", "spell": True, "spreadsheet": True}
-_OTHER_OPTIONS = {"encoding": "utf-8", "as_written": False, "json": False, "batch_size": 128}
 
 
 def _write_table(path: Path, words: list[str], readers: int) -> None:
@@ -51,7 +51,9 @@ def main(args: Namespace) -> None:
 
         def score(table: Path) -> None:
             with output.open("w", encoding="utf-8") as file, contextlib.redirect_stdout(file):
-                print_word_tables(trained, Namespace(files=[str(table)], **_OPTIONS, **_OTHER_OPTIONS))
+                writer = RowWriter(word_table.COLUMNS, as_json=False, header=True, spreadsheet=True)
+                columns = word_table.Columns("word", ["item"], "zone")
+                word_table.print_scored(trained, TextFile(table, "utf-8"), columns, writer, spell=True, batch_size=128)
 
         contenders = {
             "distinct words": lambda: score(once),

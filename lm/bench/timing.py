@@ -12,7 +12,7 @@ import torch
 
 from lm.system import hardware
 from lm.system.outputs import Kind, Output
-from lm.text.printing import plot_output
+from lm.tracking.plotting import plot_output
 
 FEWEST_ROUNDS = 3
 

@@ -3,9 +3,9 @@
 import tempfile
 from pathlib import Path
 
-from lm.bench.contenders import settings_for
 from lm.data.corpus import load_corpus
 from lm.inference.trained import TrainedModel
+from lm.launch.requests import settings_for
 from lm.runs import model_folder
 from lm.system import schema
 from lm.training.config import Config

@@ -1,14 +1,16 @@
 """`python -m lm score`: from files to rows."""
 
+import argparse
 import functools
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from lm.cli.rows import RowWriter
-from lm.cli.word_table import print_word_tables
+from lm.cli import flags
+from lm.inference import word_table
 from lm.inference.alignment import align
+from lm.inference.rows import RowWriter
 from lm.inference.score import LineScore
 from lm.inference.stories import StoryScorer
 from lm.inference.trained import TrainedModel
@@ -29,12 +31,48 @@ class _Line(NamedTuple):
     continues: bool  # the story of the line before
 
 
-def print_scores(trained: TrainedModel, args: Namespace) -> None:
+def add_arguments(parser: ArgumentParser) -> None:
+    flags.model_and_backend(parser)
+    flags.encoding(parser)
+    flags.json(parser)
+    flags.layout(parser).add_argument(
+        "--word-column", metavar="NAME", help="a table has one word a row, in this column"
+    )
+    parser.add_argument("files", nargs="*", metavar="FILE", help="default: standard input")
+    parser.add_argument(
+        "--words", action="store_true", help="for each word: line, word, surprisal, entropy (bits), oov"
+    )
+    parser.add_argument("--align", action="store_true", help="as --words, for each space-separated word as written")
+    parser.add_argument("--context", action="store_true", help="a line continues the one before, up to a blank line")
+    parser.add_argument(
+        "--group", action="append", default=[], metavar="COLUMN", help="a text is the rows that share these columns"
+    )
+    parser.add_argument("--position", metavar="COLUMN", help="with --word-column: each word's number in its text")
+    flags.spell(parser)
+    parser.add_argument(
+        "--spreadsheet",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="escape text that would run as a formula (the default), or leave it",
+    )
+    parser.add_argument("--header", action="store_true", help="start the TSV with its column names")
+    parser.add_argument("--batch-size", type=flags.count, default=128)
+
+
+def run(args: Namespace) -> None:
     _check_flags(args)
+    trained = TrainedModel.open(args.run, args.backend, args.device, args.cell)
     if args.word_column is None:
         _print_lines(trained, args)
-    else:
-        print_word_tables(trained, args)
+        return
+    writer = RowWriter(word_table.COLUMNS, args.json, header=True, spreadsheet=args.spreadsheet)
+    columns = word_table.Columns(args.word_column, args.group, args.position)
+    for file in _files(args):
+        word_table.print_scored(trained, file, columns, writer, args.spell, args.batch_size)
+
+
+def _files(args: Namespace) -> list[TextFile]:
+    return [TextFile.from_argument(argument, args.encoding, args.as_written) for argument in args.files or ["-"]]
 
 
 def _check_flags(args: Namespace) -> None:
@@ -77,8 +115,8 @@ def _print_lines(trained: TrainedModel, args: Namespace) -> None:
 
 
 def _batches(args: Namespace) -> Iterator[list[_Line]]:
-    for argument in args.files or ["-"]:
-        for lines in _lines_of(TextFile.from_argument(argument, args.encoding, args.as_written), args):
+    for file in _files(args):
+        for lines in _lines_of(file, args):
             for first in range(0, len(lines), _LINES_AT_ONCE):
                 yield lines[first : first + _LINES_AT_ONCE]
 

@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from pathlib import Path
 
 import torch
 from torch import distributed
@@ -15,8 +14,7 @@ from torch import distributed
 from lm.cluster import slurm
 from lm.cluster.signals import SignalTrap
 from lm.cluster.worker import report_ready
-from lm.cluster.workers import is_lost_peer, supervised_workers
-from lm.runs.settings import Settings
+from lm.cluster.workers import Work, is_lost_peer, supervised_workers
 from lm.system import hardware
 from lm.system.environment import environment_with
 from lm.system.errors import UserError
@@ -131,11 +129,7 @@ def _process_group() -> Iterator[None]:
 
 @contextmanager
 def worker_processes(
-    options: TrainerOptions,
-    settings: Settings,
-    folder: Path,
-    trap: SignalTrap | None = None,
-    on_stuck: Callable[[Exception], None] | None = None,
+    options: TrainerOptions, work: Work, trap: SignalTrap, on_stuck: Callable[[Exception], None] | None
 ) -> Iterator[None]:
     """Makes this process the first on its machine, unless torchrun or Slurm has started them all."""
     if not options.distributed:
@@ -149,7 +143,7 @@ def worker_processes(
     with (
         environment_with(**variables),  # it also undoes what Lightning adds, for a sweep's next trial
         _process_group(),
-        supervised_workers(count, settings, folder, trap or SignalTrap(), on_stuck),
+        supervised_workers(count, work, trap, on_stuck),
     ):
         report_ready()
         yield

@@ -42,6 +42,11 @@ def task_number() -> int:
     return int(os.environ.get("SLURM_PROCID", "0")) if tasks() > 1 else 0
 
 
+def is_first_process() -> bool:
+    """Whether this is the first of the copies of a command that torchrun or srun has started, or the only one."""
+    return task_number() == 0 and all(os.environ.get(name, "0") == "0" for name in ("RANK", "NODE_RANK"))
+
+
 def are_tasks_even() -> bool:
     """Slurm writes 2(x3) for two tasks on each of three nodes, and a list for anything else."""
     return "," not in os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")

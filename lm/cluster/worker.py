@@ -2,6 +2,7 @@
 
 import json
 import os
+import pkgutil
 import signal
 import sys
 import threading
@@ -9,7 +10,6 @@ import traceback
 from pathlib import Path
 
 from lm.cluster.signals import Interrupted
-from lm.runs.settings import Settings
 from lm.system import atomic
 from lm.system.errors import explain, first_line
 from lm.system.lifetime import wait_until_ended
@@ -33,23 +33,15 @@ def _exit_with(first_process: int) -> None:
     os._exit(1)
 
 
-def _train(folder: Path, settings: Settings) -> None:
-    from lm.launch.run import train
-    from lm.settings.cells import confirm_saved_cell  # these take seconds, in which the first process may die
-
-    model = settings["model"]
-    if model.get("cell_equations") is None:  # then the user has named the cell to the first process
-        confirm_saved_cell(model, model["cell"], folder)
-    train(settings, folder)
-
-
-def main(run_folder: Path, mailbox: Path, first_process: int) -> None:
+def main(function: str, run_folder: Path, mailbox: Path, first_process: int) -> None:
+    """Calls the function of that import path with the run's settings and its folder."""
     global _mailbox
     _mailbox = mailbox
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback for a Ctrl-C in start-up
     threading.Thread(target=_exit_with, args=[first_process], daemon=True).start()
     try:
-        _train(run_folder, json.loads((mailbox / SETTINGS).read_bytes()))
+        train = pkgutil.resolve_name(function)  # it takes seconds, in which the first process may die
+        train(json.loads((mailbox / SETTINGS).read_bytes()), run_folder)
     except Interrupted as interruption:
         sys.exit(interruption.exit_code)
     except Exception as error:
@@ -64,4 +56,4 @@ def main(run_folder: Path, mailbox: Path, first_process: int) -> None:
 if __name__ == "__main__":
     from lm.cluster import worker  # the copy that the rest of wordlm imports
 
-    worker.main(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))
+    worker.main(sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]), int(sys.argv[4]))

@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from lm.cluster import signals
 from lm.cluster.signals import Interrupted, SignalTrap
@@ -32,16 +33,26 @@ def is_lost_peer(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and re.search(words, str(error)) is not None
 
 
+class Work(NamedTuple):
+    """What each worker does: it calls `function(settings, folder)`."""
+
+    function: Callable[[Settings, Path], object]
+    settings: Settings
+    folder: Path
+
+
 class _Worker:
-    def __init__(self, local_rank: int, settings: Settings, folder: Path) -> None:
+    def __init__(self, local_rank: int, work: Work) -> None:
         """It finds modules where this process does, so it finds the user's callbacks and optimizer too."""
         self._local_rank = local_rank
         self._temporary = tempfile.TemporaryDirectory(prefix="wordlm-worker-")
         self._mailbox = Path(self._temporary.name)
-        atomic.write_json(self._mailbox / SETTINGS, settings)
+        atomic.write_json(self._mailbox / SETTINGS, work.settings)
         search = [str(package.FOLDER.parent), *map(os.path.abspath, sys.path)]
         environment = os.environ | {"LOCAL_RANK": str(local_rank), "PYTHONPATH": os.pathsep.join(search)}
-        command = [sys.executable, "-P", "-m", "lm.cluster.worker", str(folder), str(self._mailbox), str(os.getpid())]
+        function = f"{work.function.__module__}:{work.function.__qualname__}"
+        arguments = [function, str(work.folder), str(self._mailbox), str(os.getpid())]
+        command = [sys.executable, "-P", "-m", "lm.cluster.worker", *arguments]
         self.process = subprocess.Popen(command, env=environment)
 
     def stop(self) -> None:
@@ -106,7 +117,7 @@ def _watch(workers: list[_Worker], done: threading.Event, on_stuck: Callable[[Ex
 
 @contextmanager
 def supervised_workers(
-    count: int, settings: Settings, folder: Path, trap: SignalTrap, on_stuck: Callable[[Exception], None] | None
+    count: int, work: Work, trap: SignalTrap, on_stuck: Callable[[Exception], None] | None
 ) -> Iterator[None]:
     """A worker's failure becomes this process's. If it cannot be raised, `on_stuck` is told, and the process ends."""
     if count == 0:
@@ -116,7 +127,7 @@ def supervised_workers(
     done = threading.Event()
     try:
         for local_rank in range(1, count + 1):
-            workers.append(_Worker(local_rank, settings, folder))
+            workers.append(_Worker(local_rank, work))
         _wait_until_ready(workers, trap)
         threading.Thread(target=_watch, args=(workers, done, on_stuck), daemon=True).start()
         yield

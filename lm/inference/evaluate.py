@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from lm.data.batches import Window, unbroken_windows
 from lm.data.vocabulary import UNK_ID
-from lm.inference.methods.tuning import Method, Tuner, static_method
+from lm.inference.methods.tuning import Method, static_method
 from lm.model import LanguageModel
 from lm.model.perplexity import known_perplexity, perplexity
 from lm.system.errors import UserError
@@ -29,15 +29,9 @@ class Evaluation:
     bits_per_byte: float | None = None  # with unknown words spelled
 
 
-def evaluate(
-    model: LanguageModel, blocks: Iterable[np.ndarray], method: str = "static", validation: np.ndarray | None = None
-) -> Evaluation:
-    """`blocks` are the stream's ids. The cache and dynamic evaluation are tuned on `validation`."""
-    if method == "static":
-        return evaluate_method(blocks, method, static_method(model))
-    if validation is None:
-        raise ValueError(f"method: expected static, or cache or dynamic with validation ids, got {method!r}")
-    return evaluate_method(blocks, method, Tuner(model, validation).method(method))
+def evaluate(model: LanguageModel, blocks: Iterable[np.ndarray]) -> Evaluation:
+    """Evaluates the network alone on a stream, given as blocks of ids."""
+    return evaluate_method(blocks, "static", static_method(model))
 
 
 def evaluate_method(blocks: Iterable[np.ndarray], name: str, method: Method) -> Evaluation:

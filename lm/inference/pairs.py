@@ -1,10 +1,6 @@
-"""`python -m lm pairs`: how often a model prefers the grammatical sentence of a minimal pair."""
+"""Reads minimal pairs, and finds whether a model prefers the grammatical sentence of each."""
 
 import functools
-import itertools
-import json
-from argparse import Namespace
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -14,11 +10,10 @@ import numpy as np
 from lm.inference.trained import TrainedModel
 from lm.system.errors import UserError
 from lm.text.files import TextFile
-from lm.text.header import NoColumnError, plain_name
-from lm.text.printing import format_table
+from lm.text.header import NoColumnError
 from lm.text.tables import Row, empty_group_error, read_table, text_in
 
-_SENTENCE_COLUMNS = (
+SENTENCE_COLUMNS = (
     ("sentence_good", "sentence_bad"),
     ("good_sentence", "bad_sentence"),
     ("good", "bad"),
@@ -40,7 +35,7 @@ class Outcome(NamedTuple):
     unknown: bool  # whether either sentence has an unknown word
 
 
-def read_pairs(file: TextFile, columns: Sequence[tuple[str, str]] = _SENTENCE_COLUMNS) -> list[Pair]:
+def read_pairs(file: TextFile, columns: Sequence[tuple[str, str]] = SENTENCE_COLUMNS) -> list[Pair]:
     """`columns` are the names that the good and the bad sentence may have."""
     lines = list(file.lines())
     if not any(line.strip() for line in lines):
@@ -110,37 +105,3 @@ def judge(trained: TrainedModel, pairs: Sequence[Pair], spell: bool) -> Iterator
         scores = trained.score_with(functools.partial(_score_alike, trained), sentences, spell)
         for good, bad in zip(scores[::2], scores[1::2], strict=True):
             yield Outcome(good.logprob > bad.logprob, good.logprob == bad.logprob, bool(good.oov or bad.oov))
-
-
-def _summary(outcomes: Sequence[Outcome]) -> dict[str, float]:
-    correct = sum(outcome.correct for outcome in outcomes)
-    return {
-        "pairs": len(outcomes),
-        "correct": correct,
-        "accuracy": correct / len(outcomes),
-        "ties": sum(outcome.tie for outcome in outcomes),
-        "unknown": sum(outcome.unknown for outcome in outcomes),
-    }
-
-
-def _table_row(name: str, summary: dict[str, float]) -> list[object]:
-    return [name, *(summary | {"accuracy": f"{summary['accuracy']:.1%}"}).values()]
-
-
-def print_accuracy(trained: TrainedModel, args: Namespace) -> None:
-    if (args.good is None) != (args.bad is None) or (args.good is not None and args.good == args.bad):
-        raise UserError("--good and --bad each name a column of their own; give both, or neither")
-    columns = _SENTENCE_COLUMNS if args.good is None else [(args.good, args.bad)]
-    files = [TextFile.from_argument(argument, args.encoding) for argument in args.files]
-    pairs = [pair for file in files for pair in read_pairs(file, columns)]
-    by_paradigm = defaultdict(list)
-    spellings: dict[str, str] = {}  # the first way in which each paradigm is written
-    for pair, outcome in zip(pairs, judge(trained, pairs, args.spell), strict=True):
-        by_paradigm[spellings.setdefault(plain_name(pair.paradigm), pair.paradigm)].append(outcome)
-    overall = _summary(list(itertools.chain(*by_paradigm.values())))
-    paradigms = {name: _summary(outcomes) for name, outcomes in by_paradigm.items()}
-    if args.json:
-        print(json.dumps({**overall, "paradigms": paradigms}))
-    else:
-        rows = [_table_row(name, summary) for name, summary in [*paradigms.items(), ("overall", overall)]]
-        print(format_table(["paradigm", *overall], rows))

@@ -8,17 +8,17 @@ from typing import Any
 from pytorch_lightning import Callback
 
 from lm.cluster.signals import Interrupted
+from lm.launch.requests import settings_for, settings_of
 from lm.launch.run import train
 from lm.settings import origins
-from lm.settings.composing import compose_request, compose_run, run_settings
+from lm.settings.composing import compose_request
 from lm.training import Config
 from lm.training.optim.updaters import try_optimizer
 from lm.training.trainer_options import parse_config
 
 
 def compose(overrides: Sequence[str]) -> Config:
-    settings, _ = compose_run(overrides)
-    config = parse_config(settings)
+    config = parse_config(settings_for(overrides))
     try_optimizer(config.model)
     return config
 
@@ -30,7 +30,7 @@ def fit(overrides: Sequence[str], callbacks: Sequence[Callback], started: float)
     if earlier is not None and origins.announce_if_over(earlier):
         return earlier.results
     try:
-        settings = run_settings(request, started, continues=earlier is not None)
+        settings = settings_of(request, started, continues=earlier is not None)
         results = train(settings, request.folder, started, callbacks, origin and origin.name)
     except Interrupted as interruption:
         if interruption.number == signal.SIGINT:

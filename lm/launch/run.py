@@ -14,6 +14,7 @@ from pytorch_lightning.loggers.logger import DummyLogger
 
 from lm.cluster import processes
 from lm.cluster.signals import Interrupted, SignalTrap
+from lm.cluster.workers import Work
 from lm.launch import record
 from lm.launch.checkpoint_io import AtomicCheckpointIO
 from lm.launch.components import open_loggers, tell_results
@@ -26,6 +27,7 @@ from lm.rnn.backends import loop_choice
 from lm.runs import model_folder
 from lm.runs.folder import RunFolder, log
 from lm.runs.settings import Settings, saved_settings, with_defaults
+from lm.settings.cells import confirm_saved_cell
 from lm.training import Config, LanguageModelModule, TextDataModule
 from lm.training.guard import check_perplexity
 from lm.training.trainer_options import TrainerOptions, parse_config, parse_trainer
@@ -69,10 +71,17 @@ def train(
             stack.enter_context(record.recording(folder, settings, run.module))
             record.report_start(folder, run.module, options, run.device, run.notes)
         on_stuck = functools.partial(record.report_failure, folder) if is_first else None
-        with processes.worker_processes(options, settings, path, trap, on_stuck), own_errors():
+        with processes.worker_processes(options, Work(_train_as_worker, settings, path), trap, on_stuck), own_errors():
             wait_for_all()
             run.train_and_test(loggers)
     return folder.results
+
+
+def _train_as_worker(settings: Settings, path: Path) -> None:
+    model = settings["model"]
+    if model.get("cell_equations") is None:  # then the user has named the cell to the first process
+        confirm_saved_cell(model, model["cell"], path)
+    train(settings, path)
 
 
 @contextlib.contextmanager

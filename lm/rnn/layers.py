@@ -125,7 +125,15 @@ class Layers(RecurrentBase):
 
     def to_torch(self) -> nn.Module:
         """PyTorch's own layer with a copy of the weights. It has no weight drop or locked dropout."""
-        return stock_layers(self)
+        return stock_layers(
+            self,
+            self.proj_size,
+            num_layers=self.num_layers,
+            bias=self.bias,
+            batch_first=self.batch_first,
+            dropout=self.dropout if self.num_layers > 1 else 0.0,
+            bidirectional=self.bidirectional,
+        )
 
     @property
     def all_weights(self) -> list[list[Tensor]]:

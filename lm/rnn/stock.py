@@ -1,18 +1,13 @@
 """PyTorch's own module for one of ours, for tools that know no others, such as `jit.script`."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
 from lm.rnn.base import RecurrentBase
-
-if TYPE_CHECKING:
-    from lm.rnn.layers import Layers
 
 
 def layer_class(mode: str) -> Callable[..., nn.Module]:
@@ -22,20 +17,14 @@ def layer_class(mode: str) -> Callable[..., nn.Module]:
     return nn.LSTM if mode == "LSTM" else nn.GRU
 
 
-def stock_layers(ours: Layers) -> nn.Module:
+def stock_layers(ours: RecurrentBase, proj_size: int, **options: Any) -> nn.Module:
+    """PyTorch's layer with a copy of the weights of `ours`. `options` are those of its constructor."""
     _check_in_torch(ours)
     mode = str(ours.cell.torch_mode)
-    options: dict[str, Any] = {
-        "num_layers": ours.num_layers,
-        "bias": ours.bias,
-        "batch_first": ours.batch_first,
-        "dropout": ours.dropout if ours.num_layers > 1 else 0.0,
-        "bidirectional": ours.bidirectional,
-    }
-    if ours.proj_size:
+    if proj_size:
         if mode != "LSTM":
             raise ValueError("PyTorch has proj_size only for the LSTM; keep this layer as it is")
-        options["proj_size"] = ours.proj_size
+        options["proj_size"] = proj_size
     return _with_weights_of(ours, layer_class(mode)(ours.input_size, ours.hidden_size, **options, device="meta"))
 
 

@@ -12,9 +12,10 @@ import numpy as np
 import torch
 
 from lm.data.vocabulary import EXTRA_FILES, Vocabulary
+from lm.runs import migrations
 from lm.system.errors import UserError, newer_format
 
-FORMAT_VERSION = 4  # the settings of 3 name no `data.rules`, which `settings.upgraded` allows for
+FORMAT_VERSION = 4
 
 Checkpoint = dict[str, Any]
 
@@ -41,18 +42,7 @@ def upgrade(checkpoint: Checkpoint, path: Path = Path("the checkpoint")) -> None
     version = int(saved["format_version"])
     if version > FORMAT_VERSION:
         raise newer_format(path, version, FORMAT_VERSION)
-    if version == 1:
-        # Each step was one window, and the settings and the vocabulary were left to the run folder.
-        saved["progress"]["total_windows"] = saved["progress"]["step"]
-        saved["progress"]["training_seconds"] = saved["progress"]["seconds"]
-        saved["accumulated"] = None
-        saved["config"] = None
-        saved["words"] = None
-        saved["counts"] = None
-        saved["trained"] = None
-    if version <= 2:
-        saved["vocabulary_extras"] = {}
-    saved["format_version"] = FORMAT_VERSION
+    checkpoint["wordlm"] = migrations.checkpoint_entries(saved) | {"format_version": FORMAT_VERSION}
 
 
 def saved_vocabulary(checkpoint: Checkpoint) -> Vocabulary | None:

@@ -5,7 +5,7 @@ import json
 import math
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,10 @@ import filelock
 from lm.runs.results import LOCK, read_results
 from lm.runs.settings import learning_settings, saved_settings
 from lm.system.errors import UserError
-from lm.tracking.ranking import rankings
 
 OUTPUTS = Path("outputs")
+SWEEP_RECORD = "sweep.yaml"
+HYDRAS_RECORD = "multirun.yaml"  # all that a grid of wordlm 0.1 has
 TEXT_KEY = "text_hash"  # stands among a run's settings, since a file can change while its path stays
 
 
@@ -76,16 +77,8 @@ def run_folders(folder: Path) -> Iterator[Path]:
             yield Path(parent)
 
 
-def find_runs(folders: Iterable[Path]) -> list[Run]:
-    """In the order of their `rankings`."""
-    paths: dict[Path, Path] = {}
-    for folder in folders:
-        found = list(run_folders(folder))
-        if not found:
-            raise UserError(f"there are no runs under {folder}; give a run folder, or a folder of them such as outputs")
-        paths |= {path.resolve(): path for path in found}
-    runs = list(map(read_run, paths.values()))
-    return [run for ranking in rankings(runs) for run in ranking.runs]
+def is_sweep(folder: Path) -> bool:
+    return (folder / SWEEP_RECORD).is_file() or (folder / HYDRAS_RECORD).is_file()
 
 
 def named_folder(name: str | os.PathLike[str], with_model: bool = False) -> Path:

@@ -22,13 +22,12 @@ from lm.data.vocabulary import EXTRA_FILES, TOKENIZER_FILE, Vocabulary
 from lm.model import Architecture, LanguageModel
 from lm.rnn import naming
 from lm.rnn.definition import ModuleCell
-from lm.runs import text_paths
+from lm.runs import migrations, text_paths
 from lm.runs.finding import named_folder
-from lm.runs.settings import FIRST_DATA_RULES
 from lm.system import atomic, memory, schema
 from lm.system.errors import UserError, newer_format
 
-FORMAT_VERSION = 4  # 1 had no `cell_equations`, 2 no `extra_files`, and 3 no `data.rules`, but paths and spelling.txt
+FORMAT_VERSION = 4
 _OWN_FILES = {"config.json", "weights.safetensors", "vocab.txt", *EXTRA_FILES}
 BackendName = Literal["fused", "cudnn", "unrolled"]
 
@@ -124,7 +123,7 @@ def describe(folder: Path) -> Description:
         values = json.loads(path.read_bytes())
         version = values["format_version"]
         if version <= FORMAT_VERSION:
-            description = schema.parse(Description, values | {"data": FIRST_DATA_RULES | values["data"]})
+            description = schema.parse(Description, migrations.model_description(values))
             if description.architecture.cell_equations is not None:
                 naming.known_cell(description.architecture.cell, description.architecture.cell_equations)
             return description

@@ -8,13 +8,13 @@ from typing import Any
 
 import yaml
 
+from lm.runs import migrations
 from lm.system import package
 from lm.system.errors import UserError
 
 # Sections within sections, as in YAML. `lm.training.config.Config` is their checked form.
 Settings = dict[str, Any]
 
-FIRST_DATA_RULES = {"rules": 1}  # for a `data` section that does not name its rules
 _SECTIONS = ("model", "data", "trainer")
 # They change what is shown or stored, not what is learnt.
 _INCIDENTAL = ("trainer.enable_progress_bar", "trainer.log_every_n_steps", "trainer.logger", "checkpoint_minutes")
@@ -40,7 +40,7 @@ def _defaults() -> Settings:
 
 
 def with_defaults(settings: Settings) -> Settings:
-    """Gives each key that `settings` predates the value in conf/config.yaml, which is how it behaved."""
+    """Gives each key that `settings` lacks the value in conf/config.yaml. Saved settings must be migrated first."""
     defaults = copy.deepcopy(_defaults())
     complete = defaults | settings
     for name in _SECTIONS:
@@ -59,14 +59,7 @@ def saved_settings(folder: Path) -> Settings:
         raise UserError(f"{path} is damaged; restore it, or start anew with init_from={folder}")
     if not saved:  # a trial that was refused before its settings were known
         return saved
-    return upgraded(saved)
-
-
-def upgraded(saved: Settings) -> Settings:
-    """Completes settings that an earlier release may have saved, which then mean what they meant."""
-    if isinstance(saved.get("data"), dict):
-        saved = saved | {"data": FIRST_DATA_RULES | saved["data"]}
-    return with_defaults(saved)
+    return with_defaults(migrations.settings(saved))
 
 
 def flatten(section: Settings, prefix: str = "") -> dict[str, Any]:
@@ -96,6 +89,11 @@ def affects_learning(key: str) -> bool:
     if key.startswith("callbacks"):
         return "patience" in key
     return key not in _INCIDENTAL and not key.startswith("logger")
+
+
+def may_change(key: str) -> bool:
+    """Whether a resumed sweep may change this key: trials that differ in it still belong in one table."""
+    return key.startswith("hydra") or key in SPEED_KEYS or not affects_learning(key)
 
 
 def learning_settings(settings: Settings) -> dict[str, Any]:

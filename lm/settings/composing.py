@@ -1,7 +1,6 @@
 """From what Hydra has composed to the settings of one run."""
 
 import os
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,10 +12,11 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from lm.runs.settings import FIRST_DATA_RULES, Settings, conf_folder
+from lm.cluster.slurm import is_first_process
+from lm.runs import migrations
+from lm.runs.finding import is_sweep
+from lm.runs.settings import Settings, conf_folder, may_change
 from lm.settings import arguments, idle_keys, origins
-from lm.sweeps import record as sweeps
-from lm.sweeps import studies
 from lm.system import credentials
 from lm.system.errors import UserError
 
@@ -24,7 +24,6 @@ from lm.system.errors import UserError
 def register_resolvers() -> None:
     OmegaConf.register_new_resolver("label", arguments.label, replace=True)
     OmegaConf.register_new_resolver("short_label", arguments.short_label, replace=True)
-    OmegaConf.register_new_resolver("storage", studies.real_storage, replace=True)
     OmegaConf.register_new_resolver("new_folder", origins.new_folder, replace=True, use_cache=True)
 
 
@@ -47,20 +46,18 @@ class Request(NamedTuple):
     folder: Path
 
 
-def compose_run(overrides: Sequence[str], started: float | None = None) -> tuple[Settings, Path]:
-    """The settings and the folder of one run, without Hydra's command line."""
-    request = compose_request(overrides)
-    return run_settings(request, time.monotonic() if started is None else started), request.folder
-
-
 def compose_request(overrides: Sequence[str]) -> Request:
     for override in overrides:
         if not isinstance(override, str):
             raise UserError(f"{override!r} is not an override; give each as a string of its own, as in 'seed=2'")
         if override.startswith("-"):
             raise UserError(f"{override} is a flag of train.py; give only key=value here, and loop in Python to sweep")
-    if "-m" in sweeps.expand_resume(overrides):
+    resumed = arguments.path_given("resume", overrides)
+    if resumed is not None and (is_sweep(resumed) or ("resume=latest" in overrides and is_sweep(resumed.parent))):
         raise UserError("resume= names a sweep, or a trial of one; finish it with train.py, or give one run's folder")
+    if resumed is not None:  # so that `latest` is looked for once
+        overrides = [word for word in overrides if arguments.key_of(word) != "resume"]
+        overrides.append(f"resume={arguments.quote(str(resumed))}")
     line = arguments.prepare(overrides)
     register_resolvers()
     with one_line_hydra_errors(), _own_hydra():
@@ -84,12 +81,11 @@ def _own_hydra() -> Iterator[None]:
         GlobalHydra.instance().hydra = callers
 
 
-def run_settings(request: Request, started: float, continues: bool = False) -> Settings:
-    """Resolved, with whole paths, and with what `resume=`, `init_from=` or `minutes=` brings.
+def run_settings(request: Request, continues: bool = False) -> Settings:
+    """The request's settings: resolved, with whole paths, and with what `resume=` or `init_from=` brings.
 
     With `continues`, the same request has begun the run that is in its folder.
     """
-    from lm.launch.budget import planning
     from lm.settings import (
         cells,
         resuming,  # they import torch, which --help does not need
@@ -101,7 +97,9 @@ def run_settings(request: Request, started: float, continues: bool = False) -> S
     settings: Settings = resolved
     _make_absolute(settings, "init_from")
     if isinstance(settings.get("data"), dict):
-        settings["data"] = FIRST_DATA_RULES | settings["data"]  # for an old run's config.yaml, given as the config
+        settings["data"] = migrations.data_section(
+            settings["data"]
+        )  # for an old run's config.yaml, given as the config
         _make_absolute(settings["data"], "path")
         _make_absolute(settings["data"], "tokenizer_model")
         if type(settings["data"].get("column")) is int:  # a column may be called 2024
@@ -114,7 +112,7 @@ def run_settings(request: Request, started: float, continues: bool = False) -> S
         keys = resuming.keys_set_by(overrides)
         if settings["resume"] is None:
             settings["resume"] = str(folder)
-            keys = ["resume", *filter(sweeps.may_change, keys)]
+            keys = ["resume", *filter(may_change, keys)]
         settings = resuming.resumed_settings(folder, settings, keys)
         cells.confirm_saved_cell(settings["model"], given_cell, folder)
     elif settings["init_from"] is not None:
@@ -122,9 +120,7 @@ def run_settings(request: Request, started: float, continues: bool = False) -> S
         cells.confirm_saved_cell(settings["model"], given_cell, settings["init_from"])
     else:
         cells.import_cell(settings["model"])
-    if settings.get("minutes") is not None and settings["resume"] is None:
-        planning.fit_to_minutes(settings, overridden, started)
-    if sweeps.is_first_process():
+    if is_first_process():
         idle_keys.warn_of(overridden, settings)
     hidden: Settings = credentials.hide("", settings)
     return hidden

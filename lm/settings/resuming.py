@@ -58,8 +58,6 @@ def resumed_settings(folder: Path, composed: Settings, overridden: list[str]) ->
         raise UserError("experiment= cannot be combined with resume=; override single keys instead")
     saved = saved_settings(folder)
     settings = saved_settings(folder)
-    if _get(settings, "trainer.strategy") == "ddp_spawn":  # runs could once be saved with it, and it did nothing
-        _set(settings, "trainer.strategy", "auto")
     if _get(composed, "model.name") == _get(saved, "model.name"):  # the preset may have been retuned since
         overridden = [key for key in overridden if key != "model"]
     for key in sorted(overridden, key=lambda key: key.count(".")):  # groups first, as Hydra does

@@ -15,12 +15,12 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from lm.cluster.signals import Interrupted
+from lm.cluster.slurm import is_first_process
 from lm.runs.finding import Run
 from lm.runs.folder import RunFolder
 from lm.runs.settings import Settings
 from lm.settings import arguments, composing, origins
 from lm.sweeps import parallel, studies
-from lm.sweeps import record as sweeps
 from lm.system import startup
 from lm.system.errors import explain, one_line_errors
 
@@ -45,13 +45,13 @@ def job(composed: DictConfig) -> float:
         if figure is not None:
             return figure
     continues = earlier is not None and not origins.was_refused(earlier)
-    if earlier is not None and not continues and sweeps.is_first_process():
+    if earlier is not None and not continues and is_first_process():
         origins.forget(earlier)
 
     with parallel.trial_is_running:
         results = _attempt(request, started, origin and origin.name, continues, sweeping)
     figure = studies.objective(results, measure)
-    if is_search and results and sweeps.is_first_process():
+    if is_search and results and is_first_process():
         studies.note_told_figure(request.folder, figure)
     return figure
 
@@ -94,6 +94,7 @@ def _attempt(
     """The run's results; none for a trial that fails."""
     is_first_trial = "lm.launch.run" not in sys.modules
     with startup.without_full_collections(), one_line_errors():
+        from lm.launch.requests import settings_of
         from lm.launch.run import train  # it imports Lightning, which --help does not need
 
         if is_first_trial:  # later it would keep the last trial's garbage
@@ -101,7 +102,7 @@ def _attempt(
 
     settings = None
     try:
-        settings = composing.run_settings(request, started, continues)
+        settings = settings_of(request, started, continues)
         return train(settings, request.folder, started, origin=origin)
     except Interrupted as interruption:
         sys.exit(interruption.exit_code)
@@ -125,7 +126,7 @@ def _record_failure(run: RunFolder, settings: Settings, error: Exception) -> Non
         traceback.print_exception(error)
         message = repr(error)
     print(f"error: trial {run.path.name}: {message}", file=sys.stderr)
-    if (run.path / "config.yaml").exists() or not sweeps.is_first_process():
+    if (run.path / "config.yaml").exists() or not is_first_process():
         return
     run.write_config(settings)
     run.report(status="failed", error=message)

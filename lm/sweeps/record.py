@@ -4,7 +4,6 @@ A resumed sweep runs again from its first trial. A trial that is over only retur
 makes the choices that it made before.
 """
 
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,18 +13,17 @@ import yaml
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-from lm.cluster import slurm
-from lm.runs.finding import is_being_written, run_folders
-from lm.runs.settings import SPEED_KEYS, affects_learning
+from lm.cluster.slurm import is_first_process
+from lm.runs import migrations
+from lm.runs.finding import HYDRAS_RECORD, SWEEP_RECORD, is_being_written, is_sweep, run_folders
+from lm.runs.settings import may_change
 from lm.settings import arguments, origins
 from lm.settings.arguments import key_of
 from lm.sweeps import studies
 from lm.system import atomic
 from lm.system.errors import UserError, newer_format, one_line_errors
 
-FORMAT_VERSION = 2  # the trials of 1 have `data.rules=1`
-_RECORD = "sweep.yaml"
-_HYDRAS_RECORD = "multirun.yaml"  # all that a grid of the first release has
+FORMAT_VERSION = 2
 _NOT_RECORDED = (  # each start sets them anew
     "hydra.run.dir",
     "hydra.mode",
@@ -40,15 +38,6 @@ _PLAIN_HYDRA_OVERRIDE = re.compile(
     r"|hydra\.launcher\.(n_jobs|partition|account|qos|constraint|gres|nodes|name|mem_\w+|\w+_per_\w+|timeout_min"
     r"|signal_delay_s|max_num_timeout|array_parallelism)=[\w:.-]+)"
 )
-
-
-def is_sweep(folder: Path) -> bool:
-    return (folder / _RECORD).is_file() or (folder / _HYDRAS_RECORD).is_file()
-
-
-def may_change(key: str) -> bool:
-    """Whether trials with different values still belong in one table."""
-    return key.startswith("hydra") or key in SPEED_KEYS or not affects_learning(key)
 
 
 def expand_resume(argv: Sequence[str]) -> list[str]:
@@ -113,10 +102,10 @@ def _may_name_code(override: str) -> bool:
 
 
 def _read_record(folder: Path) -> dict[str, Any]:
-    path = folder / _RECORD if (folder / _RECORD).exists() else folder / _HYDRAS_RECORD
+    path = folder / SWEEP_RECORD if (folder / SWEEP_RECORD).exists() else folder / HYDRAS_RECORD
     try:
         record = yaml.safe_load(path.read_bytes())
-        if path.name == _HYDRAS_RECORD:
+        if path.name == HYDRAS_RECORD:
             record = _record_of(record["hydra"]["overrides"]) | {"format_version": 1}
         version = int(record["format_version"])
         if not all(isinstance(override, str) for override in record["overrides"]):
@@ -125,20 +114,13 @@ def _read_record(folder: Path) -> dict[str, Any]:
         raise UserError(f"{path} is damaged; restore it, or resume each unfinished trial by its folder") from error
     if version > FORMAT_VERSION:
         raise newer_format(path, version, FORMAT_VERSION)
-    if version == 1:
-        record["overrides"].append("data.rules=1")
-    return dict(record)
+    return migrations.sweep_record(record)
 
 
 def _record_of(overrides: dict[str, list[str]]) -> dict[str, Any]:
     """From Hydra's `overrides` section."""
     kept = [word for word in [*overrides["task"], *overrides["hydra"]] if key_of(word) not in _NOT_RECORDED]
     return {"format_version": FORMAT_VERSION, "overrides": kept}
-
-
-def is_first_process() -> bool:
-    """torchrun and srun start the whole sweep in each process."""
-    return slurm.task_number() == 0 and all(os.environ.get(name, "0") == "0" for name in ("RANK", "NODE_RANK"))
 
 
 class SweepRecord(Callback):
@@ -161,7 +143,7 @@ class SweepRecord(Callback):
             else:
                 record = {"job": job, "sampler_seed": studies.settle_seed(config.hydra.sweeper)}
             text = yaml.safe_dump(record | _record_of(overrides), allow_unicode=True)
-            atomic.write_text(folder / _RECORD, text)
+            atomic.write_text(folder / SWEEP_RECORD, text)
 
     def _check_may_continue(self, folder: Path, is_same_job: bool) -> None:
         if not self._resumed and not (is_same_job and origins.is_taken_up_again(folder)):

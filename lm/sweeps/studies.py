@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig, read_write
+from omegaconf import DictConfig, OmegaConf, read_write
 
 from lm.runs.finding import read_run, run_folders
 from lm.settings import arguments
@@ -64,6 +64,7 @@ def connect_storage(sweeper: DictConfig) -> None:
         real_storage(shown)
     except KeyError:
         raise UserError(f"a sweep does not save the password in {_STORAGE_KEY}; give that key again") from None
+    OmegaConf.register_new_resolver("storage", real_storage, replace=True)
     with read_write(sweeper):
         sweeper.storage = f"${{storage:{arguments.quote(shown)}}}"
     logging.getLogger("hydra_plugins.hydra_optuna_sweeper._impl").addFilter(_hide_passwords)

@@ -8,9 +8,8 @@ from typing import Any
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
-from lm.runs.finding import find_runs
 from lm.tracking.compare import table
-from lm.tracking.ranking import rankings
+from lm.tracking.ranking import find_runs, rankings
 
 
 class SweepSummary(Callback):

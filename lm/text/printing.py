@@ -1,16 +1,7 @@
-"""Tables and plots for the commands that compare things. In each format, text stays text."""
+"""Tables for a terminal, Markdown, LaTeX or a spreadsheet. In each, text stays text."""
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from typing import TYPE_CHECKING
-
-from lm.system.outputs import Kind, Output
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
+from collections.abc import Sequence
 
 _NUMBER = re.compile(
     r"[+-]\.?\d[\d.,]*([eE][+-]?\d+)?%?|[+-]inf|-[lr][rsc]b-", re.IGNORECASE
@@ -74,23 +65,3 @@ def spreadsheet_text(value: object) -> object:
         return value
     is_harmless = _NUMBER.fullmatch(value.strip()) or not any(map(str.isalnum, value))
     return value if is_harmless else f"'{value}"
-
-
-def plot_output(path: Path, verb: str, force: bool) -> Output:
-    mark = f"wordlm {verb}"
-    return Output(path, Kind(f"a plot by {mark}", (b"\x89PNG", b"<?xml", b"%PDF"), mark.encode()), force)
-
-
-@contextmanager
-def plotting(output: Output, size: tuple[float, float], panels: int = 1) -> Iterator[list["Axes"]]:
-    """Axes of that size, one below another, whose figure is saved afterwards. Labels are plain text, never TeX."""
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
-        width, height = size
-        figure = Figure((width, height * panels), layout="constrained")
-        yield list(figure.subplots(panels, squeeze=False).flat)
-        with output.replacing() as file:
-            metadata = {"Creator": output.kind.mark.decode()}
-            figure.savefig(file, format=output.path.suffix[1:].lower(), dpi=110, metadata=metadata)

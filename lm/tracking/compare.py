@@ -1,17 +1,12 @@
-"""`python -m lm compare`: runs side by side, best first."""
+"""Runs side by side, best first: as rows of figures, and as tables to read."""
 
-import csv
-import json
 import os
-import sys
-from argparse import Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lm.runs.finding import Run, find_runs, named_folder
-from lm.system.errors import UserError
-from lm.text import printing as tables
+from lm.runs.finding import Run
+from lm.text import printing
 from lm.tracking.groups import CONFIDENCE, Difference, Group, by_setting, differing_keys, headline_keys, setting_keys
 from lm.tracking.ranking import Ranking, rankings
 
@@ -28,9 +23,9 @@ class _Style(NamedTuple):
 
 
 _STYLES = {
-    "text": _Style(tables.format_table, "{}\n", "+-"),
-    "markdown": _Style(tables.markdown_table, "{}:\n\n", "±"),
-    "latex": _Style(tables.latex_table, "% {}\n", "±"),
+    "text": _Style(printing.format_table, "{}\n", "+-"),
+    "markdown": _Style(printing.markdown_table, "{}:\n\n", "±"),
+    "latex": _Style(printing.latex_table, "% {}\n", "±"),
 }
 
 
@@ -151,30 +146,3 @@ def _table_of_settings(groups: list[Group], keys: list[str], measure: str, style
         body.append([len(group.seeds), *spreads, *map(group.seeds[0].settings.get, keys), *differences])
     header = ["seeds", *names, *keys, *(f"{name}_diff" for name in names)]
     return style.caption.format(_SEEDS_CAPTION) + style.table(header, body)
-
-
-def _write_csv(data: list[dict[str, Any]]) -> None:
-    flat = [{key: value for key, value in row.items() if key != "settings"} | row["settings"] for row in data]
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(map(tables.spreadsheet_text, flat[0]))
-    for row in flat:
-        writer.writerow(map(tables.spreadsheet_text, row.values()))
-
-
-def compare(args: Namespace) -> None:
-    style = args.style
-    if style != "text" and (args.json or args.csv):
-        raise UserError(f"--{style} cannot be combined with --json or --csv; choose one")
-    if args.x and not args.plot:
-        raise UserError("--x is the axis of a plot; add --plot FILE")
-    runs = find_runs(map(named_folder, args.folders))
-    if args.plot:
-        from lm.tracking import curves
-
-        curves.plot(runs, tables.plot_output(args.plot, "compare", args.force), args.x)
-    if args.json:
-        print(json.dumps(rows(runs), indent=2, default=str))
-    elif args.csv:
-        _write_csv(rows(runs))
-    else:
-        print(table(runs, style))

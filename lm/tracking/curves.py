@@ -11,8 +11,9 @@ from lm.data.measure import TextMeasure
 from lm.runs.finding import Run
 from lm.system.errors import UserError
 from lm.system.outputs import Output
-from lm.text.printing import plotting, printable
+from lm.text.printing import printable
 from lm.tracking.groups import by_setting, headline_keys, setting_keys
+from lm.tracking.plotting import plotting
 from lm.tracking.ranking import rankings
 
 if TYPE_CHECKING:

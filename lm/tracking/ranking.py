@@ -2,34 +2,35 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Hashable, Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from lm.runs.finding import Run
+from lm.runs.finding import Run, read_run, run_folders
+from lm.system.errors import UserError
 
 
 class Ranking(NamedTuple):
     """The runs that validated on one text: finished ones first, and then the best first."""
 
-    runs: list["Run"]
+    runs: list[Run]
     measure: str  # ppl if they share a vocabulary, or else bits_per_byte
 
 
-def _tokens_of(run: "Run") -> tuple[str, str] | None:
+def _tokens_of(run: Run) -> tuple[str, str] | None:
     """Runs that agree in this have perplexities of the same thing. None for a run that never read its text."""
     if "vocabulary_hash" not in run.results:
         return None
     return run.results["vocabulary_hash"], run.results.get("token_hashes", {}).get("valid")
 
 
-def _text_of(run: "Run") -> str | None:
+def _text_of(run: Run) -> str | None:
     """The first release did not record it."""
     text: str | None = run.results.get("measures", {}).get("valid", {}).get("hash")
     return text
 
 
-def rankings(runs: Sequence["Run"]) -> list[Ranking]:
+def rankings(runs: Sequence[Run]) -> list[Ranking]:
     """The largest first."""
     text_of_tokens = {_tokens_of(run): _text_of(run) for run in runs if _text_of(run)}
     by_text: defaultdict[Hashable, list[Run]] = defaultdict(list)
@@ -41,7 +42,7 @@ def rankings(runs: Sequence["Run"]) -> list[Ranking]:
     return [_ranked(alike) for of_text in [first + without_text, *others] for alike in _by_spelling(of_text)]
 
 
-def _by_spelling(runs: list["Run"]) -> list[list["Run"]]:
+def _by_spelling(runs: list[Run]) -> list[list[Run]]:
     """Parts runs whose bits per byte are not counted alike: 0.2 also learnt spelling from the words it left out."""
     newer = [run for run in runs if "spelling" in run.results]
     older = [run for run in runs if "spelling" not in run.results]
@@ -49,14 +50,26 @@ def _by_spelling(runs: list["Run"]) -> list[list["Run"]]:
     return [newer, older] if by_bits and newer and any(map(_spelled_from_other_words, older)) else [runs]
 
 
-def _spelled_from_other_words(run: "Run") -> bool:
+def _spelled_from_other_words(run: Run) -> bool:
     left_words_out = run.settings.get("data.min_count") != 1 or run.settings.get("data.max_vocab")
     has_spelled = run.results.get("measures", {}).get("valid", {}).get("spelled")
     return bool(has_spelled and (left_words_out or run.settings.get("init_from")))
 
 
-def _ranked(runs: list["Run"]) -> Ranking:
+def _ranked(runs: list[Run]) -> Ranking:
     vocabularies = {_tokens_of(run) for run in runs} - {None}
     measure = "bits_per_byte" if len(vocabularies) > 1 else "ppl"
     ranked = sorted(runs, key=lambda run: (run.status != "finished", run.figure(f"valid_{measure}") or math.inf))
     return Ranking(ranked, measure)
+
+
+def find_runs(folders: Iterable[Path]) -> list[Run]:
+    """Reads the runs under some folders, in the order of their `rankings`."""
+    paths: dict[Path, Path] = {}
+    for folder in folders:
+        found = list(run_folders(folder))
+        if not found:
+            raise UserError(f"there are no runs under {folder}; give a run folder, or a folder of them such as outputs")
+        paths |= {path.resolve(): path for path in found}
+    runs = list(map(read_run, paths.values()))
+    return [run for ranking in rankings(runs) for run in ranking.runs]

@@ -18,7 +18,7 @@ from lm.data.corpus import Corpus, load_corpus
 from lm.data.vocabulary import Vocabulary
 from lm.runs import model_folder
 from lm.runs.checkpoints import FORMAT_VERSION, Checkpoint, saved_vocabulary, vocabulary_entries
-from lm.runs.settings import saved_settings, upgraded
+from lm.runs.settings import saved_settings, with_defaults
 from lm.system import schema
 from lm.system.errors import UserError
 from lm.training import loop_state
@@ -169,7 +169,7 @@ def saved_config(checkpoint: Checkpoint, path: Path) -> Config:
     settings = checkpoint["wordlm"]["config"]
     if settings is None:
         settings = saved_settings(_run_of(path))
-    return schema.parse(Config, upgraded(settings))
+    return schema.parse(Config, with_defaults(settings))
 
 
 def saved_corpus(checkpoint: Checkpoint, path: Path, config: Config) -> Corpus:

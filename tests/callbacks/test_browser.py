@@ -9,7 +9,7 @@ import urllib.request
 import pytest
 
 from lm import cli
-from lm.runs.finding import find_runs
+from lm.tracking.ranking import find_runs
 from tests.support import OVERFITTING, arguments, curve, saboteur, start, train
 
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")

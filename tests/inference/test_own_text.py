@@ -12,7 +12,7 @@ import torch
 
 import lm
 from lm import cli
-from lm.runs.finding import find_runs
+from lm.tracking.ranking import find_runs
 from lm.training import LanguageModelModule
 from tests.support import arguments, book, compare, refusal, results, sentences, snapshot, train, write_lines
 

@@ -52,7 +52,6 @@ def test_there_is_one_row_for_every_line(model, run, tmp_path, capsys):
     table = [row.split("\t") for row in output(capsys, "score", run, path, "--header").splitlines()]
     assert table[0] == ["text", "logprob", "tokens", "oov"] and {len(row) for row in table} == {4}
     assert [row[0] for row in table[1:]] == ["the cat", "", '"a ""b c"', '"""open"']
-    assert output(capsys, "score", run, path, "--word") == output(capsys, "score", run, path, "--words")
     assert output(capsys, "score", run, path, "--words").splitlines()[3].startswith("2\t<eos>\t")
 
 

@@ -25,7 +25,7 @@ def timing_of(recipe):
 def machine(monkeypatch):
     monkeypatch.setattr(stopwatch, "measure", lambda config, corpus, seconds: timing_of(config.model))
     monkeypatch.setattr(planning, "time", SimpleNamespace(monotonic=lambda: 0.0))
-    monkeypatch.setattr("lm.settings.composing.time", planning.time)
+    monkeypatch.setattr("lm.launch.requests.time", planning.time)
 
 
 def minutes_of(config, windows=PTB_WINDOWS):

@@ -13,7 +13,8 @@ from lm import cli
 from lm.rnn import naming
 from lm.rnn.cells import BUILT_IN
 from lm.rnn.definition import DefinedCell
-from lm.tracking.compare import find_runs, rows
+from lm.tracking.compare import rows
+from lm.tracking.ranking import find_runs
 from lm.training import LanguageModelModule
 from tests.support import arguments, assert_same_weights, finish, losses, refusal, results, start, train
 

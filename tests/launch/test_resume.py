@@ -9,7 +9,7 @@ import yaml
 from filelock import FileLock
 
 import lm
-from lm.tracking.compare import find_runs
+from lm.tracking.ranking import find_runs
 from tests.support import (
     ROOT,
     arguments,

@@ -8,7 +8,8 @@ import torch
 import yaml
 
 import lm
-from lm.tracking.compare import find_runs, rows
+from lm.tracking.compare import rows
+from lm.tracking.ranking import find_runs
 from lm.training.trainer_options import REFUSED
 from tests.support import OVERFITTING, ROOT, arguments, checkpoint, curve, losses, refusal, results, train
 

@@ -12,7 +12,7 @@ from lm.data.corpus import load_corpus
 from lm.runs import checkpoints, model_folder
 from lm.runs.results import FORMAT_VERSION as RESULTS_VERSION
 from lm.sweeps import record as sweeps
-from lm.tracking.compare import find_runs
+from lm.tracking.ranking import find_runs
 from lm.training import LanguageModelModule
 from tests.support import ROOT, checkpoint, losses, results, snapshot, train, write_lines, zipf_lines
 

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from lm import cli
-from lm.tracking.compare import find_runs
+from lm.tracking.ranking import find_runs
 from tests.support import (
     ROOT,
     arguments,

@@ -8,11 +8,11 @@ import pytest
 from filelock import FileLock
 from scipy import stats
 
-from lm.runs.finding import find_runs
 from lm.runs.folder import RunFolder
 from lm.text import printing as tables
 from lm.tracking import curves
 from lm.tracking.groups import by_setting
+from lm.tracking.ranking import find_runs
 from tests.support import compare, refusal, snapshot
 
 FIGURES = {0.1: [80.0, 81.0, 82.5], 0.2: [80.5, 83.0, 81.9, 82.2], 0.3: [90.0, 90.5], 0.4: [95.0]}

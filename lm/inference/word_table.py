@@ -3,12 +3,12 @@
 import functools
 import itertools
 import sys
-from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from lm.cli.rows import RowWriter
 from lm.inference.alignment import align
 from lm.inference.readings import Entry, find_readings
+from lm.inference.rows import RowWriter
 from lm.inference.stories import StoryScorer
 from lm.inference.trained import TrainedModel
 from lm.system.errors import UserError
@@ -17,23 +17,30 @@ from lm.text.files import TextFile
 from lm.text.prose import sentence_lines
 from lm.text.whole_table import read_whole_table
 
-_COLUMNS = ("surprisal", "oov", "eos_surprisal")
+COLUMNS = ("surprisal", "oov", "eos_surprisal")  # that each row gains
 
 
-def print_word_tables(trained: TrainedModel, args: Namespace) -> None:
-    writer = RowWriter(_COLUMNS, args.json, header=True, spreadsheet=args.spreadsheet)
-    for argument in args.files or ["-"]:
-        file = TextFile.from_argument(argument, args.encoding, args.as_written)
-        with without_full_collections():
-            table = read_whole_table(list(file.lines()), file.name, args.word_column)
-        if not table.lines:
-            raise UserError(f"{file.name} has no rows; give a header, and then a row for each word")
-        readings = find_readings(table, args.word_column, args.group, args.position)
-        if readings.texts:
-            _score(trained, readings.texts, args)
-        figures = [{name: getattr(entry, name) for name in _COLUMNS} for entry in readings.entries]
-        writer.write_table(table, figures, readings.entry_of_row)
-        sys.stdout.flush()
+class Columns(NamedTuple):
+    """The names of the table's own columns."""
+
+    word: str
+    groups: Sequence[str]
+    position: str | None
+
+
+def print_scored(
+    trained: TrainedModel, file: TextFile, columns: Columns, writer: RowWriter, spell: bool, batch_size: int
+) -> None:
+    with without_full_collections():
+        table = read_whole_table(list(file.lines()), file.name, columns.word)
+    if not table.lines:
+        raise UserError(f"{file.name} has no rows; give a header, and then a row for each word")
+    readings = find_readings(table, *columns)
+    if readings.texts:
+        _score(trained, readings.texts, spell, batch_size)
+    figures = [{name: getattr(entry, name) for name in COLUMNS} for entry in readings.entries]
+    writer.write_table(table, figures, readings.entry_of_row)
+    sys.stdout.flush()
 
 
 def _sentences(text: list[Entry]) -> Iterator[list[Entry]]:
@@ -51,7 +58,7 @@ def _sentences(text: list[Entry]) -> Iterator[list[Entry]]:
             sentence = []
 
 
-def _score(trained: TrainedModel, texts: list[list[Entry]], args: Namespace) -> None:
+def _score(trained: TrainedModel, texts: list[list[Entry]], spell: bool, batch_size: int) -> None:
     sentences = []
     continues = []
     for text in texts:
@@ -59,10 +66,8 @@ def _score(trained: TrainedModel, texts: list[list[Entry]], args: Namespace) -> 
             sentences.append(sentence)
             continues.append(number > 0)
     lines = [" ".join(word for entry in sentence for word in entry.words) for sentence in sentences]
-    scorer = functools.partial(
-        StoryScorer(trained.model, args.batch_size, trained.word_starts).score, continues=continues
-    )
-    for sentence, score in zip(sentences, trained.score_with(scorer, lines, args.spell), strict=True):
+    scorer = functools.partial(StoryScorer(trained.model, batch_size, trained.word_starts).score, continues=continues)
+    for sentence, score in zip(sentences, trained.score_with(scorer, lines, spell), strict=True):
         aligned = iter(align(score, trained.tokenizer))
         for entry in sentence:
             own = list(itertools.islice(aligned, len(entry.words)))

@@ -1,19 +1,15 @@
-"""The verbs that use a model: what each prints."""
+"""`evaluate`: the perplexity of a split or a text, as one stream."""
 
 import dataclasses
 import json
-import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 
-from lm.cli import score as score_command
+from lm.cli import flags
 from lm.data.measure import TextMeasure
-from lm.inference import pairs as minimal_pairs
 from lm.inference.evaluate import Evaluation
-from lm.inference.generate import Sampling
 from lm.inference.methods.tuning import MIXABLE
 from lm.inference.trained import TrainedModel
 from lm.system.errors import UserError, warn
@@ -21,13 +17,23 @@ from lm.text.files import TextFile
 from lm.text.layout import Layout
 
 
-def _open(args: Namespace) -> TrainedModel:
-    return TrainedModel.open(args.run, args.backend, args.device, args.cell)
+def add_arguments(parser: ArgumentParser) -> None:
+    flags.model_and_backend(parser)
+    flags.encoding(parser)
+    flags.json(parser)
+    flags.layout(parser)
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--split", choices=("train", "valid", "test"), default="test")
+    source.add_argument("--text", metavar="FILE", help="- for standard input")
+    parser.add_argument("--cache", action="store_true", help="also with a neural cache, tuned on validation")
+    parser.add_argument("--dynamic", action="store_true", help="also with dynamic evaluation, tuned on validation")
+    parser.add_argument("--ngram", action="store_true", help="also mixed with a 5-gram of the training text")
+    parser.add_argument("--combine", action="store_true", help="also with all the named methods at once")
 
 
-def evaluate(args: Namespace) -> None:
+def run(args: Namespace) -> None:
     methods = _methods_named(args)
-    trained = _open(args)
+    trained = TrainedModel.open(args.run, args.backend, args.device, args.cell)
     blocks, measure = _text_to_evaluate(trained, args)
     if len(methods) > 1:
         blocks = list(blocks)
@@ -78,30 +84,3 @@ def _format_evaluation(result: Evaluation) -> str:
         label += f"; tuned on validation: {tuned}"
     figures = f"ppl {result.ppl:.2f}  tokens {result.tokens}  oov {result.oov} ({result.oov_rate:.2%})"
     return f"{figures}  bits_per_byte {result.bits_per_byte:.3f}  [{label}]"
-
-
-def score(args: Namespace) -> None:
-    score_command.print_scores(_open(args), args)
-
-
-def pairs(args: Namespace) -> None:
-    minimal_pairs.print_accuracy(_open(args), args)
-
-
-def generate(args: Namespace) -> None:
-    sampling = Sampling(args.temperature, args.top_k, args.top_p, args.seed, args.no_unk)
-    pieces = _open(args).continuation_text(args.prompt, args.words, sampling)
-    last = " ".join(args.prompt.split())
-    print(last, end="", flush=True)
-    for piece in filter(None, pieces):
-        print(piece, end="", flush=True)
-        last = piece
-    if last != "\n":
-        print()
-
-
-def export(args: Namespace) -> None:
-    trained = TrainedModel.open(args.run, "unrolled", cell=args.cell)
-    trained.export_onnx(Path(args.onnx).expanduser(), args.format, args.force)
-    ids = "vocab.txt" if args.format == "step" or trained.vocabulary.tokenizer_model is None else "tokenizer.model"
-    print(f"Wrote {args.onnx}, which takes the ids of the model's {ids}", file=sys.stderr)

@@ -1,0 +1,57 @@
+"""`compare`: prints the runs under some folders, best first, and plots their curves."""
+
+import csv
+import json
+import sys
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from lm.cli import flags
+from lm.runs.finding import named_folder
+from lm.system.errors import UserError
+from lm.text.printing import spreadsheet_text
+from lm.tracking.compare import rows, table
+from lm.tracking.plotting import plot_output
+from lm.tracking.ranking import find_runs
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    flags.json(parser)
+    parser.add_argument("folders", nargs="+", metavar="DIR", help="a run, a folder of runs, or latest")
+    parser.add_argument("--csv", action="store_true", help="print CSV")
+    styles = parser.add_mutually_exclusive_group()
+    styles.add_argument("--markdown", action="store_const", dest="style", const="markdown", help="print Markdown")
+    styles.add_argument("--latex", action="store_const", dest="style", const="latex", help="print LaTeX")
+    parser.set_defaults(style="text")
+    parser.add_argument(
+        "--plot", type=flags.picture, metavar="FILE", help="validation perplexity, with a band over seeds"
+    )
+    parser.add_argument("--x", choices=("seconds", "steps", "tokens"), help="the plot's axis; default: seconds")
+    flags.force(parser)
+
+
+def run(args: Namespace) -> None:
+    style = args.style
+    if style != "text" and (args.json or args.csv):
+        raise UserError(f"--{style} cannot be combined with --json or --csv; choose one")
+    if args.x and not args.plot:
+        raise UserError("--x is the axis of a plot; add --plot FILE")
+    runs = find_runs(map(named_folder, args.folders))
+    if args.plot:
+        from lm.tracking import curves
+
+        curves.plot(runs, plot_output(args.plot, "compare", args.force), args.x)
+    if args.json:
+        print(json.dumps(rows(runs), indent=2, default=str))
+    elif args.csv:
+        _write_csv(rows(runs))
+    else:
+        print(table(runs, style))
+
+
+def _write_csv(data: list[dict[str, Any]]) -> None:
+    flat = [{key: value for key, value in row.items() if key != "settings"} | row["settings"] for row in data]
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(map(spreadsheet_text, flat[0]))
+    for row in flat:
+        writer.writerow(map(spreadsheet_text, row.values()))

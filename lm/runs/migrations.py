@@ -1,0 +1,84 @@
+"""All that knows of older formats. Each function takes what a release saved, and returns what today's code would save.
+
+| Saved | Format | Written by | What the next format changed |
+|---|---|---|---|
+| checkpoint, model | 1 | 0.1 | a checkpoint holds the settings and the vocabulary; a model, a cell's equations |
+| | 2 | before 0.2 | the vocabulary has extra files |
+| | 3 | 0.2 | `data.rules`; a model has no path and no spelling.txt |
+| sweep | 1 | 0.2 | `data.rules` |
+
+config.yaml has no version: a key that it lacks tells its age.
+"""
+
+import copy
+from typing import Any
+
+Plain = dict[str, Any]
+
+# How runs behaved before each key existed. These never follow conf/config.yaml:
+# a new default would rewrite old runs.
+_BEFORE_THE_KEY: Plain = {
+    "minutes": None,
+    "logger": {"tensorboard": {"_target_": "lm.tracking.loggers.tensorboard.RunTensorBoardLogger"}},
+    "model": {"shortcut": False, "forget_bias": 0.0, "adversarial": 0.0, "decay_biases": True, "rotate": False},
+    "data": {
+        "column": None,
+        "keyed": False,
+        "tokenizer_model": None,
+        "grow_vocab": False,
+        "as_written": False,
+        "rules": 1,
+    },
+    "trainer": {"accumulate_grad_batches": 1},
+}
+_FORMER_LOGGERS = "lm.launch.loggers."
+_LOGGERS = "lm.tracking.loggers."
+
+
+def settings(saved: Plain) -> Plain:
+    """A run's config.yaml, or the settings in a checkpoint."""
+    upgraded = copy.deepcopy(saved)
+    for key, former in copy.deepcopy(_BEFORE_THE_KEY).items():
+        if key in ("model", "data", "trainer") and isinstance(upgraded.get(key), dict):
+            upgraded[key] = former | upgraded[key]
+        upgraded.setdefault(key, former)
+    if isinstance(upgraded["trainer"], dict) and upgraded["trainer"].get("strategy") == "ddp_spawn":
+        upgraded["trainer"]["strategy"] = "auto"  # 0.1 took the name, and did the same
+    for logger in upgraded["logger"].values() if isinstance(upgraded["logger"], dict) else ():
+        if isinstance(logger, dict) and str(logger.get("_target_")).startswith(_FORMER_LOGGERS):
+            logger["_target_"] = _LOGGERS + logger["_target_"].removeprefix(_FORMER_LOGGERS)
+    return upgraded
+
+
+def data_section(saved: Plain) -> Plain:
+    section: Plain = _BEFORE_THE_KEY["data"] | saved
+    return section
+
+
+def model_description(saved: Plain) -> Plain:
+    """A model's config.json."""
+    architecture = {"cell_equations": None, "shortcut": False} | saved["architecture"]
+    return {"extra_files": {}} | saved | {"architecture": architecture, "data": data_section(saved["data"])}
+
+
+def checkpoint_entries(saved: Plain) -> Plain:
+    """What a checkpoint has under "wordlm"."""
+    version = int(saved["format_version"])
+    upgraded = dict(saved)
+    if version == 1:
+        # Each step was one window, and the settings and the vocabulary were left to the run folder.
+        progress = saved["progress"]
+        upgraded["progress"] = progress | {"total_windows": progress["step"], "training_seconds": progress["seconds"]}
+        upgraded |= dict.fromkeys(["accumulated", "config", "words", "counts", "trained"])
+    if version <= 2:
+        upgraded["vocabulary_extras"] = {}
+    if upgraded["config"] is not None:
+        upgraded["config"] = settings(upgraded["config"])
+    return upgraded
+
+
+def sweep_record(saved: Plain) -> Plain:
+    """A sweep's sweep.yaml."""
+    if int(saved["format_version"]) == 1:
+        return saved | {"overrides": [*saved["overrides"], "data.rules=1"]}
+    return saved
