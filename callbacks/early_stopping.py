@@ -21,7 +21,6 @@ class EarlyStopping(Callback):
             self._check(trainer, module)
 
     def on_train_epoch_end(self, trainer: Trainer, module: LanguageModelModule) -> None:
-        module.finish_epoch()
         self._check(trainer, module)
 
     def _check(self, trainer: Trainer, module: LanguageModelModule) -> None:

@@ -1,12 +1,16 @@
 """Gradient norms before clipping, from those that the update computed."""
 
 import math
+from collections import defaultdict
+from statistics import fmean
 from typing import Any
 
-import torch
 from pytorch_lightning import Callback, Trainer
+from torch import Tensor
 
 from lm.training import LanguageModelModule
+from lm.training.guard import Step
+from lm.training.weights import layer_names
 
 
 class GradNorm(Callback):
@@ -15,14 +19,22 @@ class GradNorm(Callback):
     def on_train_batch_end(self, trainer: Trainer, module: LanguageModelModule, *_: Any) -> None:
         if not module.log_due:
             return
-        norms = [step.norms for step in module.recent if step.norms is not None]
-        if not norms:
+        steps = [step for step in module.recent if step.norms is not None]
+        if not steps:
             return
-        squares = torch.stack(norms).cpu().double().square()  # [steps, parameters]
-        totals = squares.sum(1).sqrt()
-        clipped = totals > (module.recipe.clip or math.inf)
-        metrics = {"total": totals.mean(), "clipped_fraction": clipped.double().mean()}
-        for layer in dict.fromkeys(module.layers):
-            in_layer = [name == layer for name in module.layers]
-            metrics[layer] = squares[:, in_layer].sum(1).sqrt().mean()
-        module.log_scalars({f"grad_norm/{name}": float(value) for name, value in metrics.items()})
+        layer_of = layer_names(module)
+        by_step = [_squares_by_layer(step, layer_of) for step in steps]
+        totals = [math.sqrt(sum(squares.values())) for squares in by_step]
+        clipped = [total > (module.recipe.clip or math.inf) for total in totals]
+        metrics = {"total": fmean(totals), "clipped_fraction": fmean(clipped)}
+        for layer in dict.fromkeys(layer for squares in by_step for layer in squares):
+            metrics[layer] = fmean(math.sqrt(squares[layer]) for squares in by_step if layer in squares)
+        module.log_scalars({f"grad_norm/{name}": value for name, value in metrics.items()})
+
+
+def _squares_by_layer(step: Step, layer_of: dict[Tensor, str]) -> dict[str, float]:
+    assert step.norms is not None
+    squares: dict[str, float] = defaultdict(float)
+    for weight, norm in zip(step.weights, step.norms.tolist(), strict=True):
+        squares[layer_of.get(weight, "other")] += norm**2
+    return squares

@@ -1,5 +1,6 @@
 """The training loss, its perplexity and the learning rate, and a line on the screen for each validation."""
 
+import math
 from typing import Any
 
 from pytorch_lightning import Callback, Trainer
@@ -17,16 +18,13 @@ class Perplexity(Callback):
             return
         tokens = sum(step.tokens for step in module.recent)
         total = sum(loss * step.tokens for loss, step in zip(module.recent_losses, module.recent, strict=True))
-        module.log_scalars(
-            {
-                "loss/train": total / tokens,
-                "perplexity/train": perplexity(total, tokens),
-                "lr": module.recent[-1].lr,
-            }
-        )
+        metrics = {}
+        if not math.isnan(total):  # as it is if a subclass computes its own loss
+            metrics = {"loss/train": total / tokens, "perplexity/train": perplexity(total, tokens)}
+        module.log_scalars({**metrics, "lr": module.recent[-1].lr})
 
     def on_validation_end(self, trainer: Trainer, module: LanguageModelModule) -> None:
-        if trainer.sanity_checking:
+        if trainer.sanity_checking or module.valid_ppl is None:
             return
         figures = []
         if module.train_ppl is not None:
@@ -35,5 +33,5 @@ class Perplexity(Callback):
         figures.append(f"valid {module.valid_ppl:.5g}")
         if "words_per_sec" in module.results:
             figures.append(f"{module.results['words_per_sec']:,.0f} words/s")
-        figures.append(f"{module.seconds:.0f} s")
+        figures.append(f"{module.ledger.seconds:.0f} s")
         log.info(f"Epoch {module.progress.begun_epochs}, step {module.progress.step}: {', '.join(figures)}")

@@ -48,7 +48,7 @@ class Progress(ProgressBar):
         heading = f"Epoch {module.progress.begun_epochs}"
         figures = _figures(module)
         if trainer.max_epochs != -1:
-            heading += f"/{module.epochs}"
+            heading += f"/{module.ledger.epochs}"
         if math.isfinite(windows_left):
             heading += f" {done:4.0%}"
             figures.append(f"{tqdm.format_interval(windows_left * seconds_per_window)} left")
@@ -77,7 +77,7 @@ def _windows_left(trainer: Trainer, module: LanguageModelModule, seconds_per_win
     progress = module.progress
     limits = [math.inf]
     if trainer.max_epochs != -1:
-        limits.append((module.epochs - progress.epoch) * module.windows - progress.window)
+        limits.append((module.ledger.epochs - progress.epoch) * module.ledger.windows - progress.window)
     if trainer.max_steps > 0:
         limits.append((trainer.max_steps - progress.step) * trainer.accumulate_grad_batches)
     for callback in trainer.callbacks:  # type: ignore[attr-defined]

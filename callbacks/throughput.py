@@ -37,7 +37,7 @@ class Throughput(Callback):
         self, trainer: Trainer, module: LanguageModelModule, outputs: Any, batch: Window, batch_idx: int
     ) -> None:
         self._words += batch.targets.numel() * trainer.world_size
-        if module.is_within_step:
+        if module.ledger.is_within_step:
             return
         if module.log_due:
             self._read_clock(module)

@@ -24,7 +24,7 @@ class Trace(Callback):
             self._profile.start()
 
     def on_train_batch_end(self, trainer: Trainer, module: LanguageModelModule, *_: Any) -> None:
-        if not module.is_within_step:
+        if not module.ledger.is_within_step:
             self._steps_seen += 1
         if self._steps_seen >= self._last or trainer.should_stop:
             self._write(trainer, module)

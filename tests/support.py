@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from pytorch_lightning import Trainer
 
 import lm
 from lm import cli
@@ -213,3 +214,12 @@ def zipf_lines(count, seed=0):
         return "".join(random.Random(rank).choices(string.ascii_lowercase, k=2 + len(str(rank)) * 2))
 
     return [" ".join(word() for _ in range(generator.randrange(6, 14))) for _ in range(count)]
+
+
+def plain_trainer(**given):
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "log_every_n_steps": 1}
+    return Trainer(**quiet | {"accelerator": "cpu", "enable_model_summary": False} | given)
+
+
+def weights(module):
+    return torch.cat([weight.detach().flatten() for weight in module.parameters()])

@@ -1,8 +1,10 @@
 """The wheel, and how a process starts."""
 
+import graphlib
 import sys
 import zipfile
 
+import grimp
 import pytest
 
 from tests.support import arguments, finish, results, start
@@ -31,3 +33,11 @@ def test_idle_threads_soon_sleep_unless_the_user_has_chosen(given, spins):
     environment = {"OMP_DISPLAY_ENV": "verbose", "OMP_WAIT_POLICY": None, "GOMP_SPINCOUNT": None} | given
     _, report = finish(start("-m", "lm", "generate", "/no/such/run", env=environment), status=1)
     assert f"GOMP_SPINCOUNT = '{spins}'" in report
+
+
+def test_no_files_import_each_other_in_a_circle():
+    """Imports within functions, and those for types alone, count too."""
+    graph = grimp.build_graph("lm", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    order = list(graphlib.TopologicalSorter(imports).static_order())  # it raises an error that names the circle
+    assert order.index("lm.model.network") < order.index("lm.training.module") < order.index("lm.cli.train")

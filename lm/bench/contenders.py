@@ -33,7 +33,8 @@ from lm.system.errors import explain
 from lm.training import Config, LanguageModelModule
 from lm.training.initialisation import initial_model
 from lm.training.objective import Objective
-from lm.training.optim.updaters import build_updater
+from lm.training.optim.fused import Optimizer
+from lm.training.optim.updates import Updates
 
 PLAIN = {"plain": "eager", "plain-compiled": "compiled", "plain-captured": "captured"}
 BARE = "fused-bare"  # the fused step in a bare loop: no Lightning, no callbacks, no graph
@@ -74,7 +75,7 @@ class TakeTurns(Callback):
         self._step_done = step_done
 
     def on_train_batch_end(self, trainer: Trainer, module: LanguageModelModule, *_: Any) -> None:
-        if not module.is_within_step:
+        if not module.ledger.is_within_step:
             self._step_done(module.recent[-1].tokens)
 
 
@@ -132,18 +133,19 @@ def _bare_step(config: Config, counts: np.ndarray, device: torch.device, precisi
     model = initial_model(config.model, counts, "fused").to(device)
     objective = Objective(config.model, counts).to(device)
     weights: list[torch.Tensor] = [weight for weight in model.parameters() if weight.requires_grad]
-    updater = build_updater(weights, config.model, fused=True)
-    model.sparse_gradients = device.type == "cpu" and updater.takes_sparse_gradients
+    updates = Updates(config.model)
+    optimizer = updates.recipes_optimizer(weights, fused=True)
+    if isinstance(optimizer, Optimizer):
+        optimizer.averaging = config.model.average == "exponential"
+        model.sparse_gradients = device.type == "cpu"
     state = model.initial_state(config.model.batch_size)
 
     def step(window: Window) -> None:
-        updater.begin_step(average=config.model.average == "exponential")
         with timing.autocast(device, precision):
             value, _, state[:] = objective(model, window, state)
         value.backward()
-        updater.take_gradients()
-        updater.optimizer.step()
-        updater.end_step()
+        updates.clip_and_decay(optimizer)
+        optimizer.step()
         for weight in weights:
             weight.grad = None
 

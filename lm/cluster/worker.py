@@ -51,9 +51,3 @@ def main(function: str, run_folder: Path, mailbox: Path, first_process: int) -> 
         with atomic.replacing(mailbox / ERROR) as file:
             file.write((message or first_line(error)).encode(errors="replace"))
         sys.exit(1)
-
-
-if __name__ == "__main__":
-    from lm.cluster import worker  # the copy that the rest of wordlm imports
-
-    worker.main(sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]), int(sys.argv[4]))

@@ -52,7 +52,7 @@ class _Worker:
         environment = os.environ | {"LOCAL_RANK": str(local_rank), "PYTHONPATH": os.pathsep.join(search)}
         function = f"{work.function.__module__}:{work.function.__qualname__}"
         arguments = [function, str(work.folder), str(self._mailbox), str(os.getpid())]
-        command = [sys.executable, "-P", "-m", "lm.cluster.worker", *arguments]
+        command = [sys.executable, "-P", "-m", "lm.cluster", *arguments]
         self.process = subprocess.Popen(command, env=environment)
 
     def stop(self) -> None:

@@ -13,7 +13,7 @@ from lm.launch.run import train
 from lm.settings import origins
 from lm.settings.composing import compose_request
 from lm.training import Config
-from lm.training.optim.updaters import try_optimizer
+from lm.training.optim.building import try_optimizer
 from lm.training.trainer_options import parse_config
 
 

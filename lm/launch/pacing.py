@@ -25,7 +25,7 @@ class ValidateAtEpochEnd(Callback):
         self._interval: int | float | None = None
 
     def on_train_batch_end(self, trainer: Trainer, module: LanguageModelModule, *_: Any) -> None:
-        if module.epoch_finished and trainer.val_check_batch is not None:
+        if module.ledger.epoch_finished and trainer.val_check_batch is not None:
             self._interval = trainer.val_check_batch
             trainer.val_check_batch = 1
 
@@ -56,16 +56,15 @@ class Pacer(Callback):
         if trainer.global_step == trainer.max_steps:
             trainer.should_stop = True  # which makes Lightning validate
         if trainer.should_stop and module.recent:
-            module.make_log_point()
+            module.ledger.make_log_point()
         would_hold_up_gpus = trainer.world_size > 1 and module.on_gpu and not module.log_due
-        if not module.is_within_step and not would_hold_up_gpus:
+        if not module.ledger.is_within_step and not would_hold_up_gpus:
             self._poll(trainer, module)
         if self.signal and module.recent:  # or the steps since the last point would be in none
-            module.make_log_point()
+            module.ledger.make_log_point()
 
     def on_train_epoch_end(self, trainer: Trainer, module: LanguageModelModule) -> None:
         self._poll(trainer, module)
-        module.finish_epoch()  # now, so that the other callbacks see it finished
 
     def _poll(self, trainer: Trainer, module: LanguageModelModule) -> None:
         overdue = time.monotonic() - self._saved_at > self._seconds_between_saves

@@ -28,7 +28,8 @@ from lm.system.errors import UserError, first_line, line_in
 from lm.training.config import Config
 from lm.training.datamodule import check_batches
 from lm.training.initialisation import first_model, seeded_model, training_corpus
-from lm.training.optim.updaters import try_optimizer
+from lm.training.keepers import refuse_unsupported
+from lm.training.optim.building import try_optimizer
 from lm.training.trainer_options import TrainerOptions, parse_trainer
 
 _AUTOCAST_TYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
@@ -101,6 +102,7 @@ def check_machine(config: Config, corpus: Corpus) -> None:
 
 def check_callbacks(callbacks: Sequence[Callback], config: Config, options: TrainerOptions) -> None:
     """Lightning would refuse these only once the run has started."""
+    refuse_unsupported(callbacks)
     has_logger = options.logger and any(config.logger.values())
     for callback in callbacks:
         if not isinstance(callback, Callback):

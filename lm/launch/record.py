@@ -67,8 +67,8 @@ def report_progress(folder: RunFolder, module: LanguageModelModule, **figures: A
     progress = module.progress
     current: dict[str, Any] = {
         "steps": progress.step,
-        "epochs": round(module.epochs_done, 4),
-        "seconds": module.seconds,
+        "epochs": round(module.ledger.epochs_done, 4),
+        "seconds": module.ledger.seconds,
         "train_ppl": module.train_ppl,
         "curve": progress.curve,
     }

@@ -121,7 +121,7 @@ class _AssembledRun:
         prepared = prepare(config, options, folder, self.device)
         self.notes = prepared.notes
         self.module = LanguageModelModule(config, prepared.corpus, prepared.model)
-        self.module.started = started
+        self.module.ledger.started = started
         self.data = TextDataModule(config, prepared.corpus)
         saved_trainer = saved_settings(folder.path).get("trainer") if config.resume else None
         self.loop = loop_arguments(options, self.data, saved_trainer)
@@ -198,9 +198,11 @@ class _AssembledRun:
     def _test(self, trainer: Trainer) -> None:
         module = self.module
         trainer.test(module, self.data, verbose=False)
-        self._report(test_ppl=module.test_ppl)
+        self._report(test_ppl=module.ledger.test_ppl)
         tokens = module.results["test_tokens"]
-        log.info(f"Test perplexity {module.test_ppl:.2f} over {tokens:,} tokens, after {module.seconds:.0f} s")
+        log.info(
+            f"Test perplexity {module.ledger.test_ppl:.2f} over {tokens:,} tokens, after {module.ledger.seconds:.0f} s"
+        )
         if trainer.is_global_zero and not self.config.data.is_published:
             bits = self.folder.results["test_bits_per_byte"]
             unknown = module.corpus.unknown_rates()["test"]

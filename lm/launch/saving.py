@@ -14,6 +14,7 @@ from lm.launch.pacing import Pacer
 from lm.runs.checkpoints import read_checkpoint
 from lm.tracking.loggers.relay import Relay
 from lm.training import LanguageModelModule, loop_state
+from lm.training.weights import checksum
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,9 @@ class RunCheckpoints(Checkpoint):
             if lowest is None and self._write:
                 trainer.save_checkpoint(self._folder / "best.ckpt", weights_only=True)
             return
-        if lowest is None or module.valid_ppl < lowest:
+        # A callback such as WeightAveraging validates other weights than those that the module has by now.
+        has_validated_weights = module.ledger.validated_checksum == checksum(module)
+        if has_validated_weights and (lowest is None or module.valid_ppl < lowest):
             module.progress.best_valid_ppl = module.valid_ppl
             self._save_best(trainer, module, module.valid_ppl)
         if self._is_due(module):
@@ -75,7 +78,7 @@ class RunCheckpoints(Checkpoint):
         self._save_last(trainer)
 
     def _is_due(self, module: LanguageModelModule) -> bool:
-        return bool(self._pacer.save_due or self._pacer.signal) and not module.epoch_finished
+        return bool(self._pacer.save_due or self._pacer.signal) and not module.ledger.epoch_finished
 
     def _save_best(self, trainer: Trainer, module: LanguageModelModule, valid_ppl: float) -> None:
         if self._write:

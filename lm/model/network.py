@@ -71,6 +71,18 @@ class LanguageModel(nn.Module):
         self.shortcut = Matrix(_uniform(head_width, input_width, bound)) if architecture.shortcut else None
         head_weight = self.embedding.weight if architecture.tied else _uniform(vocab_size, head_width, 0.1)
         self.head = Matrix(head_weight, bias=True)
+        self._built_parts = self._parts()
+
+    def _parts(self) -> dict[str, object]:
+        """Describes each module by its class, and each weight by its shape."""
+        classes = {name: type(module).__qualname__ for name, module in self.named_modules()}
+        return {**classes, **{name: weight.shape for name, weight in self.named_parameters()}}
+
+    def changed_part(self) -> str | None:
+        """Names a part that has been added, removed or replaced, so that `architecture` no longer describes it."""
+        parts = self._parts()
+        changed = (name for name in self._built_parts | parts if self._built_parts.get(name) != parts.get(name))
+        return next(changed, None)
 
     def _new_stack(self, input_size: int, hidden_size: int, num_layers: int) -> Layers:
         return layers_of(

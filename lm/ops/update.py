@@ -61,6 +61,7 @@ def _pack_slot(slot: Slot, rule: Rule, device: torch.device, cuda: bool) -> ctyp
             check_tensor(name, tensor, weight.shape, torch.float32, device)
     if OPTIMIZERS[rule.optimizer] == "adamw" and (slot.mean is None or slot.variance is None):
         raise ValueError("AdamW needs a mean and a variance for every weight")
+    rows = len(weight) if weight.dim() else 1
     gradient = slot.gradient
     index = None
     if gradient.is_sparse and cuda:
@@ -71,8 +72,8 @@ def _pack_slot(slot: Slot, rule: Rule, device: torch.device, cuda: bool) -> ctyp
     return abi.pack(
         "Parameter",
         device,
-        rows=len(weight),
-        width=weight.numel() // len(weight),
+        rows=rows,
+        width=weight.numel() // rows,
         weight=weight,
         gradient=gradient.contiguous(),
         mean=slot.mean,
@@ -80,7 +81,7 @@ def _pack_slot(slot: Slot, rule: Rule, device: torch.device, cuda: bool) -> ctyp
         average=slot.average,
         weight_decay=slot.weight_decay,
         index=index,
-        used=len(gradient),
+        used=rows if index is None else len(gradient),
     )
 
 
@@ -107,6 +108,8 @@ def _update_kernel(slots: Sequence[Slot], rule: Rule, varying: Tensor | None) ->
 
 
 def gradient_norm(gradient: Tensor) -> Tensor:
+    """Returns the norm of a dense or a sparse gradient."""
+    gradient = torch.atleast_1d(gradient.to_dense())
     # By rows first: one float32 sum over millions of values loses three digits on a CPU.
     row_norms = torch.linalg.vector_norm(gradient, dim=-1).double()
     return torch.linalg.vector_norm(row_norms).to(gradient.dtype)

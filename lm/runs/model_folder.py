@@ -54,6 +54,11 @@ def save(
     folder: Path, model: LanguageModel, vocabulary: Vocabulary, data: DataConfig, token_hashes: dict[str, str]
 ) -> None:
     """Replaces the model in `folder` as a whole. Other files that the user has put there stay."""
+    if (part := model.changed_part()) is not None:
+        raise UserError(
+            f"the network's {part} is not the one that its settings build, so lm.load could not open the model; "
+            "keep it in a checkpoint, or put the original back"
+        )
     vocabulary = _for_sharing(vocabulary)
     text_paths.remember(token_hashes, data.path)
     data = dataclasses.replace(data, path=None, tokenizer_model=None)

@@ -11,7 +11,7 @@ from lm.runs import model_folder
 from lm.runs.settings import Settings, flatten, read_conf, saved_settings
 from lm.settings.arguments import key_of, options_of
 from lm.system.errors import UserError
-from lm.training.optim.updaters import imports_other_code
+from lm.training.optim.building import imports_other_code
 
 _EQUATIONS = "model.cell_equations"  # always the saved ones: no override sets them
 _ARCHITECTURE = [f"model.{field.name}" for field in dataclasses.fields(Architecture)]

@@ -4,18 +4,18 @@ A full checkpoint's `state_dict` has the weights that training goes on from, and
 average, if any. A checkpoint of the weights alone has those that validate: the average, if there is one.
 """
 
-from __future__ import annotations
-
 import dataclasses
-from dataclasses import dataclass
+import inspect
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor
 
 from lm.data.corpus import Corpus, load_corpus
 from lm.data.vocabulary import Vocabulary
+from lm.model import State
 from lm.runs import model_folder
 from lm.runs.checkpoints import FORMAT_VERSION, Checkpoint, saved_vocabulary, vocabulary_entries
 from lm.runs.settings import saved_settings, with_defaults
@@ -24,145 +24,138 @@ from lm.system.errors import UserError
 from lm.training import loop_state
 from lm.training.config import Config
 from lm.training.datamodule import TextDataModule
-from lm.training.optim import averaging
+from lm.training.ledger import Ledger
 from lm.training.optim.averaging import AVERAGE, AVERAGED_STEPS
 from lm.training.optim.schedule import TrainingProgress
+from lm.training.optim.updates import Updates
+from lm.training.random_state import RandomState
 from lm.training.recent import RecentSteps, WindowLoss
-
-if TYPE_CHECKING:
-    from lm.training.module import LanguageModelModule
+from lm.training.weights import optimized_weights, saved_names, trainable_weights, weights_of
 
 
-@dataclass
-class RandomState:
-    cpu: Tensor
-    cuda: Tensor | None = None
-
-    @classmethod
-    def of(cls, device: torch.device) -> RandomState:
-        cuda = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
-        return cls(torch.get_rng_state(), cuda)
-
-    def restore(self, device: torch.device, seed: int) -> None:
-        """A GPU that has no state here starts from the seed."""
-        torch.set_rng_state(self.cpu.cpu())
-        if device.type != "cuda":
-            return
-        if self.cuda is None:
-            torch.cuda.manual_seed(seed)
-        else:
-            torch.cuda.set_rng_state(self.cuda.cpu(), device)
-
-
-def save(module: LanguageModelModule, checkpoint: Checkpoint) -> None:
-    """Every process must call this."""
-    _put_weights_in_place(module, checkpoint)
-    random = module.random_state or RandomState.of(module.device)
-    times = {"seconds": module.seconds, "training_seconds": module.training_seconds}
-    checkpoint["epoch"] = module.progress.epoch
+def add_run(checkpoint: Checkpoint, config: Config, corpus: Corpus, ledger: Ledger, state: State) -> None:
+    """Adds all that a resumed run needs beside the weights and the optimizers. Every process must call this."""
+    trainer = ledger.trainer
+    module = trainer.lightning_module
+    random = ledger.random_state or RandomState.of(module.device)
+    times = {"seconds": ledger.seconds, "training_seconds": ledger.training_seconds}
+    names = saved_names(module)
+    checkpoint["epoch"] = ledger.progress.epoch
     checkpoint["wordlm"] = {
         "format_version": FORMAT_VERSION,
-        "config": dataclasses.asdict(module.config) | {"resume": None},
-        **vocabulary_entries(module.corpus.vocabulary),
-        "counts": torch.from_numpy(module.corpus.counts),
-        "trained": module.weight_names,
-        "progress": dataclasses.asdict(module.progress) | times,
-        "epoch_sums": [module.steps.epoch_loss, module.steps.epoch_tokens],
-        "valid_ppl": module.valid_ppl,
-        "results": module.results,
-        "state": [_of_whole_batch(module, part) for part in module.passes.state],
-        "accumulated": _accumulated(module) if "optimizer_states" in checkpoint else None,
+        "config": dataclasses.asdict(config) | {"resume": None},
+        **vocabulary_entries(corpus.vocabulary),
+        "counts": torch.from_numpy(corpus.counts),
+        "trained": [names.get(weight, "") for weight in optimized_weights(trainer)],
+        "progress": dataclasses.asdict(ledger.progress) | times,
+        "epoch_sums": [ledger.steps.epoch_loss, ledger.steps.epoch_tokens],
+        "valid_ppl": ledger.valid_ppl,
+        "results": ledger.results,
+        "state": [_of_whole_batch(part, trainer) for part in state],
+        "accumulated": _accumulated(ledger) if "optimizer_states" in checkpoint else None,
         "cpu_random": random.cpu,
         "cuda_random": random.cuda,
     }
 
 
-def _of_whole_batch(module: LanguageModelModule, part: Tensor) -> Tensor:
-    if module.trainer.world_size > 1:
-        parts = module.trainer.strategy.all_gather(part.to(module.trainer.strategy.root_device))
+def _of_whole_batch(part: Tensor, trainer: Trainer) -> Tensor:
+    if trainer.world_size > 1:
+        parts = trainer.strategy.all_gather(part.to(trainer.strategy.root_device))
         part = parts.transpose(0, 1).flatten(1, 2)  # [ranks, layers, batch, width] -> [layers, whole batch, width]
     return part.to("cpu", copy=True)
 
 
-def _accumulated(module: LanguageModelModule) -> dict[str, Any] | None:
-    """The windows whose gradients wait for a step, if the checkpoint falls between two."""
-    if not module.is_within_step:
+def _accumulated(ledger: Ledger) -> dict[str, Any] | None:
+    """Returns the windows whose gradients wait for a step, if the checkpoint falls between two steps."""
+    if not ledger.is_within_step:
         return None
+
+    def mean(values: Tensor | None) -> Tensor | None:
+        return None if values is None else ledger.mean_over_processes(values).cpu()
+
     return {
-        "losses": [module.mean_over_processes(window.loss).cpu() for window in module.steps.windows],
-        "tokens": [window.tokens for window in module.steps.windows],
-        "gradients": [None if w.grad is None else module.mean_over_processes(w.grad).cpu() for w in module.weights],
+        "losses": [mean(window.loss) for window in ledger.steps.windows],
+        "tokens": [window.tokens for window in ledger.steps.windows],
+        "gradients": [mean(weight.grad) for weight in optimized_weights(ledger.trainer)],
     }
 
 
-def _put_weights_in_place(module: LanguageModelModule, checkpoint: Checkpoint) -> None:
-    """While the module holds the average, its optimizer holds the weights to train on."""
-    if not module.has_average:
+def put_weights_in_place(checkpoint: Checkpoint, module: LightningModule, updates: Updates) -> None:
+    """Sorts the weights and their average into the places that the top of this file names."""
+    held = updates.averages()
+    if updates.optimizer is None or not held:
         return
-    held = dict(averaging.averages(module.optimizer))
-    if "optimizer_states" not in checkpoint:
-        if not module.holds_average:
-            _replace_weights(module, checkpoint, held)
-    elif module.holds_average:
-        _replace_weights(module, checkpoint, held)
-        saved = checkpoint["optimizer_states"][0]
-        # New dictionaries, because these are the live optimizer's own.
-        saved["state"] = {
-            index: state | {AVERAGE: module.weights[index].detach()} for index, state in saved["state"].items()
-        }
+    optimizers = module.trainer.optimizers
+    saves_optimizer = "optimizer_states" in checkpoint and updates.optimizer in optimizers
+    if not saves_optimizer:
+        if not updates.holds_average:
+            _replace_weights(checkpoint, module, held)
+    elif updates.holds_average:
+        _replace_weights(checkpoint, module, held)
+        saved = checkpoint["optimizer_states"][optimizers.index(updates.optimizer)]
+        for index, weight in enumerate(weights_of(updates.optimizer)):
+            if weight in held:  # a new dictionary, because the old one is the live optimizer's own
+                saved["state"][index] = saved["state"][index] | {AVERAGE: weight.detach()}
 
 
-def _replace_weights(module: LanguageModelModule, checkpoint: Checkpoint, value_of: dict[Tensor, Tensor]) -> None:
-    """A tied weight has two names in the `state_dict`."""
-    for name, weight in module.named_parameters(remove_duplicate=False):
+def _replace_weights(checkpoint: Checkpoint, module: LightningModule, value_of: dict[Tensor, Tensor]) -> None:
+    for name, weight in module.named_parameters(remove_duplicate=False):  # a tied weight has two names
         if weight in value_of:
             checkpoint["state_dict"][name] = value_of[weight]
 
 
-def check_vocabulary(module: LanguageModelModule, checkpoint: Checkpoint) -> None:
+def check_vocabulary(checkpoint: Checkpoint, corpus: Corpus) -> None:
     saved = checkpoint["wordlm"]["results"].get("vocabulary_hash")
-    if saved is not None and saved != module.corpus.vocabulary.digest():
+    if saved is not None and saved != corpus.vocabulary.digest():
         raise UserError(
             "the checkpoint has another vocabulary than this module; "
             "give the module the text that it was trained on, or use load_from_checkpoint"
         )
 
 
-def choose_validated_weights(module: LanguageModelModule, checkpoint: Checkpoint) -> None:
+def choose_validated_weights(checkpoint: Checkpoint, module: LightningModule) -> None:
     """Makes Lightning load the average, if the checkpoint has one."""
-    if not checkpoint.get("optimizer_states"):
-        return
-    saved = checkpoint["optimizer_states"][0]
-    if saved["param_groups"][0].get(AVERAGED_STEPS):
-        names = checkpoint["wordlm"]["trained"] or module.weight_names
-        weights: list[Tensor] = [module.model.get_parameter(name) for name in names]
-        averages = {weight: saved["state"][index][AVERAGE] for index, weight in enumerate(weights)}
-        _replace_weights(module, checkpoint, averages)
+    name_of = saved_names(module)
+    weight_named = {name: weight for weight, name in name_of.items()}
+    names = iter(checkpoint["wordlm"]["trained"] or [name_of[weight] for weight in trainable_weights(module)])
+    averages = {}
+    for saved in checkpoint.get("optimizer_states", []):
+        for group in saved["param_groups"]:
+            for index, name in zip(group["params"], names, strict=False):
+                state = saved["state"].get(index, {})
+                if group.get(AVERAGED_STEPS) and AVERAGE in state and name in weight_named:
+                    averages[weight_named[name]] = state[AVERAGE]
+    _replace_weights(checkpoint, module, averages)
 
 
-def resume(module: LanguageModelModule, checkpoint: Checkpoint) -> None:
-    """Puts the module, and through the checkpoint Lightning's loop, where the run stood."""
+def resume(checkpoint: Checkpoint, ledger: Ledger) -> State:
+    """Puts the ledger and Lightning's loop where the run stood, and returns the network's state there."""
     saved = checkpoint["wordlm"]
-    trainer = module.trainer
+    trainer = ledger.trainer
     device = trainer.strategy.root_device
-    module.progress = TrainingProgress(**saved["progress"])
+    ledger.progress = TrainingProgress(**saved["progress"])
     data = getattr(trainer, "datamodule", None)
     if "tokens" not in saved["progress"] and isinstance(data, TextDataModule):  # format 1 did not count them
-        module.progress.tokens = data.tokens_before(module.progress.epoch, module.progress.window)
-    module.valid_ppl = saved["valid_ppl"]
-    module.results = saved["results"] | module.corpus_results()
-    module.random_state = RandomState(saved["cpu_random"], saved["cuda_random"])
-    module.passes.state = [
-        part.chunk(trainer.world_size, dim=1)[trainer.global_rank].to(device) for part in saved["state"]
-    ]
-    module.steps = RecentSteps()
-    module.steps.epoch_loss, module.steps.epoch_tokens = saved["epoch_sums"]
+        ledger.progress.tokens = data.tokens_before(ledger.progress.epoch, ledger.progress.window)
+    ledger.restore_results(saved["results"])
+    ledger.random_state = RandomState(saved["cpu_random"], saved["cuda_random"])
+    ledger.steps = RecentSteps()
+    ledger.steps.epoch_loss, ledger.steps.epoch_tokens = saved["epoch_sums"]
     accumulated = saved["accumulated"]
     if accumulated is not None:
         for loss, tokens in zip(accumulated["losses"], accumulated["tokens"], strict=True):
-            module.steps.windows.append(WindowLoss(loss.to(device), tokens))
-        module.resumed_gradients = accumulated["gradients"]
-    checkpoint["loops"] = {"fit_loop": loop_state.fit_loop_state(module.progress, module.valid_ppl is not None)}
+            ledger.steps.windows.append(WindowLoss(tokens, None if loss is None else loss.to(device)))
+        ledger.resumed_gradients = accumulated["gradients"]
+    checkpoint["loops"] = {"fit_loop": loop_state.fit_loop_state(ledger.progress, saved["valid_ppl"] is not None)}
+    return [part.chunk(trainer.world_size, dim=1)[trainer.global_rank].to(device) for part in saved["state"]]
+
+
+def constructor_arguments(kind: type, checkpoint: Checkpoint, parts: dict[str, Any]) -> dict[str, Any]:
+    """Returns those of `parts` that the class takes, and the saved hyperparameters that it takes by name."""
+    parameters = inspect.signature(kind).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    saved = {name: value for name, value in checkpoint.get("hyper_parameters", {}).items() if name in parameters}
+    return saved | {name: part for name, part in parts.items() if takes_any or name in parameters}
 
 
 def saved_config(checkpoint: Checkpoint, path: Path) -> Config:

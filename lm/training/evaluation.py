@@ -11,7 +11,7 @@ from lm.model.perplexity import read_window
 class LossTotal:
     """Reads a split's windows in order, from a state of its own."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device | None = None) -> None:
         self.sums = torch.zeros(2, dtype=torch.float64, device=device)  # the loss and the tokens
         self.unknown_sums = torch.zeros_like(self.sums)  # those of the <unk> targets
         self._state: State | None = None

@@ -4,9 +4,10 @@ import math
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lm.system.errors import UserError
+from lm.training.weights import layer_names
 
 _LARGEST_NORM = torch.finfo(torch.float32).max ** 0.5  # the update needs its square
 
@@ -19,41 +20,43 @@ class Step(NamedTuple):
     """What a training step leaves for the callbacks. The tensors stay on their device."""
 
     number: int
-    loss: Tensor  # mean over this process's tokens
+    loss: Tensor | None  # the mean over this process's tokens; None if a subclass computed its own
     tokens: int  # of all processes
     lr: float
-    norms: Tensor | None  # by parameter, before clipping; None if float16's scaler skipped the step
+    norms: Tensor | None  # of the gradients, before clipping; None if float16's scaler skipped the step
+    weights: list[Tensor]  # one for each norm
 
 
-def check_finite(steps: list[Step], losses: list[float], weights: list[Tensor], layers: list[str]) -> None:
-    """`losses` are the steps' losses over all processes; `layers` names each weight's layer."""
-    for step, loss in zip(steps, losses, strict=True):
-        norms = [] if step.norms is None else step.norms.tolist()
-        if math.isfinite(loss) and math.hypot(*norms) < _LARGEST_NORM:
-            continue
-        what = "gradient" if math.isfinite(loss) else "loss"
-        raise Diverged(
-            f"non-finite {what} at step {step.number} in layer {_layer_to_blame(norms, weights, layers)}; "
-            "no checkpoint holds it; lower model.lr or model.clip"
-        )
+def check_finite(step: Step, loss: float | None, module: nn.Module) -> None:
+    """Raises `Diverged` unless the step's gradients, and its `loss` over all processes, are finite."""
+    norms = [] if step.norms is None else step.norms.tolist()
+    loss_is_finite = loss is None or math.isfinite(loss)
+    if loss_is_finite and math.hypot(*norms) < _LARGEST_NORM:
+        return
+    what = "gradient" if loss_is_finite else "loss"
+    raise Diverged(
+        f"non-finite {what} at step {step.number} in layer {_layer_to_blame(norms, step.weights, module)}; "
+        "no checkpoint holds it; lower model.lr or model.clip"
+    )
 
 
 def check_perplexity(kind: str, perplexity: float | None, step: int) -> None:
-    """A loss can be finite, and still too large to have a perplexity."""
+    """Raises `Diverged` for a loss that is finite, but too large to have a perplexity."""
     if perplexity is not None and not math.isfinite(perplexity):
         raise Diverged(f"diverged: non-finite {kind} perplexity at step {step}; lower model.lr or model.clip")
 
 
-def _layer_to_blame(norms: list[float], weights: list[Tensor], layers: list[str]) -> str:
-    """A bad weight spoils every gradient; a bad gradient spoils those further from the loss."""
-    for layer, weight in zip(layers, weights, strict=True):
+def _layer_to_blame(norms: list[float], weights: list[Tensor], module: nn.Module) -> str:
+    """Finds the cause. A bad weight spoils every gradient, and a bad gradient spoils those further from the loss."""
+    layers = layer_names(module)
+    for weight, layer in layers.items():
         if not weight.isfinite().all():
             return layer
-    blamed = layers[-1]
+    blamed = "head"
     largest = 0.0
-    for layer, norm in zip(layers, norms, strict=False):
+    for weight, norm in zip(weights, norms, strict=False):
         size = math.inf if math.isnan(norm) else norm
         if size >= largest:
-            blamed = layer
+            blamed = layers.get(weight, blamed)
             largest = size
     return blamed

@@ -6,10 +6,25 @@ whole, and a validation that was due is skipped. So they are written afresh from
 
 from typing import Any
 
-from pytorch_lightning import Trainer
+import torch
+from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.trainer.states import TrainerFn
 
 from lm.training.optim.schedule import TrainingProgress
+
+
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+    return callbacks
+
+
+def set_callbacks(trainer: Trainer, callbacks: list[Callback]) -> None:
+    trainer.callbacks = callbacks  # type: ignore[attr-defined]
+
+
+def loss_scaler(trainer: Trainer) -> torch.amp.GradScaler | None:
+    """Returns the scaler of `16-mixed`, or None for the other precisions."""
+    return getattr(trainer.precision_plugin, "scaler", None)
 
 
 def is_fitting(trainer: Trainer | None) -> bool:
@@ -45,6 +60,7 @@ def fit_loop_state(progress: TrainingProgress, validated: bool) -> dict[str, Any
         "epoch_loop.automatic_optimization.optim_progress": {
             "optimizer": {"step": {"total": steps, "current": {}}, "zero_grad": {"total": {}, "current": {}}}
         },
+        "epoch_loop.manual_optimization.optim_step_progress": {"total": steps, "current": {}},
         "epoch_loop.val_loop.batch_progress": {
             "total": _counts(begun_validations, 0),
             "current": _counts(0, 0),

@@ -1,17 +1,19 @@
 """The losses and norms of the latest steps, and the sums over the epoch."""
 
+import math
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lm.training.guard import Step, check_finite
 
 
-class WindowLoss(NamedTuple):
-    loss: Tensor  # mean over this process's tokens
+@dataclass
+class WindowLoss:
     tokens: int  # of all processes
+    loss: Tensor | None = None  # the mean over this process's tokens; None unless wordlm's `training_step` has run
 
 
 class RecentSteps:
@@ -23,34 +25,48 @@ class RecentSteps:
         self.epoch_loss = 0.0
         self.epoch_tokens = 0
 
-    def add_window(self, loss: Tensor, tokens: int) -> None:
+    def begin_window(self, tokens: int) -> None:
         if self.log_due:
             self.steps = []
             self.losses = []
             self.log_due = False
-        self.windows.append(WindowLoss(loss, tokens))
+        self.windows.append(WindowLoss(tokens))
+
+    def note_loss(self, loss: Tensor) -> None:
+        """Keeps the window's first loss. L-BFGS asks for the same window several times."""
+        if self.windows[-1].loss is None:
+            self.windows[-1].loss = loss
 
     @property
     def waiting_tokens(self) -> int:
         return sum(window.tokens for window in self.windows)
 
-    def add_step(self, number: int, rate: float, norms: Tensor | None) -> None:
-        tokens = self.waiting_tokens
-        if len(self.windows) == 1:
-            loss = self.windows[0].loss
-        else:
-            loss = torch.stack([window.loss * window.tokens for window in self.windows]).sum() / tokens
-        self.steps.append(Step(number, loss, tokens, rate, norms))
+    def add_step(self, number: int, rate: float, norms: Tensor | None, weights: list[Tensor]) -> None:
+        """Makes one step of the waiting windows. `norms` are those of the gradients of `weights`."""
+        self.steps.append(Step(number, self._waiting_loss(), self.waiting_tokens, rate, norms, weights))
         self.windows = []
 
-    def read_losses(self, mean: Callable[[Tensor], Tensor], weights: list[Tensor], layers: list[str]) -> None:
-        """Makes a GPU wait, and raises `Diverged`. `mean` averages over the processes."""
+    def _waiting_loss(self) -> Tensor | None:
+        if len(self.windows) == 1:
+            return self.windows[0].loss
+        sums = [window.loss * window.tokens for window in self.windows if window.loss is not None]
+        if len(sums) < len(self.windows):
+            return None
+        return torch.stack(sums).sum() / self.waiting_tokens
+
+    @property
+    def has_unread_losses(self) -> bool:
+        return len(self.steps) > len(self.losses)
+
+    def read_losses(self, mean_over_processes: Callable[[Tensor], Tensor], module: nn.Module) -> None:
+        """Fills `losses`, with NaN for a step that has none. Raises `Diverged` for a step that is not finite."""
         unread = self.steps[len(self.losses) :]
-        if not unread:
-            return
-        losses = mean(torch.stack([step.loss for step in unread])).tolist()
-        check_finite(unread, losses, weights, layers)
-        self.losses += losses
-        for step, loss in zip(unread, losses, strict=True):
-            self.epoch_loss += loss * step.tokens
-            self.epoch_tokens += step.tokens
+        known = [step.loss for step in unread if step.loss is not None]
+        values = iter(mean_over_processes(torch.stack(known)).tolist() if known else [])
+        for step in unread:
+            loss = None if step.loss is None else next(values)
+            check_finite(step, loss, module)
+            self.losses.append(math.nan if loss is None else loss)
+            if loss is not None:
+                self.epoch_loss += loss * step.tokens
+                self.epoch_tokens += step.tokens

@@ -107,7 +107,7 @@ def test_a_sampled_perplexity_is_labelled_and_a_sample_is_wrapped(text, tmp_path
 def test_a_curves_seconds_leave_out_start_up(text, tmp_path):
     class SlowStart(Callback):
         def setup(self, trainer, module, stage):
-            module.started -= 1000
+            module.ledger.started -= 1000
 
     saved = lm.fit(*arguments(tmp_path / "run", text, "trainer.max_steps=2"), callbacks=[SlowStart()])
     assert 0 < saved["curve"][0]["seconds"] < 1000 < saved["seconds"]

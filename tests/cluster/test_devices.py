@@ -91,7 +91,7 @@ def test_a_worker_ends_with_the_first_process(tmp_path):
     """Here while it is still importing, so that nothing of torch's can have told it."""
     first = start("-c", "import time; time.sleep(60)")
     (tmp_path / SETTINGS).write_text("{}")
-    worker = start("-m", "lm.cluster.worker", "lm.launch.run:train", tmp_path, tmp_path, first.pid)
+    worker = start("-m", "lm.cluster", "lm.launch.run:train", tmp_path, tmp_path, first.pid)
     first.kill()  # and not yet collected, as a shell may leave it
     assert finish(worker, 1) == ("", "")
     finish(first, -signal.SIGKILL)

@@ -32,8 +32,8 @@ def no_checks_of_values(monkeypatch, tmp_path):
     monkeypatch.setattr("lm.launch.gpu_check.relative_error", lambda got, want: 0.0)
     monkeypatch.setattr(loop_choice, "largest_error", lambda found, expected: 0.0)
     monkeypatch.setattr(loop_choice, "cache_folder", lambda: tmp_path)
-    monkeypatch.setattr("lm.training.module.perplexity", lambda loss, tokens: 100.0)
-    monkeypatch.setattr("lm.training.module.known_perplexity", lambda *sums: 100.0)
+    monkeypatch.setattr("lm.training.keepers.perplexity", lambda loss, tokens: 100.0)
+    monkeypatch.setattr("lm.training.keepers.known_perplexity", lambda *sums: 100.0)
 
 
 def counts():
@@ -193,7 +193,7 @@ def test_what_would_notice_a_graph_turns_it_off_with_a_line(tmp_path, capsys):
         calls = 0
 
         def on_after_backward(self, trainer, module):
-            self.calls += all(weight.grad is not None for weight in module.weights)
+            self.calls += all(weight.grad is not None for weight in module.parameters() if weight.requires_grad)
 
     watcher = Watcher()
     assert fit(tmp_path / "a", "model=small", callbacks=[watcher])[2] == 0 and watcher.calls == 4

@@ -84,10 +84,10 @@ def test_a_macs_gpu_is_refused_with_what_to_use(run, text, tmp_path, monkeypatch
         assert "Mac's GPU" in message and message.endswith("use trainer.accelerator=cpu")
 
     module = LanguageModelModule(lm.compose(*arguments("unused", text)))
-    module.trainer = Trainer(accelerator="cpu", logger=False)
-    module.trainer.strategy._root_device = torch.device("mps")
+    trainer = module.trainer = Trainer(accelerator="cpu", logger=False)
+    trainer.strategy._root_device = torch.device("mps")
     with pytest.raises(lm.UserError, match=r'use Trainer\(accelerator="cpu"\)'):
-        module.setup("fit")
+        module.configure_callbacks()[0].setup(trainer, module, "fit")
 
 
 def test_a_mac_has_room_for_all_that_is_not_wired(monkeypatch):

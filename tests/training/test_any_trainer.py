@@ -5,14 +5,14 @@ import shutil
 
 import pytest
 import torch
-from pytorch_lightning import Callback, Trainer
+from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.profilers import SimpleProfiler
 
 import lm
 from lm.training import LanguageModelModule, TextDataModule
-from tests.support import OVERFITTING, arguments, checkpoint, sentences, write_lines
+from tests.support import OVERFITTING, arguments, checkpoint, plain_trainer, sentences, weights, write_lines
 
 pytestmark = [
     pytest.mark.filterwarnings("error::lightning_fabric.utilities.warnings.PossibleUserWarning"),
@@ -27,15 +27,6 @@ AVERAGED = ["model.dropout=0.3", "model.average=exponential"]
 def parts(text, *overrides):
     config = lm.compose(*arguments("unused", text, *overrides))
     return LanguageModelModule(config), TextDataModule(config)
-
-
-def plain_trainer(**given):
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "log_every_n_steps": 1}
-    return Trainer(**quiet | {"accelerator": "cpu", "enable_model_summary": False} | given)
-
-
-def weights(module):
-    return torch.cat([weight.detach().flatten() for weight in module.parameters()])
 
 
 class EpochLengths(Callback):
@@ -161,14 +152,3 @@ def test_a_checkpoint_cannot_name_code_to_import(run, text, tmp_path):
     module = LanguageModelModule.load_from_checkpoint(tmp_path / "a.ckpt")
     with pytest.raises(lm.UserError, match="cannot make wordlm import"):
         plain_trainer(max_steps=1).fit(module, parts(text)[1])
-
-
-def test_a_subclass_cannot_slip_in_an_optimizer_that_would_go_unclipped(text, tmp_path):
-    class Own(LanguageModelModule):
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=1)
-
-    config = lm.compose(*arguments(tmp_path, text))
-    trainer = Trainer(max_steps=1, logger=False, enable_checkpointing=False, enable_progress_bar=False)
-    with pytest.raises(lm.UserError, match=r"use model\.optimizer="):
-        trainer.fit(Own(config), TextDataModule(config))

@@ -11,6 +11,7 @@ from lm.data.batches import Streams
 from lm.training import LanguageModelModule
 from lm.training.optim.fused import Optimizer
 from lm.training.step.graphed import GraphedPasses
+from lm.training.step.plans import Plan
 from tests.support import arguments, assert_same_weights, checkpoint, curve, losses, recipe, refusal, results, train
 
 RMSPROP = ["model.optimizer=torch.optim.RMSprop", "model.optimizer_args.momentum=0.5", "model.lr=0.01"]
@@ -122,10 +123,8 @@ def test_a_replayed_graph_accumulates_as_eager_passes_do(text, tmp_path, monkeyp
 
     overrides = ["trainer.accumulate_grad_batches=2", "model.epochs=1"]
     eager = train(tmp_path / "eager", text, *overrides)
-    monkeypatch.setattr("lm.training.step.passes.RecordedPasses", Replayed)  # which a CPU would take
-    monkeypatch.setattr(
-        "lm.training.step.fast_paths.choose", lambda module, base: setattr(module.passes, "replayed_steps", 6)
-    )
+    monkeypatch.setattr("lm.training.step.runner.RecordedPasses", Replayed)  # which a CPU would take
+    monkeypatch.setattr("lm.training.step.runner.choose_plan", lambda *_: Plan(replayed_length=6))
     replayed = train(tmp_path / "replayed", text, *overrides)
     assert len(replays) == 23, "the last window is shorter, and runs eagerly"
     torch.testing.assert_close(checkpoint(replayed)["state_dict"], checkpoint(eager)["state_dict"])
@@ -143,7 +142,7 @@ def test_a_step_that_the_closure_has_taken_is_not_taken_again():
     weight = torch.zeros(2, requires_grad=True)
     weight.grad = torch.full((2,), 0.5)
     optimizer = Optimizer([weight], recipe("model=small"), fused=False)
-    optimizer.step(optimizer.next_rule)  # as a graph that holds the update does
+    optimizer.step(lambda: optimizer.next_rule(optimizer.param_groups[0]))  # as a graph that holds the update does
     assert weight.tolist() == [0, 0]
     optimizer.step()
     assert weight.tolist() == [-0.5, -0.5] and optimizer.param_groups[0]["steps"] == 2

@@ -85,7 +85,7 @@ def test_a_callback_may_copy_the_module(text, tmp_path):
     class Copy(Callback):
         def on_train_epoch_end(self, trainer, module):
             self.copied = copy.deepcopy(module).model.head.bias
-            assert torch.equal(pickle.loads(pickle.dumps(module.passes)).state[0], module.passes.state[0])
+            assert torch.equal(pickle.loads(pickle.dumps(module.runner)).state[0], module.runner.state[0])
 
     first, second = assert_as_without_a_recording(tmp_path, text, ["model.epochs=1", "trainer.logger=false"], Copy)
     assert torch.equal(first.copied, second.copied)

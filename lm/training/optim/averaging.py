@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 from lm.training.config import AverageSettings
 
 AVERAGE = "average"  # in each weight's state
-AVERAGED_STEPS = "averaged_steps"  # in the first group of parameters
+AVERAGED_STEPS = "averaged_steps"  # in each group of parameters
 
 
 def average_share(settings: AverageSettings, count: int) -> float:
@@ -20,29 +20,34 @@ def average_share(settings: AverageSettings, count: int) -> float:
 
 @torch.no_grad()
 def update_average(optimizer: Optimizer, settings: AverageSettings) -> None:
-    group = optimizer.param_groups[0]
-    group[AVERAGED_STEPS] = group.get(AVERAGED_STEPS, 0) + 1
-    share = average_share(settings, group[AVERAGED_STEPS])
-    for weight in group["params"]:
-        state = optimizer.state[weight]
-        if AVERAGE in state:
-            state[AVERAGE].lerp_(weight, share)
-        else:
-            state[AVERAGE] = weight.clone()
+    """Moves each average towards its weight. That of a frozen weight stays as it is."""
+    for group in optimizer.param_groups:
+        group[AVERAGED_STEPS] = group.get(AVERAGED_STEPS, 0) + 1
+        share = average_share(settings, group[AVERAGED_STEPS])
+        for weight in group["params"]:
+            if not weight.requires_grad:
+                continue
+            state = optimizer.state[weight]
+            if AVERAGE in state:
+                state[AVERAGE].lerp_(weight, share)
+            else:
+                state[AVERAGE] = weight.clone()
 
 
-def averages(optimizer: Optimizer) -> list[tuple[Tensor, Tensor]]:
-    """Each weight with its average; nothing until averaging has begun."""
-    group = optimizer.param_groups[0]
-    if not group.get(AVERAGED_STEPS):
-        return []
-    return [(weight, optimizer.state[weight][AVERAGE]) for weight in group["params"]]
+def averages(optimizer: Optimizer) -> dict[Tensor, Tensor]:
+    """Returns the average of each weight that has one. None has until averaging has begun."""
+    found = {}
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            if group.get(AVERAGED_STEPS) and AVERAGE in optimizer.state.get(weight, {}):
+                found[weight] = optimizer.state[weight][AVERAGE]
+    return found
 
 
 @torch.no_grad()
 def swap_average(optimizer: Optimizer) -> None:
     """Exchanges the weights with their average, if there is one. A second call undoes it."""
-    for weight, average in averages(optimizer):
+    for weight, average in averages(optimizer).items():
         held = weight.clone()
         weight.copy_(average)
         average.copy_(held)

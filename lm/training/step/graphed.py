@@ -67,7 +67,9 @@ class GraphedPasses(ReplayedPasses):
     def _capture(self, rule: Rule | None) -> torch.cuda.CUDAGraph:
         device = self._model.device
         optimizer = self._optimizer
-        slots = [] if optimizer is None else [optimizer.slot(weight, weight) for weight in self._weights]
+        slots = []
+        if optimizer is not None:
+            slots = [optimizer.slot(optimizer.param_groups[0], weight, weight) for weight in self._weights]
         relative = self._graph if self._sibling is None else self._sibling._graph
         # Capturing must leave the random state where an eager step would have found it.
         with torch.random.fork_rng([device]):
@@ -86,8 +88,12 @@ class GraphedPasses(ReplayedPasses):
 
     def _run(self) -> None:
         optimizer = self._optimizer
-        rule = None if optimizer is None else optimizer.next_rule()
-        fixed_rule = () if rule is None else (rule.clip, rule.beta1, rule.beta2, rule.average_share > 0)
+        rule = None
+        fixed_rule: tuple[object, ...] = ()
+        if optimizer is not None:
+            group = optimizer.param_groups[0]
+            rule = optimizer.next_rule(group)
+            fixed_rule = (rule.clip, rule.beta1, rule.beta2, rule.average_share > 0, group["weight_decay"])
         if self._graph is None or fixed_rule != self._fixed_rule:
             self._graph = self._capture_or_explain(rule)
             self._fixed_rule = fixed_rule
@@ -97,6 +103,7 @@ class GraphedPasses(ReplayedPasses):
         self._varying.copy_(rule.varying(), non_blocking=True)
         self._graph.replay()
         optimizer.norms = self._norms.clone()
+        optimizer.weights_with_norms = self._weights
         torch.autograd.graph.increment_version(self._weights)
 
     def _capture_or_explain(self, rule: Rule | None) -> torch.cuda.CUDAGraph:

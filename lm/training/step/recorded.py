@@ -1,30 +1,12 @@
 """Replays a window's forward and backward passes on a CPU, without most of the Python in a small model's step."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import torch
 
 from lm.data.batches import Window
 from lm.kernels.recording import Recording
 from lm.model import LanguageModel, State
 from lm.training.objective import Objective
-from lm.training.step.replayed import ReplayedPasses, obstacle
-
-if TYPE_CHECKING:
-    from lm.training.module import LanguageModelModule
-
-_MOST_FLOPS = 30e9  # a recording holds every tensor of a step, which pays only where the step is short
-
-
-def suits(module: LanguageModelModule, base: type[LanguageModelModule]) -> bool:
-    """Whether a recording pays, and no code of the user's would notice it."""
-    recipe = module.recipe
-    flops_per_word = recipe.training_flops(recipe.output_words(module.model.vocab_size))
-    if recipe.vary_bptt or flops_per_word * recipe.batch_size * recipe.bptt > _MOST_FLOPS:
-        return False
-    return obstacle(module, base) is None
+from lm.training.step.replayed import ReplayedPasses
 
 
 class RecordedPasses(ReplayedPasses):

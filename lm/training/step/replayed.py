@@ -1,45 +1,11 @@
 """What a CUDA graph and a CPU's recording share: fixed tensors that each window is copied into and out of."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import torch
-from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
 from lm.data.batches import Window
 from lm.model import LanguageModel, State
 from lm.training.objective import Objective
-
-if TYPE_CHECKING:
-    from lm.training.module import LanguageModelModule
-
-# Whoever has one of these may need a true loss to differentiate, or keep a gradient that a replay would overwrite.
-_GRADIENT_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
-_STEP_HOOKS = ("training_step", "backward", "configure_gradient_clipping", "optimizer_step", "optimizer_zero_grad")
-
-
-def obstacle(module: LanguageModelModule, base: type[LanguageModelModule]) -> str | None:
-    """What would notice a replay, if anything would."""
-    if torch.is_anomaly_enabled():
-        return "anomaly detection is on"
-    for part in [*module.model.modules(), *module.objective.modules()]:
-        if not _is_our_own(part):
-            return f"{type(part).__name__} runs code of your own"
-    for hook in _GRADIENT_HOOKS + _STEP_HOOKS:
-        if is_overridden(hook, module, base):
-            return f"{type(module).__name__} has {hook}"
-    for callback in module.trainer.callbacks:  # type: ignore[attr-defined]
-        for hook in _GRADIENT_HOOKS:
-            if is_overridden(hook, callback):
-                return f"{type(callback).__name__} has {hook}"
-    return None
-
-
-def _is_our_own(part: nn.Module) -> bool:
-    has_replaced_method = any(callable(getattr(type(part), name, None)) for name in vars(part))
-    return type(part).__module__.startswith("lm.") and not has_replaced_method
 
 
 class ReplayedPasses:

@@ -1,0 +1,232 @@
+"""The two callbacks that a `LanguageModelModule` brings to its Trainer, to keep its ledger and apply its recipe.
+
+They are callbacks, and not hooks of the module, so that a subclass can override a hook without calling `super()`.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.callbacks import BatchSizeFinder, LearningRateFinder, ModelPruning
+
+from lm.data.batches import Window
+from lm.model.perplexity import known_perplexity, perplexity
+from lm.rnn.masks import Masks
+from lm.system import hardware
+from lm.system.errors import UserError
+from lm.training import loop_state
+from lm.training.config import Config
+from lm.training.evaluation import LossTotal
+from lm.training.guard import check_perplexity
+from lm.training.ledger import Ledger
+from lm.training.optim.schedule import check_schedule_lasts
+from lm.training.optim.updates import Updates
+from lm.training.random_state import RandomState
+from lm.training.step.runner import StepRunner
+from lm.training.weights import checksum, network_of, optimized_weights
+
+_PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
+_STEPS_KEPT_WITHOUT_LOGGING = 50
+_UNSUPPORTED = {
+    LearningRateFinder: "sets an attribute that the recipe does not read; sweep over model.lr instead",
+    BatchSizeFinder: "changes a batch size that is part of the recipe; sweep over model.batch_size instead",
+    ModelPruning: "replaces weights that the backends read directly; prune the network after training instead",
+}
+
+
+def refuse_unsupported(callbacks: Iterable[Callback]) -> None:
+    """Raises a `UserError` for those of Lightning's callbacks that cannot work with this module."""
+    for callback in callbacks:
+        for kind, reason in _UNSUPPORTED.items():
+            if isinstance(callback, kind):
+                raise UserError(f"{kind.__name__} {reason}")
+
+
+class Keeper(Callback):
+    """Runs before the user's callbacks, so that they read figures that are up to date."""
+
+    def __init__(self, config: Config, ledger: Ledger, updates: Updates) -> None:
+        self._config = config
+        self._ledger = ledger
+        self._updates = updates
+
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        others = [callback for callback in loop_state.callbacks_of(trainer) if callback is not self]
+        loop_state.set_callbacks(trainer, [self, *others])
+        self._ledger.attached_trainer = trainer
+
+
+class TrainingKeeper(Keeper):
+    """Counts windows, steps and epochs, and has the recipe's schedule and average follow them."""
+
+    def __init__(self, config: Config, ledger: Ledger, updates: Updates, runner: StepRunner) -> None:
+        super().__init__(config, ledger, updates)
+        self._runner = runner
+
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        super().setup(trainer, module, stage)
+        if trainer.precision not in _PRECISIONS:
+            raise UserError(f"the weights stay in float32, so precision={trainer.precision} cannot be; use bf16-mixed")
+        if trainer.strategy.root_device.type == "mps":  # a Trainer's own choice on a Mac
+            raise hardware.no_mac_gpu('Trainer(accelerator="cpu")')
+        if trainer.strategy.root_device.type == "cuda":
+            hardware.set_tf32(self._config.tf32 and stage != "test")  # the test is as `evaluate` has it
+        if stage != "fit":
+            return
+        network_of(module).use_masks(Masks(trainer.global_rank, trainer.world_size))
+        if trainer.global_step == 0 and self._ledger.progress.total_windows > 0:  # a new Trainer for trained weights
+            self._ledger.start_afresh()
+            self._updates.forget_optimizer()
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        ledger = self._ledger
+        if loop_state.loss_scaler(trainer) and any(each.defaults.get("fused") for each in trainer.optimizers):
+            raise UserError("with 16-mixed, a fused optimizer's gradients cannot be clipped; drop its `fused` argument")
+        if self._updates.follows_schedule(trainer):
+            epoch_steps = math.ceil(ledger.windows / trainer.accumulate_grad_batches)
+            check_schedule_lasts(ledger.recipe, trainer.max_epochs, trainer.max_steps, epoch_steps)
+        self._updates.hold_average(False)
+        self._updates.set_rate(ledger)
+        for weight, gradient in zip(optimized_weights(trainer), ledger.resumed_gradients, strict=False):
+            weight.grad = None if gradient is None else gradient.to(weight.device)
+        ledger.resumed_gradients = []
+        ledger.start_clock()
+        self._runner.release(module)  # a `fit` that raised an error has not
+
+    def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._prepare_to_train(module)
+        if self._ledger.progress.window > 0:  # a second `fit` goes on from the next epoch, if the first was cut short
+            self._close_epoch()
+
+    def _prepare_to_train(self, module: LightningModule) -> None:
+        """Puts back the weights that train, and the random state that training stopped at."""
+        self._updates.hold_average(False)
+        if self._ledger.random_state is not None:
+            self._ledger.random_state.restore(module.device, self._config.generator_seed)
+            self._ledger.random_state = None
+
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, window: Window, index: int) -> None:
+        self._prepare_to_train(module)
+        self._ledger.steps.begin_window(window.targets.numel() * trainer.world_size)
+        self._updates.begin_window(self._ledger)
+        self._runner.begin_window(module, window, starts_epoch=index == 0)
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, module: LightningModule, optimizer: torch.optim.Optimizer
+    ) -> None:
+        self._updates.begin_step(self._ledger)
+
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, _: Any, window: Window, index: int) -> None:
+        ledger = self._ledger
+        ledger.progress.tokens += ledger.steps.windows[-1].tokens
+        ledger.progress.window = index + 1
+        ledger.progress.total_windows += 1
+        ledger.valid_ppl = None
+        if trainer.global_step != ledger.progress.step:
+            self._finish_step(trainer, module)
+
+    def _finish_step(self, trainer: Trainer, module: LightningModule) -> None:
+        ledger = self._ledger
+        previous_step = ledger.progress.step  # two optimizers take two steps
+        ledger.progress.step = trainer.global_step
+        ledger.steps.add_step(trainer.global_step, *self._updates.end_step(ledger))
+        if module.automatic_optimization:  # now, so that the next forward pass has their memory
+            for weight in optimized_weights(trainer):
+                weight.grad = None
+        self._updates.set_rate(ledger)
+        if self._is_log_point(trainer, previous_step):
+            ledger.make_log_point()
+        elif not module.on_gpu or ledger.epoch_finished:
+            ledger.read_losses()
+
+    def _is_log_point(self, trainer: Trainer, previous_step: int) -> bool:
+        progress = self._ledger.progress
+        ends_last_epoch = self._ledger.epoch_finished and progress.epoch + 1 == trainer.max_epochs
+        if ends_last_epoch or 0 <= trainer.max_steps <= progress.step:
+            return True
+        interval: int = trainer.log_every_n_steps or _STEPS_KEPT_WITHOUT_LOGGING  # type: ignore[attr-defined]
+        return progress.step // interval > previous_step // interval
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._updates.hold_average(False)
+        if self._ledger.epoch_finished:
+            self._close_epoch()
+
+    def _close_epoch(self) -> None:
+        self._ledger.close_epoch()
+        self._updates.set_rate(self._ledger)
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        ledger = self._ledger
+        ledger.stop_clock()
+        ledger.random_state = ledger.random_state or RandomState.of(module.device)
+        self._runner.release(module)
+        self._updates.hold_average(True)
+        if ledger.validated_checksum is None:  # the run was resumed, and has not validated since
+            ledger.validated_checksum = checksum(module)
+
+    def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        ledger = self._ledger
+        if stage == "fit" and ledger.validated_checksum not in (None, checksum(module)):
+            ledger.valid_ppl = None  # a callback, such as StochasticWeightAveraging, has put in other weights
+
+
+class EvaluationKeeper(Keeper):
+    """Validates and tests on the averaged weights, if there are any, and turns the losses into perplexities."""
+
+    def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._ledger.read_losses()
+        self._begin(module)
+
+    def on_test_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._begin(module)
+
+    def _begin(self, module: LightningModule) -> None:
+        self._updates.hold_average(True)
+        self._ledger.total = LossTotal(module.device)
+
+    def on_validation_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        ledger = self._ledger
+        loss, tokens = ledger.sum_over_processes(ledger.total.sums).tolist()
+        if trainer.sanity_checking or not tokens:  # a subclass's own `validation_step` counts none
+            return
+        valid_ppl = perplexity(loss, tokens)
+        ledger.valid_ppl = valid_ppl
+        ledger.validated_checksum = checksum(module)
+        ledger.results["valid_tokens"] = int(tokens)
+        if loop_state.is_fitting(trainer):
+            check_perplexity("validation", valid_ppl, ledger.progress.step)
+        position = {"step": ledger.progress.step, "tokens": ledger.progress.tokens, "seconds": ledger.training_seconds}
+        ledger.progress.curve.append({**position, "valid_ppl": valid_ppl})
+        self._log_validation(trainer, module, valid_ppl)
+        if loop_state.validation_is_scheduled(trainer):
+            self._pass_to_schedule(trainer, valid_ppl)
+
+    def _log_validation(self, trainer: Trainer, module: LightningModule, valid_ppl: float) -> None:
+        tag = "perplexity/valid"
+        fitting = loop_state.is_fitting(trainer)
+        module.log(tag, valid_ppl, logger=False if fitting else None, prog_bar=True, sync_dist=True, reduce_fx="max")
+        if fitting:  # where `module.log` would put it at the step before
+            self._ledger.log_scalars({tag: valid_ppl})
+            trainer.logged_metrics[tag] = torch.tensor(valid_ppl)
+
+    def _pass_to_schedule(self, trainer: Trainer, valid_ppl: float) -> None:
+        """Gives the schedule each epoch's last validation, or each one if they take no notice of epochs."""
+        ledger = self._ledger
+        if trainer.check_val_every_n_epoch is None:
+            ledger.progress.answer_validation(ledger.recipe, valid_ppl)
+            self._updates.set_rate(ledger)
+        else:
+            ledger.progress.epoch_valid_ppl = valid_ppl
+
+    def on_test_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        ledger = self._ledger
+        loss, tokens = ledger.total.sums.tolist()
+        if not tokens:  # a subclass's own `test_step` counts none
+            return
+        ledger.test_ppl = perplexity(loss, tokens)
+        ledger.results["test_tokens"] = int(tokens)
+        ledger.results["test_known_ppl"] = known_perplexity(loss, tokens, *ledger.total.unknown_sums.tolist())
+        module.log("perplexity/test", ledger.test_ppl, sync_dist=True, reduce_fx="max")  # all have read it whole

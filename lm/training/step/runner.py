@@ -1,0 +1,117 @@
+"""Runs a training window's forward and backward passes: eagerly, from a CPU's recording, or as a CUDA graph."""
+
+from typing import Any
+
+import torch
+from pytorch_lightning import LightningModule
+from torch import Tensor
+
+from lm.data.batches import Window
+from lm.model import LanguageModel, State
+from lm.system.errors import warn
+from lm.training.config import Config
+from lm.training.ledger import Ledger
+from lm.training.objective import Objective
+from lm.training.optim.updates import Updates
+from lm.training.step.graphed import GraphedPasses
+from lm.training.step.plans import Plan, choose_plan
+from lm.training.step.recorded import RecordedPasses
+from lm.training.step.replayed import ReplayedPasses
+from lm.training.weights import network_of
+
+
+class StepRunner:
+    """Carries the network's state from each window to the next. It replays only what gives the eager result."""
+
+    def __init__(self, config: Config, ledger: Ledger, updates: Updates, base: type[LightningModule]) -> None:
+        """`base` is wordlm's module class, against which a subclass's overridden hooks are found."""
+        self.state: State = []  # after the latest window
+        self._config = config
+        self._ledger = ledger
+        self._updates = updates
+        self._base = base
+        self._state_before: State = []
+        self._plan: Plan | None = None  # chosen at the first window of each `fit`
+        self._replays: dict[int, ReplayedPasses] = {}  # by the window's length
+        self._replayed: ReplayedPasses | None = None  # if its gradients are waiting
+
+    def begin_window(self, module: LightningModule, window: Window, starts_epoch: bool) -> None:
+        """Fixes the state that `forward` starts from, however often an optimizer asks for this window."""
+        model = network_of(module)
+        if starts_epoch:
+            self.state = model.initial_state(window.inputs.shape[1])
+        self._state_before = self.state
+        if self._plan is None:
+            self._plan = choose_plan(module, self._base, self._config, self._updates.optimizer)
+            model.sparse_gradients = self._plan.sparse_gradients
+
+    def forward(self, model: LanguageModel, objective: Objective, window: Window) -> Tensor:
+        """Returns the value to pass to `backward`, and notes the window's loss in the ledger."""
+        trainer = self._ledger.trainer
+        if self._plan is not None and not self._plan.still_suits(trainer):
+            self._stop_replaying()
+        self._replayed = None
+        passes = self._replay_for(model, objective, window)
+        if passes is None:
+            value, loss, self.state = objective(model, window, self._state_before)
+        else:
+            value, loss = self._replay(passes, window)
+        self._ledger.steps.note_loss(loss)
+        return value
+
+    def _replay(self, passes: ReplayedPasses, window: Window) -> tuple[Tensor, Tensor]:
+        plan = self._plan
+        assert plan is not None
+        if plan.optimizer is not None:  # its step is taken along with the passes
+            self._updates.begin_step(self._ledger)
+        if isinstance(passes, GraphedPasses) and plan.scaler is not None:
+            passes.loss_scale.copy_(plan.scaler.scale(torch.ones_like(passes.loss_scale)))
+        loss, self.state = passes.replay(window, self._state_before)
+        if isinstance(passes, GraphedPasses) and plan.through_autograd:
+            return passes.differentiable(loss), loss
+        self._replayed = passes
+        return loss, loss
+
+    def _replay_for(self, model: LanguageModel, objective: Objective, window: Window) -> ReplayedPasses | None:
+        length = len(window.inputs)
+        if self._plan is None or not self._plan.replays(length):
+            return None
+        if length not in self._replays:
+            self._replays[length] = self._new_replay(self._plan, model, objective, window)
+        passes = self._replays[length]
+        if passes.is_outdated(model, objective):
+            if window.inputs.is_cuda:
+                warn("the model has changed, so training goes on without a CUDA graph; change it before `fit`")
+            self._stop_replaying()  # it may change at every step, and recording costs more than one
+            return None
+        return passes if passes.fits(window) else None
+
+    def _new_replay(self, plan: Plan, model: LanguageModel, objective: Objective, window: Window) -> ReplayedPasses:
+        if not window.inputs.is_cuda:
+            return RecordedPasses(model, objective, window, self._state_before)
+        graphs = [passes for passes in self._replays.values() if isinstance(passes, GraphedPasses)]
+        sibling = next((graph for graph in graphs if graph.is_captured), None)
+        optimizer = plan.optimizer if plan.updates_all_of(model) else None
+        return GraphedPasses(model, objective, window, self._state_before, optimizer, sibling)
+
+    def backward(self, value: Tensor, *args: Any, **kwargs: Any) -> None:
+        """Gives the weights their gradients. Lightning has divided `value` by the windows in a step."""
+        if self._replayed is None:
+            value.backward(*args, **kwargs)
+        else:
+            self._replayed.add_gradients(1 / self._ledger.trainer.accumulate_grad_batches)
+
+    def _stop_replaying(self) -> None:
+        self._plan = Plan()
+        self._replays = {}
+        self._replayed = None
+
+    def release(self, module: LightningModule) -> None:
+        """Drops the plan and its replays. They hold the weights' addresses, which change when they leave the device."""
+        self._stop_replaying()
+        self._plan = None
+        network_of(module).sparse_gradients = False
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy of the module makes replays of its own."""
+        return vars(self) | {"_plan": None, "_replays": {}, "_replayed": None}
