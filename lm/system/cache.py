@@ -3,8 +3,10 @@
 import os
 from pathlib import Path
 
+import platformdirs
+
 
 def cache_folder() -> Path:
     if folder := os.environ.get("WORDLM_CACHE"):
         return Path(folder).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "wordlm"
+    return platformdirs.user_cache_path("wordlm", appauthor=False)
