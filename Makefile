@@ -10,7 +10,7 @@ FOR_EVERYTHING := $(if $(OWN_ENVIRONMENT),.venv/.installed)
 # Its Python may have been upgraded away since it was set up.
 IF_BROKEN := $(if $(shell .venv/bin/python -c 'print("ok")' 2>/dev/null),,always)
 
-.PHONY: always setup train board test test-slow lint clang-check python-check cuda-check cuda-dry-run gpu-check
+.PHONY: always setup train board docs test test-slow lint clang-check python-check cuda-check cuda-dry-run gpu-check
 
 setup: $(FOR_EVERYTHING)
 
@@ -36,6 +36,10 @@ train: $(FOR_TRAINING)
 
 board: $(FOR_TRAINING)
 	$(PYTHON) -m tensorboard.main --logdir outputs $(ARGS)
+
+docs: setup
+	$(PYTHON) -m lm.settings.keys > docs/settings.md.new
+	mv docs/settings.md.new docs/settings.md
 
 test: setup
 	$(PYTHON) -m pytest -n 2 --dist worksteal $(ARGS)

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from lm.system.errors import UserError
-from lm.system.schema import Count, Limit
+from lm.system.schema import Count, Limit, setting
 
 SPLITS = ("train", "valid", "test")
+VocabularySize = Annotated[int, Limit("a whole number of 3 or more", lambda n: n >= 3)]
 TokenizerName = Literal[
     "whitespace", "words", "sentencepiece", "basic_english", "moses", "toktok", "spacy", "revtok", "subword"
 ]
@@ -14,22 +15,42 @@ TokenizerName = Literal[
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
-    """conf/config.yaml explains the fields."""
+    """The `data` section of the settings."""
 
-    name: Literal["ptb", "wikitext2", "text", "prose"]
-    path: str | None = None
-    encoding: str = "utf-8"
-    column: str | None = None
-    keyed: bool = False
-    tokenizer: TokenizerName = "whitespace"
-    tokenizer_model: str | None = None
-    lowercase: bool = False
-    keep_blank_lines: bool = False
-    max_vocab: Annotated[int, Limit("a whole number of 3 or more", lambda n: n >= 3)] | None = None
-    min_count: Count | None = None
-    grow_vocab: bool = False
-    as_written: bool = False
-    rules: Literal[1, 2] = 2
+    name: Literal["ptb", "wikitext2", "text", "prose"] = setting(
+        "`ptb`, `wikitext2`, `text` (one sentence a line) or `prose`", fixed=True
+    )
+    path: str | None = setting(
+        "a file, a folder of documents or a glob, split 90/5/5; or a folder with train, valid and test", default=None
+    )
+    encoding: str = setting("of the files; a byte-order mark overrides it", default="utf-8")
+    column: str | None = setting(
+        "the text is this column of a CSV, TSV, JSON Lines or .xlsx file", default=None, fixed=True
+    )
+    keyed: bool = setting("each line starts with an id, as in Kaldi's files", default=False, fixed=True)
+    tokenizer: TokenizerName = setting(
+        "`whitespace`, `words`, `sentencepiece`, or one of torchtext's", default="whitespace", fixed=True
+    )
+    tokenizer_model: str | None = setting(
+        "a SentencePiece file; by default one of `max_vocab` pieces, or 8000, is trained", default=None, fixed=True
+    )
+    lowercase: bool = setting("read every letter as lower case", default=False, fixed=True)
+    keep_blank_lines: bool = setting("count a blank line as one `<eos>`", default=False, fixed=True)
+    max_vocab: VocabularySize | None = setting(
+        "the most words in the vocabulary, with `<eos>` and `<unk>`", default=None, fixed=True
+    )
+    min_count: Count | None = setting(
+        "rarer words become `<unk>`; by default 2, or 1 if your own splits share a closed vocabulary",
+        default=None,
+        fixed=True,
+    )
+    grow_vocab: bool = setting("with `init_from`, add this text's words to that model's", default=False, fixed=True)
+    as_written: bool = setting(
+        "read every file as plain text, whatever it is called or looks like", default=False, fixed=True
+    )
+    rules: Literal[1, 2] = setting(
+        "how text is tidied and split; runs of wordlm 0.2 and before keep 1", default=2, fixed=True
+    )
 
     def __post_init__(self) -> None:
         if self.column is not None and self.keyed:

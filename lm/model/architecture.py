@@ -9,7 +9,7 @@ from lm.rnn.cells import BUILT_IN
 from lm.rnn.definition import AnyCell
 from lm.rnn.naming import is_import_path, known_cell
 from lm.system.errors import UserError
-from lm.system.schema import Count, Limit, Rate, Share
+from lm.system.schema import Count, Limit, Rate, Share, setting
 
 
 def _names_a_cell(name: str) -> bool:
@@ -21,18 +21,26 @@ CellName = Annotated[str, Limit(f"one of {', '.join(BUILT_IN)}, or an import pat
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """All that decides what a set of weights computes. conf/config.yaml explains the fields."""
+    """All that decides what a set of weights computes."""
 
-    cell: CellName = "lstm"
+    cell: CellName = setting(
+        "a built-in cell such as `gru`, or your own, as in `mycells.NAME`", default="lstm", fixed=True
+    )
     cell_equations: dict[str, Any] | None = field(default=None, hash=False)  # those of a user's `define_cell`
-    hidden_size: Count
-    embedding_size: Count | None = None
-    num_layers: Count
-    tied: bool = False
-    projection: bool = False
-    shortcut: bool = False
-    zoneout_h: Share = 0.0
-    zoneout_c: Share = 0.0
+    hidden_size: Count = setting("the width of each layer", fixed=True)
+    embedding_size: Count | None = setting(
+        "the width of the embedding; by default `hidden_size`", default=None, fixed=True
+    )
+    num_layers: Count = setting("the number of layers", fixed=True)
+    tied: bool = setting("the head uses the embedding's matrix", default=False, fixed=True)
+    projection: bool = setting(
+        "a linear map to the embedding's width; without it, tying narrows the last layer", default=False, fixed=True
+    )
+    shortcut: bool = setting(
+        "adds a linear map of the present word's embedding to the head's input", default=False, fixed=True
+    )
+    zoneout_h: Share = setting("the chance that a unit of h keeps its last value", default=0.0)
+    zoneout_c: Share = setting("the same for every state after h", default=0.0)
 
     @cached_property
     def resolved_cell(self) -> AnyCell:
@@ -99,15 +107,15 @@ class Architecture:
 
 @dataclass(frozen=True, kw_only=True)
 class Dropout:
-    """What is dropped in training. conf/config.yaml explains the fields."""
+    """What is dropped in training."""
 
-    dropout: Rate = 0.0
-    input_dropout: Rate | None = None
-    hidden_dropout: Rate | None = None
-    output_dropout: Rate | None = None
-    locked_dropout: bool = False
-    word_dropout: Rate = 0.0
-    weight_drop: Rate = 0.0
+    dropout: Rate = setting("the rate on the embedding, between the layers and after the last", default=0.0)
+    input_dropout: Rate | None = setting("the rate on the embedding; by default `dropout`", default=None)
+    hidden_dropout: Rate | None = setting("the rate between the layers; by default `dropout`", default=None)
+    output_dropout: Rate | None = setting("the rate after the last layer; by default `dropout`", default=None)
+    locked_dropout: bool = setting("draw one mask for a whole window", default=False)
+    word_dropout: Rate = setting("drops whole words from the embedding", default=0.0)
+    weight_drop: Rate = setting("dropout on the recurrent matrices", default=0.0)
 
     def rate(self, place: str) -> float:
         own = getattr(self, f"{place}_dropout")

@@ -10,6 +10,7 @@ from lm.model import Architecture
 from lm.runs import model_folder
 from lm.runs.settings import Settings, flatten, read_conf, saved_settings
 from lm.settings.arguments import key_of, options_of
+from lm.settings.keys import declared_keys
 from lm.system.errors import UserError
 from lm.training.optim.building import imports_other_code
 
@@ -17,20 +18,8 @@ _EQUATIONS = "model.cell_equations"  # always the saved ones: no override sets t
 _ARCHITECTURE = [f"model.{field.name}" for field in dataclasses.fields(Architecture)]
 _SHAPE = [key for key in _ARCHITECTURE if key not in ("model.zoneout_h", "model.zoneout_c", _EQUATIONS)]
 _TOKENS = ["data.tokenizer", "data.lowercase"]
-# These decide the optimizer's state or the position in the text.
-_FIXED_ON_RESUME = [
-    *_SHAPE,
-    *_TOKENS,
-    "data.tokenizer_model",
-    *(f"model.{key}" for key in ("recurrent_bias", "optimizer", "optimizer_args", "average")),
-    *(f"model.{key}" for key in ("batch_size", "bptt", "vary_bptt", "rotate")),
-    *(f"data.{key}" for key in ("name", "keep_blank_lines", "max_vocab", "min_count", "grow_vocab")),
-    *(f"data.{key}" for key in ("column", "keyed", "as_written", "rules")),
-    *(f"trainer.{key}" for key in ("limit_train_batches", "overfit_batches", "accumulate_grad_batches")),
-    "seed",
-    "init_from",
-    "minutes",
-]
+# The last is an argument of Lightning's that has no field of ours.
+_FIXED_ON_RESUME = [*(name for name, key in declared_keys().items() if key.fixed), "trainer.overfit_batches"]
 # Their shapes change between releases, so naming one beside `init_from=` asks only for its way of training.
 _RETUNED_PRESETS = ("quick", "strong")
 # Groups whose files set a few keys each. A file of the others stands for its whole section.

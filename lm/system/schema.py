@@ -28,6 +28,15 @@ Share = Annotated[float, Limit("a number from 0 to 1", lambda x: 0 <= x <= 1)]
 _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "null"}
 
 
+def setting(meaning: str, *, fixed: bool = False, **default: Any) -> Any:
+    """Declares a field as a key of the configuration. A `fixed` key cannot change when a run is resumed.
+
+    A run gets its value from conf/config.yaml. A `default` or `default_factory` is for code that builds the class.
+    """
+    can_be_hashed = "default_factory" not in default
+    return dataclasses.field(metadata={"meaning": meaning, "fixed": fixed}, hash=can_be_hashed, **default)
+
+
 def unknown_key(key: str, known: Iterable[str]) -> UserError:
     """`known` holds dotted keys."""
     known = list(known)

@@ -1,4 +1,4 @@
-"""A run's configuration, typed and checked before any work. conf/config.yaml explains each key.
+"""A run's configuration, typed and checked before any work.
 
 The `model` section is flat. Each part of training takes only the class of settings that concerns it.
 """
@@ -6,7 +6,7 @@ The `model` section is flat. Each part of training takes only the class of setti
 import dataclasses
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from lm.data.config import DataConfig
@@ -15,13 +15,15 @@ from lm.ops.update import OPTIMIZERS
 from lm.runs.model_folder import BackendName
 from lm.runs.settings import for_tables
 from lm.system.errors import UserError
-from lm.system.schema import Count, Finite, Limit, Natural, NonNegative, Positive, Rate, Share
+from lm.system.schema import Count, Finite, Limit, Natural, NonNegative, Positive, Rate, Share, setting
 
 
 def _names_an_optimizer(name: str) -> bool:
     return name in OPTIMIZERS or re.fullmatch(r"\w+(\.\w+)+", name) is not None
 
 
+Minutes = Annotated[float, Limit("a finite number above 0", lambda x: 0 < x < math.inf)]
+ScheduleName = Literal["constant", "step", "plateau", "linear", "cosine"]
 OptimizerName = Annotated[
     str, Limit(f"{', '.join(OPTIMIZERS)} or a class path such as torch.optim.RMSprop", _names_an_optimizer)
 ]
@@ -29,19 +31,23 @@ OptimizerName = Annotated[
 
 @dataclass(frozen=True, kw_only=True)
 class BatchSettings:
-    batch_size: Count
-    bptt: Count
-    vary_bptt: bool
-    rotate: bool = False
+    batch_size: Count = setting("the streams of text that are read side by side, over all devices", fixed=True)
+    bptt: Count = setting("the steps in a window", fixed=True)
+    vary_bptt: bool = setting("draw each window's length around `bptt`, and scale the rate to match", fixed=True)
+    rotate: bool = setting("start each stream at a new place in each epoch", default=False, fixed=True)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LossSettings:
-    loss: Literal["mean", "sum_over_time"]
-    sampled_words: Natural
-    activation_penalty: NonNegative
-    temporal_penalty: NonNegative
-    adversarial: Share = 0.0
+    loss: Literal["mean", "sum_over_time"] = setting(
+        "`mean`, or `sum_over_time`: summed over a window's steps and averaged over the batch"
+    )
+    sampled_words: Natural = setting("train with a sampled softmax over this many words; 0 is the full softmax")
+    activation_penalty: NonNegative = setting("times the mean square of the last layer's output, added to the loss")
+    temporal_penalty: NonNegative = setting("times the mean square of that output's change from step to step")
+    adversarial: Share = setting(
+        "each target's row moves against the head's input by this share of its norm", default=0.0
+    )
 
     def output_words(self, vocab_size: int) -> int:
         """How many words the training loss compares each target with."""
@@ -49,66 +55,85 @@ class LossSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RateSettings:
+    lr: NonNegative = setting("the learning rate, before the schedule scales it")
+
+
+@dataclass(frozen=True, kw_only=True)
 class AverageSettings:
-    average: Literal["none", "triggered", "exponential"]
-    average_decay: Rate
+    average: Literal["none", "triggered", "exponential"] = setting(
+        "average the weights: `none`, `triggered` or `exponential`", fixed=True
+    )
+    average_decay: Rate = setting("for `exponential`: the share of the average that each step keeps")
 
 
 @dataclass(frozen=True, kw_only=True)
-class OptimizerSettings(AverageSettings):
-    optimizer: OptimizerName
-    optimizer_args: dict[str, Any] = field(default_factory=dict, hash=False)
-    lr: NonNegative
-    clip: Positive | None
-    weight_decay: NonNegative
-    decay_biases: bool = True
-    beta1: Rate
-    beta2: Rate
+class OptimizerSettings(AverageSettings, RateSettings):
+    optimizer: OptimizerName = setting("`sgd`, `adamw`, or a class path such as `torch.optim.RMSprop`", fixed=True)
+    optimizer_args: dict[str, Any] = setting(
+        "for a class path, as in `model.optimizer_args.momentum=0.9`", default_factory=dict, fixed=True
+    )
+    clip: Positive | None = setting("the largest norm of all gradients together, or null")
+    weight_decay: NonNegative = setting("each step multiplies the weights by 1 - lr x weight_decay")
+    decay_biases: bool = setting("false spares the biases, so the head's can keep the words' frequencies", default=True)
+    beta1: Rate = setting("for `adamw`: how slowly the gradients' mean changes")
+    beta2: Rate = setting("for `adamw`: how slowly their variance changes")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScheduleSettings(AverageSettings):
+class ScheduleSettings(AverageSettings, RateSettings):
     """How the rate changes, and when averaging starts."""
 
-    lr: NonNegative
-    epochs: Count
-    schedule: Literal["constant", "step", "plateau", "linear", "cosine"]
-    warmup_steps: Natural
-    flat_epochs: Natural
-    decay: Share
-    patience: Natural
+    epochs: Count = setting("the passes over the training text")
+    schedule: ScheduleName = setting("`constant`, `step`, `plateau`, `linear` or `cosine`")
+    warmup_steps: Natural = setting("the steps over which the rate rises from zero")
+    flat_epochs: Natural = setting("for `step`: the epochs at the full rate")
+    decay: Share = setting("the rate's factor: for `step` at each later epoch, for `plateau` at each plateau")
+    patience: Natural = setting("the epochs without progress that `plateau` and triggered averaging put up with")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe(ScheduleSettings, OptimizerSettings, LossSettings, BatchSettings, Dropout, Architecture):
     """The `model` section: an architecture and how it is trained."""
 
-    name: str
-    bidirectional: bool
-    recurrent_bias: bool
-    init_range: Positive | None
-    embedding_std: Positive | None
-    unigram_bias: bool
-    forget_bias: Finite = 0.0
-    keep: Literal["last", "best"]
+    name: str = setting("the preset's name")
+    bidirectional: bool = setting("always false, because a language model must not see its targets")
+    recurrent_bias: bool = setting("false holds `bias_hh` at zero", fixed=True)
+    init_range: Positive | None = setting(
+        "draw all weights uniformly within this; by default PyTorch's range for the layers, 0.1 for words"
+    )
+    embedding_std: Positive | None = setting(
+        "draw the embedding and the head from a normal distribution with this deviation"
+    )
+    unigram_bias: bool = setting("start the head's bias at the words' log frequencies")
+    forget_bias: Finite = setting(
+        "added to the first value of the forget gate's bias, in a cell that has one", default=0.0
+    )
+    keep: Literal["last", "best"] = setting("save the weights that validated `best`, or the `last`")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    backend: BackendName
-    seed: int
-    resume: str | None
-    init_from: str | None
-    threads: Count | None
-    tf32: bool
-    cuda_graph: bool
-    checkpoint_minutes: Positive
+    backend: BackendName = setting("what runs the layers: `fused`, `cudnn` or `unrolled`")
+    seed: int = setting("for the first weights, the masks and the windows", fixed=True)
+    resume: str | None = setting("a run or a sweep to continue, or `latest`")
+    init_from: str | None = setting(
+        "a run whose model gives the first weights, the shape and the vocabulary", fixed=True
+    )
+    threads: Count | None = setting("for each process; by default the cores are shared out")
+    tf32: bool = setting("on a GPU, float32 products use TF32 on every backend")
+    cuda_graph: bool = setting("on a GPU, replay a step as a graph; on a CPU, replay its passes from a recording")
+    checkpoint_minutes: Positive = setting("the time between two checkpoints within an epoch")
     model: Recipe
     data: DataConfig
     trainer: dict[str, Any]
-    callbacks: dict[str, Any]
-    logger: dict[str, Any] = field(default_factory=dict)
-    minutes: Annotated[float, Limit("a finite number above 0", lambda x: 0 < x < math.inf)] | None = None
+    callbacks: dict[str, Any] = setting("filled by its group: `default`, `minimal` or `detailed`")
+    logger: dict[str, Any] = setting(
+        "filled by its group: `tensorboard`, `csv`, `wandb`, `mlflow`, or a list of them", default_factory=dict
+    )
+    minutes: Minutes | None = setting(
+        "a budget for the whole run, which chooses the width, epochs, rate and regularisers", default=None, fixed=True
+    )
 
     def __post_init__(self) -> None:
         self.model.check(self.backend)

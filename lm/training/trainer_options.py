@@ -12,7 +12,7 @@ from pytorch_lightning import Trainer
 from lm.runs.settings import Settings
 from lm.system import hardware, schema
 from lm.system.errors import UserError
-from lm.system.schema import Count, Limit, Natural, Positive
+from lm.system.schema import Count, Limit, Natural, Positive, setting
 from lm.training.config import Config
 
 # The arguments that cannot be honoured. docs/training.md shows this table.
@@ -62,25 +62,35 @@ _SECONDS_IN = {"weeks": 604800, "days": 86400, "hours": 3600, "minutes": 60, "se
 class TrainerOptions:
     """The arguments that the launcher must know before there is a Trainer."""
 
-    max_epochs: Count | Literal[-1] | None
-    max_steps: Count | Literal[-1] | None
-    max_time: Positive | str | dict[str, float] | None
-    accelerator: Literal["auto", "cpu", "cuda", "gpu"]
-    devices: Count | GpuNumbers | Literal["auto", -1]
-    num_nodes: Count
-    strategy: Literal["auto", "ddp"]
-    precision: Literal["auto", "32-true", "bf16-mixed", "16-mixed", 32, "32", "bf16", 16]
-    accumulate_grad_batches: Count = 1
-    log_every_n_steps: Natural
-    val_check_interval: Portion | ClockInterval | None
-    check_val_every_n_epoch: Count | None
-    limit_train_batches: Portion | None
-    limit_val_batches: Portion | Zero | None
-    limit_test_batches: Portion | Zero | None
-    num_sanity_val_steps: Natural | Literal[-1]
-    enable_progress_bar: bool
-    enable_checkpointing: bool
-    logger: bool
+    max_epochs: Count | Literal[-1] | None = setting("by default `model.epochs`; -1 for no limit")
+    max_steps: Count | Literal[-1] | None = setting("stop after this many updates")
+    max_time: Positive | str | dict[str, float] | None = setting("seconds or HH:MM:SS of training in this process")
+    accelerator: Literal["auto", "cpu", "cuda", "gpu"] = setting("`auto`, `cpu` or `cuda`")
+    devices: Count | GpuNumbers | Literal["auto", -1] = setting(
+        "the number of processes on each machine, or a list of GPUs"
+    )
+    num_nodes: Count = setting("the number of machines")
+    strategy: Literal["auto", "ddp"] = setting("`auto` or `ddp`")
+    precision: Literal["auto", "32-true", "bf16-mixed", "16-mixed", 32, "32", "bf16", 16] = setting(
+        "`32-true`, `bf16-mixed`, `16-mixed`, or `auto`: `bf16-mixed` where the hardware has it"
+    )
+    accumulate_grad_batches: Count = setting("the windows in a step", default=1, fixed=True)
+    log_every_n_steps: Natural = setting("the steps between two log points")
+    val_check_interval: Portion | ClockInterval | None = setting(
+        "also validate every so many windows, or at this fraction of an epoch"
+    )
+    check_val_every_n_epoch: Count | None = setting(
+        "null validates only every `val_check_interval` windows, counted across epochs"
+    )
+    limit_train_batches: Portion | None = setting(
+        "read only this many windows of an epoch, or this fraction", fixed=True
+    )
+    limit_val_batches: Portion | Zero | None = setting("the same for validation; 0 turns it off")
+    limit_test_batches: Portion | Zero | None = setting("the same for the test; 0 turns it off")
+    num_sanity_val_steps: Natural | Literal[-1] = setting("the windows of validation that are tried before training")
+    enable_progress_bar: bool = setting("show the line of progress")
+    enable_checkpointing: bool = setting("write last.ckpt and best.ckpt")
+    logger: bool = setting("false turns all loggers off")
 
     @property
     def seconds(self) -> float | None:

@@ -1,0 +1,24 @@
+"""The fields, conf/config.yaml, `--help` and the table in the docs all have the same keys."""
+
+import pytest
+
+from lm import cli
+from lm.settings.keys import configured_values, declared_keys, settings_page
+from tests.support import ROOT
+
+SET_BY_GROUPS = {"backend", "callbacks"}
+
+
+def test_every_key_has_a_field_with_its_meaning_and_a_value():
+    assert set(configured_values()) == set(declared_keys()) - SET_BY_GROUPS
+
+
+def test_the_table_in_the_docs_is_that_of_the_fields():
+    assert (ROOT / "docs/settings.md").read_text() == settings_page(), "run `make docs`"
+
+
+def test_the_help_shows_every_key(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["train", "--help"])
+    shown = {line.strip().partition(":")[0] for line in capsys.readouterr().out.splitlines()}
+    assert {name.rpartition(".")[2] for name in declared_keys()} <= shown
