@@ -21,7 +21,7 @@ _ROUNDS = 3
 
 
 def _write_runs(folder: Path, count: int) -> None:
-    """Made-up results, in files of the real size."""
+    """Writes `count` run folders with made-up results, in files of the real size."""
     generator = random.Random(0)
     preset = read_conf("model/quick")
     for number in range(count):

@@ -44,7 +44,10 @@ _ENDLESS_EPOCHS = 10**6  # a limit of -1 is refused for a schedule that ends
 
 @dataclass
 class Turns:
-    """Is told of each step's end. Trains for as many seconds as it is sent, then replies."""
+    """Paces a trainer, which calls `step_done` after each step.
+
+    The trainer runs for as many seconds as `connection` sends, and then its speed and peak memory are sent back.
+    """
 
     connection: Connection
     device: torch.device
@@ -80,7 +83,7 @@ class TakeTurns(Callback):
 
 
 def serve(name: str, overrides: list[str], device: torch.device, folder: Path, connection: Connection) -> None:
-    """Runs until it is killed, or sends a message that says why it cannot."""
+    """Runs a contender until its process is killed. If it fails, sends a message that says why."""
     tqdm.set_lock(threading.RLock())  # its default is a semaphore, which a killed process would leak
     with open(os.devnull, "w") as sys.stderr, contextlib.suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
         try:
@@ -91,7 +94,7 @@ def serve(name: str, overrides: list[str], device: torch.device, folder: Path, c
 
 def _backend_of(name: str) -> str:
     if name in PLAIN:
-        return "unrolled"  # any will do: the plain trainer has its own model
+        return "unrolled"  # any backend will do: the plain trainer has its own model
     if name == BARE:
         return "fused"
     return name
@@ -114,7 +117,7 @@ def _serve_loop(name: str, config: Config, turns: Turns) -> None:
     streams = Streams(corpus.ids["train"], recipe.batch_size)
     streams.keep_on(turns.device)
     if name == BARE:
-        gc.freeze()  # as a run does
+        gc.freeze()  # as a real training run does
         step = _bare_step(config, corpus.counts, turns.device, precision)
     else:
         trainer = PlainTrainer(recipe, len(corpus.vocabulary), turns.device, precision, PLAIN[name])

@@ -36,7 +36,7 @@ class _Row(TypedDict):
     model: str
     case: str
     fused_ms: float
-    onnxruntime_ms: float  # of its fastest way
+    onnxruntime_ms: float  # by the fastest way of using onnxruntime
     speedup: float
     spread: float
 
@@ -68,7 +68,7 @@ def _step_theirs(session: InferenceSession, words: np.ndarray) -> None:
 
 
 def _sorted_batches(trained: TrainedModel, lines: list[str]) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Ids [lines, longest + 1], padded with <eos>, and lengths. The longest lines come first."""
+    """Returns batches of ids [lines, longest + 1], padded with <eos>, and their lengths, longest lines first."""
     encoded = sorted(map(trained.ids, lines), key=len, reverse=True)
     batches = []
     for first in range(0, len(encoded), _SENTENCES_A_BATCH):
@@ -79,7 +79,7 @@ def _sorted_batches(trained: TrainedModel, lines: list[str]) -> list[tuple[np.nd
 
 
 def _score_by_steps(session: InferenceSession, trained: TrainedModel, lines: list[str]) -> float:
-    """A line leaves its batch when it ends."""
+    """Returns the total log-probability of the lines by the one-step export. A line leaves its batch when it ends."""
     total = 0.0
     for ids, lengths in _sorted_batches(trained, lines):
         state = _zero_state(session, len(ids))
@@ -101,7 +101,7 @@ def _score_offline(session: InferenceSession, trained: TrainedModel, lines: list
 
 
 def _compare(model: str, case: str, contenders: Mapping[str, Callable[[], object]], calls: int, seconds: float) -> _Row:
-    """`contenders` has "fused", and each way of using onnxruntime."""
+    """Times one case, and compares "fused" with the fastest other contender, each a way of using onnxruntime."""
     print(f"Timing {model}: {case}", file=sys.stderr)
     times = timing.interleave(contenders, _CPU, seconds, warmup=0, rounds=30, rest=_REST)
     medians = {name: 1000 * statistics.median(values) / calls for name, values in times.items()}

@@ -1,6 +1,7 @@
 """`bench layers`: our layers beside stock PyTorch.
 
-That is one multi-layer call of its own layer or, for a cell that it lacks, a Python loop: the `unrolled` backend.
+The baseline is one multi-layer call of PyTorch's own layer. For a cell that PyTorch lacks, it is a Python loop: the
+`unrolled` backend.
 """
 
 import itertools
@@ -58,7 +59,10 @@ def _directions(args: Namespace) -> int:
 
 
 def _build_layers(shape: Shape, name: str, device: torch.device, args: Namespace) -> dict[str, nn.Module]:
-    """The baseline as "stock", one with the same weights for each backend, and for a new cell our "lstm"."""
+    """Builds the layers to time: the baseline as "stock", and one with the same weights for each backend.
+
+    For a cell that PyTorch lacks, our fused LSTM is added as "lstm".
+    """
     cell = find_cell(name)
 
     def build(cell: AnyCell, backend: str, zoneout: float) -> Layers:

@@ -34,7 +34,7 @@ def _build(training: np.ndarray, test: np.ndarray, vocab_size: int) -> dict[str,
 
 
 def _measure(config: DataConfig) -> dict[str, float]:
-    """In a new process, for its peak memory."""
+    """Builds and tests the n-gram of a corpus in a new process, so that the peak memory is that of this build."""
     corpus = load_corpus(config)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         splits = [np.array(corpus.ids[split]) for split in ("train", "test")]

@@ -23,7 +23,7 @@ def torch_class(recipe: Recipe) -> Callable[..., nn.Module]:
 
 
 class PlainModel(nn.Module):
-    """A recipe's shape and ordinary dropout. It always uses the full softmax."""
+    """Implements a recipe's shape in stock PyTorch, with ordinary dropout. It always uses the full softmax."""
 
     def __init__(self, recipe: Recipe, vocab_size: int) -> None:
         super().__init__()
@@ -43,7 +43,7 @@ class PlainModel(nn.Module):
             nn.init.uniform_(parameter, -init_range, init_range)
 
     def forward(self, ids: Tensor, targets: Tensor, state: _State | None = None) -> tuple[Tensor, _State]:
-        """The summed loss and the next state."""
+        """Returns the summed loss and the next state."""
         embedded = self.dropout(self.embedding(ids))
         x, next_state = self.rnn(embedded, state)
         x = self.projection(self.dropout(x))
@@ -54,7 +54,10 @@ class PlainModel(nn.Module):
 
 
 class PlainTrainer:
-    """mode: eager, compiled (torch.compile) or captured (the whole step as a CUDA graph)."""
+    """Trains a `PlainModel` one step at a time.
+
+    `mode` is eager, compiled (torch.compile) or captured (the whole step as a CUDA graph).
+    """
 
     def __init__(self, recipe: Recipe, vocab_size: int, device: torch.device, precision: str, mode: str) -> None:
         self._recipe = recipe
@@ -70,7 +73,7 @@ class PlainTrainer:
         self._ids = torch.zeros(recipe.bptt + 1, recipe.batch_size, dtype=torch.int64, device=device)
         shape = (recipe.num_layers, recipe.batch_size, recipe.hidden_size)
         self._state = [torch.zeros(shape, device=device) for _ in range(recipe.resolved_cell.states)]
-        self.rnn_dtype = torch.float32  # what PyTorch's layer really ran in: autocast has its own ideas
+        self.rnn_dtype = torch.float32  # what PyTorch's layer really ran in, which autocast decides
         self._graph = self._capture() if mode == "captured" else None
 
     def _step(self) -> None:

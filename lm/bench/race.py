@@ -1,4 +1,4 @@
-"""Trainers, each in a process of its own, take turns with the machine's largest products."""
+"""Times trainers in turns, each in a process of its own, along with large matrix products as a yardstick."""
 
 import multiprocessing
 import statistics
@@ -30,12 +30,12 @@ Figures = dict[str, Any]  # what a contender reports of a turn; the keys depend 
 @dataclass
 class Race:
     product_gflops: dict[torch.dtype, dict[str, float]]  # the median of each way to multiply
-    turns: dict[str, list[Figures]]  # of the contenders that lasted
+    turns: dict[str, list[Figures]]  # of the contenders that ran to the end
     failures: dict[str, str]  # why the others did not
 
 
 def _products(device: torch.device, dtype: torch.dtype, with_ours: bool) -> dict[str, Callable[[], object]]:
-    """Large products by every means at hand."""
+    """Returns a function for each available way of computing a large matrix product."""
     size = _PRODUCT_SIZE[device.type]
     a, b = torch.randn(2, size, size, device=device)
     rounded_a = a.to(dtype)
@@ -57,7 +57,7 @@ def run_race(
     seconds: float,
     folder: Path,
 ) -> Race:
-    """Rounds in which the products and then each contender take a turn."""
+    """Times the contenders in rounds. In each round the matrix products take a turn, and then each contender does."""
     context = multiprocessing.get_context("spawn")
     processes = []
     connections: dict[str, Connection] = {}
@@ -69,7 +69,10 @@ def run_race(
     failures = {}
 
     def receive(name: str) -> Figures | None:
-        """A contender that fails sends the reason in place of its figures, and leaves the race."""
+        """Returns a contender's figures for its turn, or None if it failed.
+
+        A contender that fails sends the reason in place of its figures, and leaves the race.
+        """
         try:
             reply = connections[name].recv()
         except EOFError:
@@ -88,7 +91,7 @@ def run_race(
             with environment_with(**({} if name in contenders.PLAIN else startup.waiting_policy())):
                 process.start()
             theirs.close()
-            receive(name)  # it has warmed up
+            receive(name)  # waits until the contender has warmed up
         deadline = time.perf_counter() + seconds
         rounds = 0
         while connections and (rounds < timing.FEWEST_ROUNDS or time.perf_counter() < deadline):

@@ -26,9 +26,9 @@ from lm.rnn.naming import find_cell
 from lm.system import hardware
 from lm.text.printing import format_table
 
-MULTIPLE = 8  # of the yardstick's error
-_ROUNDING = 1e-7  # a yardstick below this was lucky
-_LOOSEST_LIMIT = 1e-2  # beyond it the yardstick itself is wrong
+MULTIPLE = 8  # a backend's error may be this many times the yardstick's
+_ROUNDING = 1e-7  # the yardstick's floor: a smaller error is luck in rounding
+_LOOSEST_LIMIT = 1e-2  # a limit beyond this means that the yardstick itself is wrong
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,10 @@ CASES += [
 
 
 def _random_leaf(shape: tuple[int, ...], scale: float, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Drawn in float32 on the CPU, so that every dtype and device gets the same numbers."""
+    """Returns a random tensor that requires a gradient.
+
+    It is drawn in float32 on the CPU, so that every dtype and device gets the same numbers.
+    """
     values = scale * torch.randn(shape)
     return values.to(device, dtype).requires_grad_()
 
@@ -95,7 +98,7 @@ def _build_layer(case: Case, backend: str) -> Layers:
 
 
 def layer_results(case: Case, backend: str, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-    """Output, final state and every gradient. The backend "stock" is PyTorch's layer."""
+    """Returns a layer's output, final state and every gradient. The backend "stock" is PyTorch's layer."""
     torch.manual_seed(0)
     ours = _build_layer(case, "unrolled" if backend == "stock" else backend).to(device, dtype)
     layer = ours.to_torch() if backend == "stock" else ours
@@ -127,7 +130,7 @@ def layer_results(case: Case, backend: str, dtype: torch.dtype, device: torch.de
 
 
 def head_results(backend: str, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-    """The head's loss and gradients, then the weights after a clipped update."""
+    """Returns the head's loss and gradients, then the gradients' norms and the weights after a clipped update."""
     torch.manual_seed(0)
     tokens = 301
     width = 33
@@ -164,7 +167,7 @@ def _relative_error(result: Tensor, expected: Tensor) -> float:
 
 
 def error(results: list[Tensor], expected: list[Tensor]) -> float:
-    """The largest relative error, in the Euclidean norm, of any of the tensors."""
+    """Returns the largest relative error, in the Euclidean norm, of any of the tensors."""
     errors = [_relative_error(result, right) for result, right in zip(results, expected, strict=True)]
     return math.inf if any(map(math.isnan, errors)) else max(errors)
 
@@ -180,7 +183,10 @@ class _Row(TypedDict):
 def _check_backends(
     name: str, results: Callable[[str, torch.dtype, torch.device], list[Tensor]], in_pytorch: bool, device: torch.device
 ) -> list[_Row]:
-    """`in_pytorch`: whether PyTorch, and so the cudnn backend, offers what the case needs."""
+    """Returns a row for each backend, with its error on one case and the limit that the error must meet.
+
+    `in_pytorch` says whether PyTorch, and so the cudnn backend, offers what the case needs.
+    """
     expected = results("unrolled", torch.float64, torch.device("cpu"))
     trusted = "stock" if in_pytorch else "unrolled"
     yardstick = error(results(trusted, torch.float32, device), expected)

@@ -12,7 +12,7 @@ _WRAPPED_LINE = re.compile(r"(.{1,72})(?: |$)")
 
 
 def write_text(path: Path, tokens: int, words: int, line_length: int = 20, seed: int = 0) -> None:
-    """About `tokens` tokens, <eos> included. It starts by using each of the `words` once."""
+    """Writes about `tokens` random tokens, <eos> included. The text starts by using each of the `words` once."""
     generator = np.random.default_rng(seed)
     names = np.array([f"w{number}" for number in range(words)], object)
     total = tokens * line_length // (line_length + 1)
@@ -29,7 +29,7 @@ def write_text(path: Path, tokens: int, words: int, line_length: int = 20, seed:
 
 
 def write_prose(path: Path, tokens: int, words: int) -> None:
-    """Hard-wrapped paragraphs of five sentences, with commas and curly quotes."""
+    """Writes random prose: hard-wrapped paragraphs of five sentences, with commas and curly quotes."""
     plain = path.with_suffix(".plain")
     write_text(plain, tokens * _SENTENCE_WORDS // (_SENTENCE_WORDS + 3), words, _SENTENCE_WORDS)
     with plain.open(encoding="utf-8") as lines, path.open("w", encoding="utf-8") as file:

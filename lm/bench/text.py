@@ -36,7 +36,7 @@ class _Scoring(TypedDict):
 
 
 def _tokenise(path: Path, prose: bool) -> dict[str, float]:
-    """Runs in a new process, for its peak memory."""
+    """Tokenises a corpus, and returns its size and cost. Runs in a new process, so the peak memory is its own."""
     os.environ["WORDLM_CACHE"] = str(path.parent / "cache")
     idle_mib = memory.peak_mib()
     start = time.perf_counter()

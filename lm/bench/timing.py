@@ -33,9 +33,10 @@ def interleave(
     rounds: int,
     rest: float = 0.0,
 ) -> dict[str, list[float]]:
-    """Each contender's times. The budget can cut warm-up and timing to one round each.
+    """Times the contenders in turn, and returns each one's times in seconds.
 
-    `rest` is the seconds before each turn, in which another library's idle threads stop spinning.
+    The budget of `seconds` can cut warm-up and timing to one round each. `rest` is the seconds of pause before each
+    turn, in which another library's idle threads stop spinning.
     """
     deadline = time.perf_counter() + seconds / 4
     for _ in range(warmup):
@@ -50,7 +51,7 @@ def interleave(
             if rest:
                 time.sleep(rest)
             times[name].append(time_once(function, device))
-        # Overrun for the sake of a median, but not without limit.
+        # The budget may be overrun, up to a limit, to get enough rounds for a median.
         overrun = 3 * seconds if done < FEWEST_ROUNDS else 0
         if time.perf_counter() > deadline + overrun:
             break
@@ -58,7 +59,7 @@ def interleave(
 
 
 def spread(values: Sequence[float]) -> float:
-    """The interquartile range as a share of the median."""
+    """Returns the interquartile range as a share of the median."""
     if len(values) < 2:
         return 0.0
     low, median, high = statistics.quantiles(values, n=4, method="inclusive")
@@ -81,14 +82,14 @@ def conditions(device: torch.device, precision: str) -> dict[str, Any]:
 
 
 class Files(NamedTuple):
-    """Those that a benchmark is asked to write."""
+    """Holds the files that a benchmark is asked to write."""
 
     report: Output | None
     plot: Output | None
 
     @classmethod
     def of(cls, args: Namespace, verb: str) -> "Files":
-        """Refuses at once what could not be written after the timing."""
+        """Returns the files that `args` names. A file that could not be written is refused now, before the timing."""
         mark = f"wordlm {verb}"
         kind = Kind(f"a report by {mark}", (b'{\n  "written_by"',), mark.encode())
         report = args.output and Output(args.output, kind, args.force)

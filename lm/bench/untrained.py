@@ -1,4 +1,4 @@
-"""A model of a preset's shape on Penn Treebank's vocabulary. Its weights do not change its speed."""
+"""Builds an untrained model of a preset's shape on Penn Treebank's vocabulary. Weights do not affect its speed."""
 
 import tempfile
 from pathlib import Path

@@ -50,7 +50,7 @@ def run(args: Namespace) -> None:
 
 
 def _methods_named(args: Namespace) -> dict[str, str]:
-    """By their keys in the JSON."""
+    """Returns the methods that the flags ask for, each under the key that its perplexity has in the JSON."""
     named = [method for method in MIXABLE if getattr(args, method)]
     methods = {"static_ppl": "static"}
     for method in named:

@@ -1,11 +1,11 @@
-"""argparse, with errors in one line and no flag silently dropped."""
+"""Extends argparse so that errors take one line and no flag is silently dropped."""
 
 import argparse
 from typing import Any, NoReturn
 
 
 class _StoreOnce(argparse.Action):
-    """Stores a flag's value. argparse's own would silently drop the first of two."""
+    """Stores a flag's value, and refuses a second, different one. argparse's own would silently drop the first."""
 
     def __call__(
         self, parser: argparse.ArgumentParser, args: argparse.Namespace, values: Any, flag: Any = None
@@ -25,7 +25,10 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message}; see `{self.prog} --help`\n")
 
     def parse_with_files_last(self, arguments: list[str]) -> argparse.Namespace:
-        """Also takes `RUN --words FILE`, where argparse has given FILE... no values by the time it meets FILE."""
+        """Parses the arguments, and also accepts files after a flag, as in `RUN --words FILE`.
+
+        argparse alone would not: it has already given FILE... no values by the time it meets FILE.
+        """
         args, extra = self.parse_known_args(arguments)
         if extra:
             has_option = any(word.startswith("-") and word != "-" for word in extra)

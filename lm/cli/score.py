@@ -1,4 +1,4 @@
-"""`python -m lm score`: from files to rows."""
+"""`score`: reads text from files, and prints a row of scores for each line or word."""
 
 import argparse
 import functools
@@ -19,7 +19,7 @@ from lm.text.files import TextFile
 from lm.text.layout import Item, Layout
 from lm.text.tables import empty_group_error, find_column, value_as_text
 
-_LINES_AT_ONCE = 4096  # sorted by length together
+_LINES_AT_ONCE = 4096  # this many lines are sorted by length together
 _LONGEST_LINE_BY_WORDS = 10_000_000  # characters
 _LINE_COLUMNS = ("text", "logprob", "tokens", "oov")
 _WORD_COLUMNS = ("line", "word", "surprisal", "entropy", "oov")
@@ -28,7 +28,7 @@ _ALIGNED_COLUMNS = ("line", "index", "word", "surprisal", "oov")
 
 class _Line(NamedTuple):
     item: Item
-    continues: bool  # the story of the line before
+    continues: bool  # whether it belongs to the story of the line before
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -140,7 +140,7 @@ def _lines_of(file: TextFile, args: Namespace) -> Iterator[list[_Line]]:
 
 
 def _story_of(item: Item, groups: list[str], file_name: str) -> list[str] | None:
-    """The line's values in the columns `groups`. A blank line belongs to no story."""
+    """Returns the line's values in the columns `groups`, which identify its story, or None for a blank line."""
     values = [value_as_text(item.fields[find_column(item.fields, name, file_name)], name, file_name) for name in groups]
     if not item.text.strip():
         return None

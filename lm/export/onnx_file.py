@@ -36,7 +36,7 @@ _LARGEST_BYTES = 2**31 - 2**24
 
 
 def _state_names(layer: int, states: int) -> list[str]:
-    """h0, c0, and then c0_2, c0_3 for a cell with four states."""
+    """Returns the names of a layer's states: h0, c0, c0_2 and c0_3 for layer 0 of a cell with four states."""
     names = [f"h{layer}", f"c{layer}", *(f"c{layer}_{number}" for number in range(2, states))]
     return names[:states]
 

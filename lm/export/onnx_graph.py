@@ -40,10 +40,10 @@ _OPERATORS = {
 
 class Graph:
     def __init__(self, prefix: str = "") -> None:
-        self._prefix = prefix  # of the names that it makes up
+        self._prefix = prefix  # starts the names generated for nodes and constants
         self.nodes: list[NodeProto] = []
         self.constants: dict[int, TensorProto] = {}
-        self._kept: list[Tensor | float] = []  # alive, so that no other value gets the same id
+        self._kept: list[Tensor | float] = []  # kept alive, so that no other value gets the same id()
 
     def _name(self, value: Input) -> str:
         if isinstance(value, str):
@@ -71,7 +71,10 @@ class Graph:
         return names
 
     def cell(self, equations: Equations, arguments: dict[str, Sequence[str]]) -> list[str]:
-        """The new states. `arguments` has the cell's x, r, state and v."""
+        """Adds a cell's equations, and returns the names of the new states.
+
+        `arguments` has the names of the cell's x, r, state and v.
+        """
         computed: list[str] = []
         values = {**arguments, "t": computed}
 

@@ -1,4 +1,4 @@
-"""The ONNX graph of a model whose cell is a one-step module. It has no equations, so torch's exporter traces it."""
+"""Traces a model whose cell is a one-step module with torch's ONNX exporter, since such a cell has no equations."""
 
 import contextlib
 import importlib.util
@@ -15,7 +15,7 @@ from lm.system.errors import UserError, first_line
 
 
 class _Step(nn.Module):
-    """Takes and returns the state layer by layer."""
+    """Runs one step of a model, taking and returning the state as separate tensors, layer by layer."""
 
     def __init__(self, model: LanguageModel) -> None:
         super().__init__()
@@ -65,7 +65,10 @@ def trace_step(model: LanguageModel, state_widths: dict[str, int]) -> ModelProto
 
 @contextlib.contextmanager
 def _quiet_exporter() -> Iterator[None]:
-    """It remarks on torchvision's absence, on the batch axis having one name, and on torch's own deprecations."""
+    """Silences needless warnings from torch's exporter.
+
+    They are about torchvision's absence, the batch axis having one name, and torch's own deprecations.
+    """
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)

@@ -13,13 +13,13 @@ from lm.export.onnx_graph import Graph
 from lm.model import LanguageModel
 from lm.system.errors import UserError
 
-_ICEFALL_END = "<sos/eos>"  # its SentencePiece models have this piece in place of an end of their own
+_ICEFALL_END = "<sos/eos>"  # icefall's SentencePiece models have this piece in place of an end-of-sentence id
 _FIRST_AXIS = torch.tensor([0])
 _SECOND_AXIS = torch.tensor([1])
 
 
 class _Tokens(NamedTuple):
-    """As the recogniser numbers them."""
+    """Lists the tokens as the speech recogniser numbers them, with the model's own id for each."""
 
     names: list[str]
     own_ids: Tensor  # the model's id for each
@@ -48,7 +48,10 @@ def _tokens_of(vocabulary: Vocabulary) -> _Tokens:
 
 
 def _inner(step: ModelProto) -> GraphProto:
-    """Its first input is the token and its first output the log-probabilities. The states follow in both."""
+    """Returns the one-step graph with a prefix on its names, so that it can be put inside another graph.
+
+    Its first input is the token and its first output the log-probabilities. The states follow in both.
+    """
     return compose.add_prefix_graph(step.graph, "step_")
 
 
@@ -81,7 +84,10 @@ def _check_online(model: LanguageModel) -> None:
 
 
 def online(step: ModelProto, model: LanguageModel, vocabulary: Vocabulary) -> ModelProto:
-    """x [N, 1], h0, c0 [layers, N, hidden] -> log_softmax [N, vocabulary], next_h0, next_c0."""
+    """Wraps the one-step graph in sherpa-onnx's online interface, which reads one token at a time.
+
+    x [N, 1], h0, c0 [layers, N, hidden] -> log_softmax [N, vocabulary], next_h0, next_c0.
+    """
     _check_online(model)
     tokens = _tokens_of(vocabulary)
     inner = _inner(step)
@@ -116,7 +122,10 @@ def online(step: ModelProto, model: LanguageModel, vocabulary: Vocabulary) -> Mo
 
 
 def _scan_body(inner: GraphProto) -> GraphProto:
-    """states, token [N], target [N, 1] -> new states, the target's log-probability [N, 1]."""
+    """Returns the body of the Scan loop, which takes one step and scores its target.
+
+    states, token [N], target [N, 1] -> new states, the target's log-probability [N, 1].
+    """
     token, *before = inner.input
     log_probs, *after = inner.output
     graph = Graph("body_")
@@ -127,7 +136,10 @@ def _scan_body(inner: GraphProto) -> GraphProto:
 
 
 def offline(step: ModelProto, vocabulary: Vocabulary) -> ModelProto:
-    """x [N, L], x_lens [N] -> nll [N], with the end of the line included."""
+    """Wraps the one-step graph in sherpa-onnx's offline interface, which scores whole lines.
+
+    x [N, L], x_lens [N] -> nll [N], with the end of the line included.
+    """
     tokens = _tokens_of(vocabulary)
     inner = _inner(step)
     graph = Graph()

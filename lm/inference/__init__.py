@@ -1,1 +1,1 @@
-"""Using a trained model. Nothing here imports Lightning or Hydra."""
+"""Scores, evaluates and samples text with a trained model. Nothing here imports Lightning or Hydra."""

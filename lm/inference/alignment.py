@@ -1,4 +1,4 @@
-"""From the scores of tokens to those of the space-separated words that a reader saw."""
+"""Turns the scores of tokens into scores of the space-separated words that a reader saw."""
 
 import bisect
 import difflib
@@ -14,15 +14,16 @@ from lm.inference.score import LineScore
 class AlignedWord:
     index: int  # in its line, from 1
     word: str  # as written
-    surprisal: float = 0.0  # bits, of all its tokens
-    oov: bool = False  # whether any of them is unknown
+    surprisal: float = 0.0  # bits, summed over the word's tokens
+    oov: bool = False  # whether any of the word's tokens is unknown
 
 
 def align(score: LineScore, tokenizer: Tokenizer) -> list[AlignedWord]:
-    """Each word, and then <eos>. Together they have the line's surprisal.
+    """Returns the surprisal of each written word, and then of <eos>. Together they sum to the line's surprisal.
 
     A piece that starts a word also says that the word before has ended, and that part of its surprisal goes to the word
-    before (Pimentel and Meister 2024; Oh and Schuler 2024). Or "walk" would have the probability of "walked" too.
+    before (Pimentel and Meister 2024; Oh and Schuler 2024). Otherwise the probability of "walk" would include that of
+    "walked".
     """
     written = score.text.split()
     words = [AlignedWord(index, word) for index, word in enumerate([*written, EOS], start=1)]
@@ -36,7 +37,7 @@ def align(score: LineScore, tokenizer: Tokenizer) -> list[AlignedWord]:
     for token, of_break, owner in zip(score.words, score.break_surprisals, [*owners, len(written)], strict=True):
         moved = 0.0
         if previous is not None and owner != previous:
-            moved = min(of_break, token.surprisal)  # but for rounding, it is never more
+            moved = min(of_break, token.surprisal)  # only rounding can make of_break the larger
             words[previous].surprisal += moved
         words[owner].surprisal += token.surprisal - moved
         words[owner].oov |= token.oov
@@ -45,7 +46,10 @@ def align(score: LineScore, tokenizer: Tokenizer) -> list[AlignedWord]:
 
 
 def _owners_by_matching(tokens: list[str], written: list[str], tokenizer: Tokenizer) -> list[int]:
-    """Each token's word, for a tokenizer that knows no places. It may cut a word differently alone and in a line."""
+    """Returns the index of the written word that each token belongs to, for a tokenizer that gives no spans.
+
+    The tokenizer may cut a word differently alone and in a line, so the two sequences of tokens are matched by a diff.
+    """
     alone = [(token, owner) for owner, word in enumerate(written) for token in tokenizer.words(word)]
     expected = [token for token, _ in alone]
     expected_owners = [owner for _, owner in alone]

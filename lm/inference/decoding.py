@@ -1,4 +1,4 @@
-"""A model one word at a time, for a batch of hypotheses."""
+"""Runs a model one word at a time, for a batch of hypotheses."""
 
 import operator
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,10 @@ Ids = Sequence[int] | Tensor | np.ndarray
 
 
 class DecoderState:
-    """What each hypothesis has read. `state[[0, 0, 2]]` picks rows as a tensor's index does. No step changes it."""
+    """Holds the recurrent state of each hypothesis.
+
+    `state[[0, 0, 2]]` picks rows as a tensor's index does. A step returns a new state and leaves this one unchanged.
+    """
 
     def __init__(self, rows: Tensor) -> None:
         self.rows = rows  # [hypotheses, all widths]: layer after layer, each with its states side by side
@@ -54,11 +57,11 @@ class Decoder:
         self._packed_versions: list[int] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The fused decoder holds addresses."""
+        """Pickles only the model, because the fused decoder holds memory addresses that a copy could not use."""
         return Decoder, (self._model,)
 
     def _present_fused(self) -> FusedDecoder | None:
-        """It is packed again if a weight has been written to."""
+        """Returns the fused decoder, or None if it does not suit the model. Repacks it if a weight was written to."""
         versions = [weight._version for weight in self._weights]
         if versions != self._packed_versions:
             self._fused = FusedDecoder(self._model) if FusedDecoder.suits(self._model) else None
@@ -115,7 +118,7 @@ class Decoder:
             )
 
     def _by_layer(self, rows: Tensor) -> list[Tensor]:
-        """[hypotheses, states, width] each."""
+        """Splits the rows of a state into one tensor [hypotheses, states, width] for each layer."""
         layers = rows.split([self._states * width for width in self._widths], dim=1)
         return [layer.unflatten(1, (self._states, -1)) for layer in layers]
 
@@ -131,7 +134,7 @@ class Decoder:
 
 
 def as_rows(state: State, states_per_layer: int) -> Tensor:
-    """In the layout of `DecoderState`."""
+    """Converts a model's state to the layout of `DecoderState.rows`: [hypotheses, all widths]."""
     layers: list[Tensor] = []
     for first in range(0, len(state), states_per_layer):
         layers += torch.cat(state[first : first + states_per_layer], dim=2).unbind(0)

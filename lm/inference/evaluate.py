@@ -1,4 +1,4 @@
-"""Perplexity of one unbroken stream, by any of the methods."""
+"""Computes the perplexity of one unbroken stream, by any of the methods of evaluation."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,4 @@
-"""One step of a whole model in one call of csrc/cpu/decoder.cpp. It holds a second, packed copy of the matrices."""
+"""Runs one step of a whole model in one call of csrc/cpu/decoder.cpp, using a second, packed copy of the matrices."""
 
 import ctypes
 
@@ -80,17 +80,20 @@ class FusedDecoder:
         )
 
     def step(self, ids: list[int], state: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-probabilities and the next state. The caller has checked the ids and the state."""
+        """Returns the log-probabilities and the next state. The caller must have checked the ids and the state."""
         log_probs = state.new_empty(len(ids), self._vocab_size)
         id_array = (ctypes.c_int64 * len(ids))(*ids)
         return log_probs, self._run(state, ids=ctypes.addressof(id_array), log_probs=log_probs.data_ptr())
 
     def input_terms(self, words: Tensor) -> Tensor:
-        """What each word adds to the first layer's gates."""
+        """Returns what each word adds to the first layer's gates."""
         return product(self._model.embedding.weight[words], self._model.rnn.weight_ih_l0.T)
 
     def advance(self, ids: Tensor, state: Tensor, input_terms: Tensor, term_rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The head's input and the next state. `term_rows` has each id's row in `input_terms`."""
+        """Takes a step without the head, and returns the head's input and the next state.
+
+        `term_rows` has each id's row in `input_terms`.
+        """
         head_input = buffers.empty((len(ids), self._model.architecture.head_width), state)
         tensors = {"ids": ids, "input_terms": input_terms, "term_rows": term_rows, "head_input": head_input}
         return head_input, self._run(state, **{name: tensor.data_ptr() for name, tensor in tensors.items()})
@@ -98,7 +101,7 @@ class FusedDecoder:
     def _run(self, state: Tensor, **addresses: int) -> Tensor:
         state = state.contiguous()
         next_state = torch.empty_like(state)
-        struct = abi.STRUCTS["Decoder"].from_buffer_copy(self._struct)  # each thread's own
+        struct = abi.STRUCTS["Decoder"].from_buffer_copy(self._struct)  # a copy, so that threads do not share it
         struct.batch = state.shape[0]
         struct.state = state.data_ptr()
         struct.next_state = next_state.data_ptr()

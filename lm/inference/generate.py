@@ -38,7 +38,7 @@ class Sampling:
         if self.top_k is not None or self.top_p < 1:
             count = min(self.top_k or len(log_p), len(log_p))
             log_p, words = log_p.topk(count)
-        # From the maximum, so that a tiny temperature cannot give infinity less infinity.
+        # The maximum is subtracted first, so that a tiny temperature cannot give infinity minus infinity.
         weights = ((log_p - log_p.max()) / self.temperature).exp()
         sums = weights.cumsum(0)
         if self.top_p < 1:

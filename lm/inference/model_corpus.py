@@ -19,7 +19,7 @@ from lm.system.errors import UserError
 
 
 class ModelCorpus:
-    """Nothing is read until a split is wanted."""
+    """Gives access to the splits of a saved model's corpus. Nothing is read until a split is wanted."""
 
     def __init__(self, description: Description, vocabulary: Vocabulary, folder: Path | None) -> None:
         path = text_paths.find(folder, description.token_hashes, description.data.path)

@@ -17,7 +17,7 @@ SENTENCE_COLUMNS = (
     ("sentence_good", "sentence_bad"),
     ("good_sentence", "bad_sentence"),
     ("good", "bad"),
-)  # BLiMP's first
+)  # the first pair is BLiMP's
 _PARADIGM_COLUMNS = ("paradigm", "UID", "phenomenon")
 _PAIRS_AT_ONCE = 2048
 _BATCH_SIZE = 128
@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
 
 
 def read_pairs(file: TextFile, columns: Sequence[tuple[str, str]] = SENTENCE_COLUMNS) -> list[Pair]:
-    """`columns` are the names that the good and the bad sentence may have."""
+    """Reads the minimal pairs in a table. `columns` lists the names that the good and bad columns may have."""
     lines = list(file.lines())
     if not any(line.strip() for line in lines):
         raise UserError(f"{file.name} is empty; give a file with a good and a bad sentence in each row")
@@ -50,7 +50,7 @@ def read_pairs(file: TextFile, columns: Sequence[tuple[str, str]] = SENTENCE_COL
 
 
 def _find_sentences(lines: list[str], name: str, columns: Sequence[tuple[str, str]]) -> tuple[list[Row], str, str]:
-    """The rows, and the names of their two columns."""
+    """Returns the table's rows, and the names of the columns that hold the good and the bad sentence."""
     for good, bad in columns:
         try:
             rows = list(read_table(lines, name, good))
@@ -75,7 +75,7 @@ def _sentence(row: Row, column: str, name: str) -> str:
 
 
 def _paradigms(rows: list[Row], name: str) -> list[str]:
-    """Each row's paradigm, from the first such column that has any, or else the file's name."""
+    """Returns each row's paradigm, from the first paradigm column that has any value, or else the file's name."""
     for column in _PARADIGM_COLUMNS:
         values = [_value_or_none(row, column, name) for row in rows]
         if any(values) and "" in values:
@@ -93,7 +93,7 @@ def _value_or_none(row: Row, column: str, name: str) -> str | None:
 
 
 def _score_alike(trained: TrainedModel, lines: list[list[int]]) -> list[np.ndarray]:
-    """Equal ids are scored once, or rounding could break a tie."""
+    """Scores lines of ids, each distinct line only once, so that rounding cannot break a tie between equal lines."""
     distinct = list(dict.fromkeys(map(tuple, lines)))
     scores = dict(zip(distinct, trained.score_ids([list(ids) for ids in distinct], _BATCH_SIZE), strict=True))
     return [scores[tuple(ids)].copy() for ids in lines]

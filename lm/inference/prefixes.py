@@ -14,13 +14,17 @@ from lm.inference.fused_decoder import FusedDecoder
 from lm.inference.score import Context, score_ids
 from lm.model import LanguageModel
 
-_FEWEST_LINES = 256  # fewer would not repay packing the weights
-_LONGEST_LINE = 200  # a longer one would end by stepping alone
+_FEWEST_LINES = 256  # fewer lines would not repay the cost of packing the weights
+_LONGEST_LINE = 200  # the end of a longer line would be stepped through in a batch of one
 _BATCHES_A_TREE = 16
 
 
 def suits(model: LanguageModel, lines: int) -> bool:
-    """The tree goes past the model's modules, and so past any hook or dropout."""
+    """Returns whether this many lines should be scored as a tree with this model.
+
+    The tree bypasses the model's modules, and would skip any hook or dropout, so a model that has a hook or is in
+    training mode does not suit.
+    """
     if lines < _FEWEST_LINES or not FusedDecoder.suits(model):
         return False
     return not any(part.training or part._forward_hooks or part._forward_pre_hooks for part in model.modules())
@@ -29,7 +33,7 @@ def suits(model: LanguageModel, lines: int) -> bool:
 def score_as_trees(
     model: LanguageModel, lines: Sequence[list[int]], batch_size: int, context: Context
 ) -> list[np.ndarray]:
-    """As `score_ids`."""
+    """Returns the same scores as `score_ids`, but reads the short lines as trees of shared beginnings."""
     decoder = FusedDecoder(model)
     long = [index for index, line in enumerate(lines) if len(line) > _LONGEST_LINE]
     scores = dict(zip(long, score_ids(model, [lines[index] for index in long], batch_size, context), strict=True))
@@ -53,7 +57,7 @@ def _score_tree(
 
     live = np.arange(len(lines))
     node_of_line = np.zeros(len(lines), np.int64)
-    words = np.array([context.word])  # that end the nodes
+    words = np.array([context.word])  # the last word of each node
     state = as_rows(context.state or model.initial_state(1), model.rnn.cell.states)
     for depth in range(lengths.max()):
         term_rows = torch.from_numpy(np.searchsorted(distinct, words))
@@ -72,7 +76,10 @@ def _score_tree(
 
 
 def _score_edges(model: LanguageModel, head_input: Tensor, nodes: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """[2, edges]. The head scores each node's first edge, and the others differ from it by their logits."""
+    """Returns the surprisal and the entropy of each edge: [2, edges].
+
+    The head scores only each node's first edge. The surprisal of another edge follows from the difference of logits.
+    """
     is_first = np.diff(nodes, prepend=-1) > 0
     first_targets = targets[is_first]
     losses, entropies = model.token_losses(head_input, torch.from_numpy(first_targets), entropy=True)

@@ -15,13 +15,13 @@ from lm.text.whole_table import WholeTable
 
 _FEWEST_FOR_A_PATTERN = 4  # rows of a text
 _PATTERN_BEYOND_CHANCE = 10
-_WHOLE_NUMBER = re.compile(r"^(\d+)\.0+$")  # as a column of numbers with a gap in it gets saved
+_WHOLE_NUMBER = re.compile(r"^(\d+)\.0+$")  # a column with a gap may be saved with 3.0 for 3
 _ADD_POSITION = "name the column that numbers each text's words with --position COLUMN"
 
 
 @dataclass
 class Entry:
-    """One place in a text, which any number of rows may share. It may also hold several words, or none."""
+    """Holds one position in a text, which any number of rows may share. It may have one word, several, or none."""
 
     words: list[str]
     surprisal: float | None = None
@@ -30,17 +30,20 @@ class Entry:
 
 
 class Readings(NamedTuple):
-    texts: list[list[Entry]]  # of each, the entries that have words, in order
+    texts: list[list[Entry]]  # for each text, the entries that have words, in order
     entries: list[Entry]
-    entry_of_row: list[int]  # places in `entries`
+    entry_of_row: list[int]  # each row's index in `entries`
 
 
 def find_readings(table: WholeTable, word_column: str, groups: Sequence[str], position: str | None) -> Readings:
-    """A text is the rows that share all `groups`. Rows that also share `position` are one entry."""
+    """Groups a table's rows into texts and entries.
+
+    A text is the rows that share all `groups`. Rows that also share `position` are one entry.
+    """
     positions: Sequence[object] = range(len(table.lines)) if position is None else table.texts(position)
     rows = zip(table.texts(word_column), positions, *map(table.texts, groups), strict=True)
     kinds: defaultdict[tuple[object, ...], int] = defaultdict(itertools.count().__next__)
-    kind_of_row = list(map(kinds.__getitem__, rows))  # from here on, the work follows the distinct rows alone
+    kind_of_row = list(map(kinds.__getitem__, rows))  # from here on, only distinct rows are processed
 
     def place_of(kind: int) -> str:
         return f"{table.name}, line {table.lines[kind_of_row.index(kind)]}"
@@ -79,7 +82,10 @@ def _number(value: object) -> float | None:
 
 
 def _check_read_once(table: WholeTable, texts: list[list[int]], entries: list[Entry], named: list[str]) -> None:
-    """Without a position, the rows' order is the words'. Refuses the signs that it is not. A text is its rows."""
+    """Refuses a table that shows signs that its rows are not each text's words, once each and in order.
+
+    Without a position column, the order of the rows is taken as that of the words. `texts` has each text's row numbers.
+    """
     in_order = [row for text in texts for row in text]
     if in_order != sorted(in_order):
         raise UserError(
@@ -111,13 +117,16 @@ def _check_numbers(table: WholeTable, column: str, texts: list[list[int]], words
 
 
 def _is_more_than_chance(texts: list[list[int]], has_pattern: Callable[[list[int]], bool]) -> bool:
-    """Whether a long text has the pattern, or most texts have. One short text among many may say "come on, come on"."""
+    """Returns whether a long text has the pattern, or most texts have it.
+
+    One short text among many is not enough, since it may really say "come on, come on".
+    """
     found = [rows for rows in texts if len(rows) >= _FEWEST_FOR_A_PATTERN and has_pattern(rows)]
     return any(len(rows) >= _PATTERN_BEYOND_CHANCE for rows in found) or 2 * len(found) > len(texts)
 
 
 def _repeats_itself(words: list[str]) -> bool:
-    """Whether every word stands several times running, or the whole text does."""
+    """Returns whether every word is repeated several times in a row, or the whole text is."""
     if len(set(words)) < 2:
         return False
     text = "\n".join(words) + "\n"
@@ -126,9 +135,10 @@ def _repeats_itself(words: list[str]) -> bool:
 
 
 def _places_repeat(placed_words: list[tuple[int, str]]) -> bool:
-    """Whether a number that recurs mostly has the same word, as a position has and a place in a sentence has not.
+    """Returns whether the numbers look like positions in a text that has several rows for a word.
 
-    A word's own id would too, but it neither counts upwards nor recurs for nearly every word.
+    A position that recurs mostly has the same word, while a number that gives the place in a sentence does not. A
+    word's own id would have the same word too, but it neither counts upwards nor recurs for nearly every word.
     """
     numbers = [number for number, _ in placed_words]
     recurrences = len(numbers) - len(set(numbers))

@@ -12,7 +12,7 @@ from lm.text.printing import spreadsheet_text
 from lm.text.whole_table import ABSENT, WholeTable
 
 _ROWS_AT_ONCE = 4096
-_MAY_CHANGE = re.compile(r'["\s]|\0[=+@-]')  # among cells that each follow a NUL
+_MAY_CHANGE = re.compile(r'["\s]|\0[=+@-]')  # finds what `_cell` may alter, in cells that each follow a NUL
 
 
 class RowWriter:
@@ -24,7 +24,7 @@ class RowWriter:
         self._field_names: list[str] | None = None
 
     def start(self, field_names: Sequence[str] = ()) -> None:
-        """Prints the header, the first time."""
+        """Fixes the names of the input's fields, and prints the header if one is wanted. Later calls do nothing."""
         if self._field_names is not None:
             return
         self._field_names = list(field_names)
@@ -40,7 +40,10 @@ class RowWriter:
         print("\t".join(map(self._cell, [*passed, *(row[column] for column in self._columns)])))
 
     def write_table(self, table: WholeTable, figures: Sequence[Mapping[str, Any]], of_row: Sequence[int]) -> None:
-        """As `write` for each row of the table, with the `figures` that `of_row` chooses, but many times as fast."""
+        """Prints what `write` would for each row of the table, but many times as fast.
+
+        `of_row` has each row's index in `figures`.
+        """
         if self._as_json:
             for chosen, *cells in zip(of_row, *table.columns.values(), strict=True):
                 fields = zip(table.columns, cells, strict=True)
@@ -54,7 +57,7 @@ class RowWriter:
             sys.stdout.write(text)
 
     def _names_for(self, fields: Iterable[str]) -> list[str]:
-        """The fields of the first row, which must include these."""
+        """Returns the names of the first row's fields. Refuses any of `fields` that is not among them."""
         names = self._field_names or []
         for name in fields:
             if name not in names:
@@ -64,7 +67,7 @@ class RowWriter:
         return names
 
     def _cells(self, table: WholeTable, name: str) -> Iterable[str]:
-        """A column as it is printed. Each distinct value is looked at once."""
+        """Returns a column's cells as they are printed. Each distinct value is formatted only once."""
         column = table.columns.get(name) or [""] * len(table.lines)
         if table.is_json:
             column = ["" if cell is ABSENT else _as_text(cell) or "" for cell in column]
@@ -74,7 +77,10 @@ class RowWriter:
         return map({cell: self._cell(cell) for cell in distinct}.__getitem__, column)
 
     def _cell(self, value: object) -> str:
-        """Without tabs or line breaks, and quoted if it holds a quote, which R would take for the start of quoting."""
+        """Formats a value as a TSV cell, without tabs or line breaks.
+
+        A cell that holds a quote is quoted, because R would take a bare quote for the start of quoting.
+        """
         if value is None:
             return ""
         if isinstance(value, float):
@@ -91,12 +97,12 @@ class RowWriter:
 
 
 def _as_text(value: object) -> str | None:
-    """A field of JSON keeps its own digits and shape."""
+    """Returns a field as text. A value other than a string or None becomes JSON, which keeps its digits and shape."""
     return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _unlike(names: Sequence[str], own: Sequence[str]) -> list[str]:
-    """A field that is named like a column of ours becomes input_NAME."""
+    """Returns `names`, with any that clashes with one of our `own` columns renamed to input_NAME."""
     renamed = []
     for original in names:
         name = original

@@ -44,7 +44,10 @@ class LineScore:
 
     @property
     def break_surprisals(self) -> list[float]:
-        """The bits of each token that say only that the word before it has ended. Zeros, unless asked for."""
+        """The part of each token's surprisal, in bits, that says only that the word before it has ended.
+
+        The values are zeros unless the line was scored with `word_starts`.
+        """
         return list(self._nats[2] / math.log(2)) if len(self._nats) > 2 else [0.0] * self.tokens
 
     def __repr__(self) -> str:
@@ -52,7 +55,7 @@ class LineScore:
 
 
 class Context(NamedTuple):
-    """What comes before a line."""
+    """Holds what the model has read before a line: the last word, and the state before that word."""
 
     word: int = EOS_ID
     state: State | None = None  # of one stream, before it has read `word`
@@ -74,7 +77,7 @@ def read_context(model: LanguageModel, ids: list[int]) -> Context:
 def score_and_go_on(
     model: LanguageModel, ids: list[int], context: Context, word_starts: Tensor | None = None
 ) -> tuple[np.ndarray, Context]:
-    """`score_ids` for one line, with the context of whatever continues it."""
+    """Scores one line as `score_ids` does, and also returns the context for a line that continues it."""
     scores = _room_for(ids, word_starts)
     state = _score_batch(model, [ids], [scores], context, word_starts)
     return scores, Context(ids[-1], state)
@@ -87,7 +90,7 @@ def score_ids(
     context: Context = NO_CONTEXT,
     word_starts: Tensor | None = None,
 ) -> list[np.ndarray]:
-    """For each line of ids, its surprisals and entropies in nats: float64 [2, tokens].
+    """Returns the surprisals and entropies of each line of ids, in nats: float64 [2, tokens].
 
     `word_starts` marks the pieces that can start a word. A third row then has, for each such piece, the surprisal of
     there being any of them in its place.
@@ -115,7 +118,10 @@ def _break_losses(model: LanguageModel, head_input: Tensor, targets: Tensor, wor
 def _score_batch(
     model: LanguageModel, lines: list[list[int]], scores: list[np.ndarray], context: Context, word_starts: Tensor | None
 ) -> State | None:
-    """The lines are ordered from the longest, so the unfinished ones are always the first. Returns their state."""
+    """Writes the scores of a batch of lines into `scores`, and returns the state after the last window.
+
+    The lines must be ordered from the longest, so that the unfinished ones are always the first.
+    """
     state = None if context.state is None else [part.repeat(1, len(lines), 1) for part in context.state]
     start = 0
     longest = len(lines[0])
@@ -145,7 +151,7 @@ def _score_batch(
 
 
 def _window_ids(lines: list[list[int]], start: int, steps: int, before_lines: int) -> torch.Tensor:
-    """[lines, steps + 1]: the word before `start`, then the words to predict, padded with <eos>."""
+    """Returns ids [lines, steps + 1]: the word before `start`, then the words to predict, padded with <eos>."""
     rows = np.full((len(lines), steps + 1), EOS_ID, np.int64)
     for row, line in zip(rows, lines, strict=True):
         row[0] = line[start - 1] if start else before_lines

@@ -11,17 +11,20 @@ from lm.model import LanguageModel
 
 
 class StoryScorer:
-    """Is shown lines in order, a batch at a time. A story may go on from one batch into the next."""
+    """Scores lines that are given in order, a batch at a time. A story may go on from one batch into the next."""
 
     def __init__(self, model: LanguageModel, batch_size: int, word_starts: Tensor | None = None) -> None:
-        """`word_starts` is as for `score_ids`."""
+        """Starts with no context. `word_starts` marks the pieces that can start a word, as for `score_ids`."""
         self._word_starts = word_starts
         self._model = model
         self._batch_size = batch_size
         self._context = NO_CONTEXT
 
     def score(self, lines: list[list[int]], continues: Sequence[bool]) -> list[np.ndarray]:
-        """As `score_ids`. `continues` says of each line whether it belongs to the story of the line before."""
+        """Returns each line's scores, in the form that `score_ids` gives them.
+
+        `continues` says of each line whether it belongs to the story of the line before.
+        """
         stories: list[list[int]] = []
         for ids, goes_on in zip(lines, continues, strict=True):
             if not stories or not goes_on:
@@ -30,7 +33,7 @@ class StoryScorer:
         if not continues[0]:
             self._context = NO_CONTEXT
 
-        # Only the first can have a context, and only the last can give one.
+        # Only the first story can continue the previous batch, and only the last can go on into the next.
         first, *others = stories
         scores = [self._score_on(first)]
         if others:

@@ -96,7 +96,8 @@ class TrainedModel:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         data = self.description.data
-        has_learnt_marks = not data.has_pieces and bool({"<s>", "</s>"} & self.vocabulary.ids.keys())  # an old one may
+        # An old model may have learnt <s> and </s> as words.
+        has_learnt_marks = not data.has_pieces and bool({"<s>", "</s>"} & self.vocabulary.ids.keys())
         return Tokenizer(data, self.vocabulary.tokenizer_model, keeps_marks=has_learnt_marks)
 
     @cached_property
@@ -160,7 +161,7 @@ class TrainedModel:
             first += len(line)
 
     def ids(self, text: str) -> list[int]:
-        """Without <eos>. An unknown word gets <unk>'s."""
+        """Returns the ids of the tokens of `text`, without <eos>. An unknown word gets the id of <unk>."""
         _check_text("text", text)
         return self.vocabulary.encode(self.tokenizer.words(clean(text)))
 
@@ -169,15 +170,18 @@ class TrainedModel:
         return Decoder(self.model)
 
     def start(self, count: int = 1) -> tuple[Tensor, DecoderState]:
-        """The log-probabilities [count, vocabulary] of a line's first token, and the state of `count` hypotheses."""
+        """Starts `count` hypotheses at the beginning of a line.
+
+        Returns the log-probabilities [count, vocabulary] of the line's first token, and the state.
+        """
         return self._decoder.start(schema.convert(schema.Count, operator.index(count), "count"))
 
     def step(self, ids: Ids, state: DecoderState) -> tuple[Tensor, DecoderState]:
-        """Each hypothesis reads its id. Returns the log-probabilities of what follows, and the new state."""
+        """Feeds one id to each hypothesis. Returns the log-probabilities of what follows, and the new state."""
         return self._decoder.step(ids, state)
 
     def hidden_states(self, text: str) -> list[Tensor]:
-        """Each layer's output [tokens, width], after each of `ids(text)`."""
+        """Returns each layer's output [tokens, width], with a row after each token of `ids(text)`."""
         return self._decoder.hidden_states(self.ids(text))
 
     def next_word_probabilities(self, prompt: str = "") -> dict[str, float]:
@@ -190,9 +194,10 @@ class TrainedModel:
     def evaluate(
         self, text: Text | None = None, *, split: str = "test", method: str = "static", encoding: str = "utf-8"
     ) -> Evaluation:
-        """Of `text` as one stream, or else of a split of the training corpus.
+        """Evaluates the model on `text` as one stream or, if there is none, on a split of the training corpus.
 
-        method: static, ngram_alone, or any of cache, dynamic and ngram joined by +. Those are tuned on validation.
+        `method` is static, ngram_alone, or any of cache, dynamic and ngram joined by +. The last three are tuned on the
+        validation split.
         """
         if text is None:
             return self.evaluate_measured([self.corpus.ids(split)], self.corpus.measure(split), method)
@@ -200,12 +205,12 @@ class TrainedModel:
         return self.evaluate_measured(blocks, measure, method)
 
     def encode_text(self, pieces: Iterable[str]) -> tuple[Iterable[np.ndarray], TextMeasure]:
-        """The ids of running text, and its measure, which is complete once they have been read."""
+        """Returns the ids of running text in blocks, and its measure, which is complete once all blocks are read."""
         meter = TextMeter(self.tokenizer, self.vocabulary)
         return meter.encode(self.tokenizer.tidier.pieces(pieces)), meter.measure
 
     def evaluate_measured(self, blocks: Iterable[np.ndarray], measure: TextMeasure, method: str) -> Evaluation:
-        """`measure` need be complete only once `blocks` have been read."""
+        """Evaluates blocks of ids, and adds bits per byte. `measure` need be complete only once `blocks` are read."""
         result = self.evaluate_ids(blocks, method)
         result.bits_per_byte = measure.bits_per_byte(result.ppl)
         return result
@@ -233,13 +238,13 @@ class TrainedModel:
         return self.vocabulary.encode(self._prompt_tokens(prompt))
 
     def continuation_text(self, prompt: str, words: int, sampling: Sampling) -> Iterator[str]:
-        """The text that each of the next tokens adds to the prompt."""
+        """Samples the next `words` tokens, and yields the text that each adds to the prompt."""
         before = self._prompt_tokens(prompt)
         tokens = itertools.chain(before, self.continuation(prompt, words, sampling))
         return itertools.islice(self.tokenizer.join(tokens), len(before), None)
 
     def continuation(self, prompt: str, words: int, sampling: Sampling) -> Iterator[str]:
-        """The next `words` tokens, as they are drawn."""
+        """Yields the next `words` tokens after the prompt, as they are drawn."""
         schema.convert(schema.Natural, words, "words")
         ids = generate(self.model, self._prompt_ids(prompt), words, sampling)
         return (self.vocabulary.words[index] for index in ids)
@@ -254,12 +259,16 @@ class TrainedModel:
         seed: int | None = None,
         no_unk: bool = False,
     ) -> str:
-        """The text that follows the prompt. Each <eos> counts as a word and becomes a line break."""
+        """Samples the text that follows the prompt. Each <eos> counts as a word and becomes a line break."""
         sampling = Sampling(temperature, top_k, top_p, seed, no_unk)
         return "".join(self.continuation_text(prompt, words, sampling)).removeprefix(" ")
 
     def export_onnx(self, path: str | os.PathLike[str], format: str = "step", force: bool = False) -> None:
-        """format: step, sherpa-online or sherpa-offline. Without `force`, it replaces only an earlier export."""
+        """Writes the model to an ONNX file.
+
+        `format` is step, sherpa-online or sherpa-offline. Without `force`, an existing file is replaced only if it is
+        an earlier export.
+        """
         from lm.export.onnx_file import export_onnx
 
         export_onnx(self.model, self.vocabulary, self.description.data, Path(path), format, force)

@@ -17,7 +17,7 @@ from lm.text.files import TextFile
 from lm.text.prose import sentence_lines
 from lm.text.whole_table import read_whole_table
 
-COLUMNS = ("surprisal", "oov", "eos_surprisal")  # that each row gains
+COLUMNS = ("surprisal", "oov", "eos_surprisal")  # the columns that are added to each row
 
 
 class Columns(NamedTuple):
@@ -44,7 +44,10 @@ def print_scored(
 
 
 def _sentences(text: list[Entry]) -> Iterator[list[Entry]]:
-    """A sentence that ends within a row goes on, since a row has one surprisal."""
+    """Splits a text's entries into sentences.
+
+    A sentence that ends within a row is joined to the next one, since a row has only one surprisal.
+    """
     words = " ".join(word for entry in text for word in entry.words)
     sentences = "".join(sentence_lines([f"{words}\n"])).split("\n")
     ends = set(itertools.accumulate(len(sentence.replace(" ", "")) for sentence in sentences))

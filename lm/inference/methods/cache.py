@@ -27,7 +27,7 @@ class CacheSettings(NamedTuple):
 
 
 class Cache:
-    """Is shown a stream's positions in order, and remembers the last `size`."""
+    """Remembers the hidden states and next words at a stream's last `size` positions, which must come in order."""
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -35,7 +35,7 @@ class Cache:
         self._words: Tensor | None = None
 
     def probabilities(self, states: Tensor, words: Tensor, thetas: Sequence[float]) -> Tensor:
-        """[thetas, positions]: each word's cache probability; NaN at the stream's first position."""
+        """Returns each word's cache probability [thetas, positions], which is NaN at the stream's first position."""
         blocks = zip(states.split(_BLOCK), words.split(_BLOCK), strict=True)
         parts = [self._read_block(block_states, block_words, thetas) for block_states, block_words in blocks]
         return torch.cat(parts, dim=1)
@@ -75,7 +75,7 @@ def cached_losses(model: LanguageModel, windows: Iterable[Window], settings: Cac
 
 
 def tune_cache(model: LanguageModel, windows: Iterable[Window]) -> CacheSettings:
-    """The settings with the lowest loss on `windows`, which must be validation text."""
+    """Returns the cache settings with the lowest loss on `windows`, which must be validation text."""
     return best_cache(read_windows(model, windows))
 
 

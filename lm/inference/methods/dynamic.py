@@ -43,7 +43,7 @@ def _learning_copy(model: LanguageModel) -> LanguageModel:
 
 
 def _learn(learner: LanguageModel, window: Window, state: State | None) -> tuple[Sequence[Tensor], Tensor, State]:
-    """The gradients of the summed loss over SEGMENT, the head's inputs, and the next state."""
+    """Returns the gradients of the summed loss divided by SEGMENT, the head's inputs, and the next state."""
     with torch.enable_grad():
         features = learner(window.inputs.to(learner.device), state)
         loss = learner.loss(features.head_input, window.targets.to(learner.device), 1 / SEGMENT)
@@ -52,7 +52,10 @@ def _learn(learner: LanguageModel, window: Window, state: State | None) -> tuple
 
 
 def gradient_statistics(model: LanguageModel, training: np.ndarray) -> Statistics:
-    """From streams that start all across the text. The segments of a batch count as independent."""
+    """Estimates the mean square of each weight's gradient for a segment of the training text.
+
+    The estimate comes from streams that start all across the text. The segments of a batch count as independent.
+    """
     learner = _learning_copy(model)
     streams = Streams(training, min(_STATISTICS_STREAMS, len(training)))
     sums = [torch.zeros_like(weight) for weight in learner.parameters()]
@@ -82,7 +85,7 @@ class _Adaptation:
         self._steps = 0
 
     def read(self, segment: Window) -> tuple[Tensor, Tensor]:
-        """The segment's losses and the head's inputs. Then it learns from the segment."""
+        """Scores a segment and then learns from it. Returns the losses and the head's inputs from before the update."""
         gradients, head_input, self._state = _learn(self._learner, segment, self._state)
         losses, _ = self._learner.token_losses(head_input, segment.targets.to(head_input.device))
         self._steps += 1
@@ -114,7 +117,7 @@ class _Adaptation:
 def dynamic_losses(
     model: LanguageModel, segments: Iterable[Window], settings: DynamicSettings, statistics: Statistics | None = None
 ) -> Iterator[Tensor]:
-    """Each segment's token losses."""
+    """Yields each segment's token losses, from weights that have learnt from the segments before it."""
     adaptation = _Adaptation(model, settings, statistics)
     for segment in segments:
         losses, _ = adaptation.read(segment)
@@ -124,7 +127,7 @@ def dynamic_losses(
 def read_dynamically(
     model: LanguageModel, windows: Iterable[Window], settings: DynamicSettings, statistics: Statistics | None
 ) -> Iterator[Reading]:
-    """As `read_windows`, learning from each segment of each window."""
+    """Reads windows as `read_windows` does, but learns from each segment of each window after scoring it."""
     adaptation = _Adaptation(model, settings, statistics)
     for window in windows:
         segments = map(Window, window.inputs.split(SEGMENT), window.targets.split(SEGMENT))
@@ -133,7 +136,7 @@ def read_dynamically(
 
 
 def tune_dynamic(model: LanguageModel, validation: np.ndarray, statistics: Statistics | None = None) -> DynamicSettings:
-    """Walks the rate, then the decay, by factors while the loss on the start of `validation` falls."""
+    """Tunes the rate and then the decay, multiplying each by a factor while the loss on `validation`'s start falls."""
 
     @functools.cache
     def loss(settings: DynamicSettings) -> float:

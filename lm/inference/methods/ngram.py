@@ -9,7 +9,7 @@ from lm.data.vocabulary import EOS_ID
 from lm.system import memory
 
 _ORDER = 5
-_BYTES_PER_TOKEN = 200  # at the peak of building it
+_BYTES_PER_TOKEN = 200  # peak memory while the n-gram is built
 
 
 def build_ngram(training: np.ndarray, vocab_size: int) -> KneserNey:
@@ -19,7 +19,7 @@ def build_ngram(training: np.ndarray, vocab_size: int) -> KneserNey:
 
 
 class NgramReader:
-    """Is shown a stream's words in order."""
+    """Gives the n-gram's probability of each word of a stream, whose words must come in order."""
 
     def __init__(self, ngram: KneserNey) -> None:
         self._ngram = ngram

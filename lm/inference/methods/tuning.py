@@ -41,7 +41,7 @@ def static_method(model: LanguageModel) -> Method:
 
 
 class Tuner:
-    """Makes methods, and keeps what several of them need. Only the n-gram cannot do without `training`."""
+    """Builds tuned methods, and caches the parts that they share. Only the n-gram requires `training`."""
 
     def __init__(self, model: LanguageModel, validation: np.ndarray, training: np.ndarray | None = None) -> None:
         self._model = model
@@ -111,7 +111,10 @@ class Tuner:
 def _log_probabilities(
     readings: Iterable[Reading], cache: CacheSettings | None, ngram: KneserNey | None
 ) -> Iterator[Tensor]:
-    """[predictors, tokens] for each window: the network, then the cache and the n-gram if there are any."""
+    """Yields each window's log-probabilities [predictors, tokens].
+
+    The network's row is first, then the cache's and the n-gram's if they are used.
+    """
     recent = None if cache is None else Cache(cache.window)
     reader = None if ngram is None else NgramReader(ngram)
     for window, losses, states in readings:
@@ -120,14 +123,17 @@ def _log_probabilities(
         rows = [of_network]
         if cache is not None and recent is not None:
             of_cache = recent.probabilities(states, words, [cache.theta])[0].double().log()
-            rows.append(torch.where(of_cache.isnan(), of_network, of_cache))  # at first it is empty
+            rows.append(torch.where(of_cache.isnan(), of_network, of_cache))  # the cache starts empty
         if reader is not None:
             rows.append(reader.probabilities(words).log())
         yield torch.stack(rows)
 
 
 def best_shares(log_probabilities: Tensor) -> Tensor:
-    """The mixture of [predictors, tokens] with the lowest loss, by expectation-maximisation."""
+    """Returns each predictor's share in the mixture with the lowest loss, found by expectation-maximisation.
+
+    `log_probabilities` is [predictors, tokens].
+    """
     chances = log_probabilities.softmax(0)  # only their ratios matter
     shares = chances.new_full((len(chances),), 1 / len(chances))
     for _ in range(_SHARE_ROUNDS):
