@@ -1,4 +1,4 @@
-"""What the callbacks that write more than scalars to TensorBoard share."""
+"""Helpers shared by the callbacks that write more than scalars to TensorBoard."""
 
 import re
 from collections.abc import Callable
@@ -14,12 +14,15 @@ def _logger_of(trainer: Trainer) -> TensorBoardLogger | None:
 
 
 def has_board(trainer: Trainer) -> bool:
-    """Whether this process writes to TensorBoard."""
+    """Returns whether this process writes to TensorBoard."""
     return _logger_of(trainer) is not None
 
 
 def write(trainer: Trainer, add: Callable[[SummaryWriter], object]) -> None:
-    """Calls `add` with TensorBoard's writer, if any. A run's logger does so later, so give it copies of live values."""
+    """Calls `add` with TensorBoard's writer, if there is one.
+
+    A run's own logger makes the call later, on another thread, so `add` must hold copies of values that may change.
+    """
     logger = _logger_of(trainer)
     if logger is None:
         return
@@ -34,7 +37,7 @@ def write_text(trainer: Trainer, tag: str, text: str, step: int) -> None:
 
 
 def fenced(text: str) -> str:
-    """TensorBoard reads text as Markdown. A fence longer than any in the text keeps it as it is."""
+    """Wraps the text in a code fence longer than any inside it, so that TensorBoard does not render it as Markdown."""
     longest = max(map(len, re.findall("`+", text)), default=0)
     fence = "`" * max(3, longest + 1)
     return f"{fence}\n{text}\n{fence}"

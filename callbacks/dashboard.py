@@ -1,4 +1,4 @@
-"""TensorBoard's custom layout, and the configuration as text."""
+"""Writes TensorBoard's custom chart layout, and the run's configuration as text."""
 
 import dataclasses
 
@@ -11,7 +11,7 @@ from lm.training import LanguageModelModule
 
 
 def _chart(tag: str) -> list[object]:
-    """A colour stands for a run, so a chart has only one tag."""
+    """Returns the layout of a chart with one tag. A colour stands for a run, so two tags would look alike."""
     return ["Multiline", [tag]]
 
 
@@ -39,6 +39,6 @@ class Dashboard(Callback):
         settings = yaml.safe_dump(dataclasses.asdict(module.config), sort_keys=False, allow_unicode=True)
         board.write_text(trainer, "config", settings, module.progress.step)
 
-        if not any(hasattr(logger, "log_results") for logger in trainer.loggers):  # a run's own logger has a row
+        if not any(hasattr(logger, "log_results") for logger in trainer.loggers):  # a run's own logger writes this row
             row = hparams.session_start(module.config.hyperparameters() | {"trainer.precision": trainer.precision})
             board.write(trainer, lambda writer: writer._get_file_writer().add_summary(row))

@@ -8,7 +8,11 @@ from lm.training import LanguageModelModule
 
 
 class EarlyStopping(Callback):
-    """Reads the validations that the schedule has answered, so it has no state to lose on resuming."""
+    """Stops training after `patience` validations without a new best perplexity.
+
+    It reads the module's history of the validations that the schedule has acted on, so it has no state of its own to
+    lose on resuming.
+    """
 
     def __init__(self, patience: int | None = None) -> None:
         self._patience = convert(Count | None, patience, "patience")

@@ -1,4 +1,4 @@
-"""Gradient norms before clipping, from those that the update computed."""
+"""Logs the gradient norms before clipping, reusing the norms that the update computed."""
 
 import math
 from collections import defaultdict
@@ -14,7 +14,7 @@ from lm.training.weights import layer_names
 
 
 class GradNorm(Callback):
-    """Each point is the mean over the steps since the one before."""
+    """Logs the total norm, each layer's norm and the share of steps clipped, as means since the last logged point."""
 
     def on_train_batch_end(self, trainer: Trainer, module: LanguageModelModule, *_: Any) -> None:
         if not module.log_due:

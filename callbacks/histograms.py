@@ -1,4 +1,4 @@
-"""Histograms of the weights, and of their gradients before clipping."""
+"""Writes histograms of the weights, and of their gradients before clipping, to TensorBoard."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from lm.training import LanguageModelModule
 
 
 class Histograms(Callback):
-    """At the first step, every so many after it, and of the weights that training ends with."""
+    """Writes histograms at the first step and every `every_n_steps` after it, and one of the final weights."""
 
     def __init__(self, every_n_steps: int = 500) -> None:
         self._every = convert(Count, every_n_steps, "every_n_steps")

@@ -1,4 +1,4 @@
-"""The training loss, its perplexity and the learning rate, and a line on the screen for each validation."""
+"""Logs the training loss, its perplexity and the learning rate, and prints a line for each validation."""
 
 import math
 from typing import Any
@@ -11,7 +11,7 @@ from lm.training import LanguageModelModule
 
 
 class Perplexity(Callback):
-    """Each training point is the token-weighted mean over the steps since the one before."""
+    """Logs the training loss and its perplexity, from the token-weighted mean over the steps since the last point."""
 
     def on_train_batch_end(self, trainer: Trainer, module: LanguageModelModule, *_: Any) -> None:
         if not module.log_due:
@@ -19,7 +19,7 @@ class Perplexity(Callback):
         tokens = sum(step.tokens for step in module.recent)
         total = sum(loss * step.tokens for loss, step in zip(module.recent_losses, module.recent, strict=True))
         metrics = {}
-        if not math.isnan(total):  # as it is if a subclass computes its own loss
+        if not math.isnan(total):  # it is NaN if a subclass computes its own loss
             metrics = {"loss/train": total / tokens, "perplexity/train": perplexity(total, tokens)}
         module.log_scalars({**metrics, "lr": module.recent[-1].lr})
 

@@ -1,4 +1,4 @@
-"""The run's progress: perplexity, words a second and time left. A bar on a terminal, and plain lines elsewhere."""
+"""Shows perplexity, words a second and time left: as a bar on a terminal, and as plain lines elsewhere."""
 
 import contextlib
 import math
@@ -73,7 +73,7 @@ class Progress(ProgressBar):
 
 
 def _windows_left(trainer: Trainer, module: LanguageModelModule, seconds_per_window: float) -> float:
-    """The run ends at whichever limit comes first."""
+    """Returns the number of training windows until the run reaches its first limit, of epochs, steps or time."""
     progress = module.progress
     limits = [math.inf]
     if trainer.max_epochs != -1:

@@ -1,4 +1,4 @@
-"""The most frequent words' embeddings, for TensorBoard's projector."""
+"""Writes the most frequent words' embeddings for TensorBoard's projector."""
 
 from pytorch_lightning import Callback, Trainer
 

@@ -1,4 +1,4 @@
-"""A piece of generated text after each validation."""
+"""Writes a piece of generated text to TensorBoard after each validation."""
 
 import math
 import textwrap
@@ -21,7 +21,7 @@ class Sample(Callback):
     def on_validation_end(self, trainer: Trainer, module: LanguageModelModule) -> None:
         if not board.has_board(trainer) or trainer.sanity_checking or module.valid_ppl == math.inf:
             return
-        ids = generate(module.model, [], self._words, Sampling(seed=0))  # its own generator: training's is untouched
+        ids = generate(module.model, [], self._words, Sampling(seed=0))  # leaves training's random state alone
         vocabulary = module.corpus.vocabulary
         text = "".join(Tokenizer(module.config.data, vocabulary.tokenizer_model).join(vocabulary.words[i] for i in ids))
         lines = [textwrap.fill(line, _WIDTH, break_on_hyphens=False) for line in text.splitlines()]

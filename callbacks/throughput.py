@@ -1,4 +1,4 @@
-"""Words a second, matrix work a second, and peak memory."""
+"""Logs words a second, the GFLOP a second of matrix products, and peak memory."""
 
 import time
 from typing import Any
@@ -13,7 +13,7 @@ from lm.training import LanguageModelModule
 
 
 class Throughput(Callback):
-    """Times from batch to batch, logging included, leaving out warm-up and validation.
+    """Times training from batch to batch, including logging but leaving out warm-up and validation.
 
     The clock is read only where a stretch of steps ends, after waiting for the GPU.
     """
@@ -24,7 +24,7 @@ class Throughput(Callback):
         self._count_afresh()
 
     def _count_afresh(self) -> None:
-        self._words = 0  # of this process's run
+        self._words = 0  # counted since this process began timing, not since the run began
         self._seconds = 0.0
         self._logged_words = 0
         self._logged_seconds = 0.0
@@ -44,7 +44,7 @@ class Throughput(Callback):
             self._log(module)
         self._warmup_left -= 1
         if self._warmup_left == 0:
-            self._read_clock(module)  # a run that ends here has no better figure
+            self._read_clock(module)  # a run that ends here reports the speed of its warm-up
             self._count_afresh()
 
     def _read_clock(self, module: LanguageModelModule) -> None:

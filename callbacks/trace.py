@@ -1,4 +1,4 @@
-"""A profiler trace of a few steps: trace.json in the run folder, and a table in TensorBoard."""
+"""Profiles a few steps, and writes trace.json to the run folder and a table to TensorBoard."""
 
 from pathlib import Path
 from typing import Any

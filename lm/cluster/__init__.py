@@ -1,1 +1,1 @@
-"""A run's processes, the signals that stop it, and Slurm. It is handed the function to run."""
+"""Manages a run's processes, the signals that stop it, and Slurm. The caller supplies the function to run."""

@@ -1,4 +1,4 @@
-"""This process's place in a run on several devices, and how the run's processes meet."""
+"""Finds this process's rank in a run on several devices, and connects the run's processes to each other."""
 
 import os
 import signal
@@ -29,7 +29,7 @@ def started_by_slurm() -> bool:
 
 
 def _is_slurm_task(options: TrainerOptions) -> bool:
-    """Otherwise each task of `srun` is a run of its own."""
+    """Returns whether `srun` started this process as part of a distributed run. If not, each task is its own run."""
     return options.world_size > 1 and started_by_slurm()
 
 
@@ -38,7 +38,7 @@ def _variables(options: TrainerOptions) -> dict[str, str]:
 
 
 def rank(options: TrainerOptions) -> int:
-    """This process's place in the run, before Lightning has started."""
+    """Returns this process's global rank. It works before Lightning has started."""
     if options.world_size == 1:
         return 0
     if "LOCAL_WORLD_SIZE" in os.environ:
@@ -66,9 +66,9 @@ def check_cluster(options: TrainerOptions) -> None:
 
 @contextmanager
 def early_meeting(options: TrainerOptions) -> Iterator[Callable[[], None]]:
-    """Connects processes that nothing supervises before any can refuse the run, so that the others notice if one does.
+    """Connects the run's processes early if nothing supervises them, and yields a function that waits for them all.
 
-    It gives a function that waits for them all.
+    They connect before any of them can refuse the run, so that the others notice if one does.
     """
     is_slurm_task = _is_slurm_task(options)
     is_one_a_node = options.num_nodes > 1 and options.processes == 1 and "LOCAL_RANK" not in os.environ
@@ -103,7 +103,10 @@ def _wait_for_all() -> None:
 
 @contextmanager
 def _ctrl_c_kills() -> Iterator[None]:
-    """Python's handler cannot run while torch waits, and nothing has been written yet."""
+    """Lets Ctrl-C kill the process at once within the block.
+
+    Python's own handler cannot run while torch waits. Killing is safe, since nothing has been written yet.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -131,7 +134,7 @@ def _process_group() -> Iterator[None]:
 def worker_processes(
     options: TrainerOptions, work: Work, trap: SignalTrap, on_stuck: Callable[[Exception], None] | None
 ) -> Iterator[None]:
-    """Makes this process the first on its machine, unless torchrun or Slurm has started them all."""
+    """Starts this machine's other processes, with this one as the first, unless torchrun or Slurm started them all."""
     if not options.distributed:
         yield
         return

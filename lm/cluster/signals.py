@@ -1,4 +1,4 @@
-"""The signals that stop a run. Lightning's handlers exit without a checkpoint; ours only note the signal."""
+"""Traps the signals that stop a run. Lightning's handlers exit without a checkpoint; ours only note the signal."""
 
 import signal
 import threading
@@ -9,11 +9,11 @@ from lm.cluster import slurm
 
 
 def _those_that_exist(*names: str) -> tuple[int, ...]:
-    """The numbers of these signals, less those that the system lacks, as Windows lacks most."""
+    """Returns the numbers of the named signals that this system has. Windows lacks most of them."""
     return tuple(getattr(signal, name) for name in names if hasattr(signal, name))
 
 
-_WARNINGS = _those_that_exist("SIGUSR1", "SIGUSR2")  # a scheduler's, before it ends a job
+_WARNINGS = _those_that_exist("SIGUSR1", "SIGUSR2")  # a scheduler sends these before it ends a job
 _HANG_UPS = _those_that_exist("SIGHUP")
 NUMBERS = (signal.SIGINT, signal.SIGTERM, *_HANG_UPS, *_WARNINGS)
 
@@ -31,7 +31,7 @@ class SignalTrap:
         self._callers_handlers: dict[int, Any] = {}
 
     def arm(self) -> None:
-        """Must be called again after Lightning starts a stage, which is when it sets its own handlers."""
+        """Installs the trap's handlers. Call it again after Lightning starts a stage, when Lightning sets its own."""
         if threading.current_thread() is not threading.main_thread():
             return
         for number in NUMBERS:
@@ -50,12 +50,12 @@ class SignalTrap:
             raise Interrupted(self.received)
 
     def pass_warning_on(self, interruption: Interrupted) -> None:
-        """Once the run is saved and the trap disarmed, a job that was warned goes back into the queue."""
+        """Requeues the job if a scheduler has warned it. Call it once the run is saved and after `disarm`."""
         number = self.received if self.received in _WARNINGS else interruption.number
         if number not in _WARNINGS:
             return
         callers_handler = signal.getsignal(number)
-        if callable(callers_handler):  # submitit's requeues the job
+        if callable(callers_handler):  # submitit's handler requeues the job
             callers_handler(number, None)
         else:
             slurm.requeue()

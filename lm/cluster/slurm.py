@@ -1,10 +1,10 @@
-"""What Slurm says of this process, and how a job asks to be run again."""
+"""Reads what Slurm's environment variables say about this process, and asks Slurm to requeue a job."""
 
 import os
 import subprocess
 import sys
 
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # such as the shell of `salloc`
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # ids from here up are not srun's steps, such as the shell of `salloc`
 _FIRST_PORT = 15000
 _PORTS = 10000
 _REQUEUE_SECONDS = 20
@@ -20,7 +20,10 @@ def was_requeued() -> bool:
 
 
 def _step() -> int | None:
-    """None unless `srun` has started this process. A batch script and `salloc` have most of its variables too."""
+    """Returns the number of the job step, or None unless `srun` has started this process.
+
+    A batch script and `salloc` set most of the same variables, so those alone do not show that it has.
+    """
     step = os.environ.get("SLURM_STEP_ID") or os.environ.get("SLURM_STEPID")
     if step is None:
         return 0 if "SLURM_STEP_NUM_TASKS" in os.environ else None
@@ -28,7 +31,7 @@ def _step() -> int | None:
 
 
 def tasks() -> int:
-    """How many copies of this command `srun` has started."""
+    """Returns how many copies of this command `srun` has started."""
     if _step() is None:
         return 1
     return int(os.environ.get("SLURM_STEP_NUM_TASKS") or os.environ.get("SLURM_NTASKS", "1"))
@@ -43,17 +46,20 @@ def task_number() -> int:
 
 
 def is_first_process() -> bool:
-    """Whether this is the first of the copies of a command that torchrun or srun has started, or the only one."""
+    """Returns whether this is the first copy of the command that torchrun or srun started, or the only one."""
     return task_number() == 0 and all(os.environ.get(name, "0") == "0" for name in ("RANK", "NODE_RANK"))
 
 
 def are_tasks_even() -> bool:
-    """Slurm writes 2(x3) for two tasks on each of three nodes, and a list for anything else."""
+    """Returns whether every node has the same number of tasks.
+
+    Slurm writes 2(x3) for two tasks on each of three nodes, and a list with commas if the numbers differ.
+    """
     return "," not in os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")
 
 
 def place_variables() -> dict[str, str]:
-    """This task's place, as if the user had started each process by hand."""
+    """Returns the variables with this task's ranks and meeting address, as if the user had started it by hand."""
     from pytorch_lightning.plugins.environments import SLURMEnvironment
 
     address = "127.0.0.1"

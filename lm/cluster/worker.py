@@ -14,7 +14,7 @@ from lm.system import atomic
 from lm.system.errors import explain, first_line
 from lm.system.lifetime import wait_until_ended
 
-# The files of that folder.
+# The files in a worker's folder, which is called its mailbox.
 SETTINGS = "settings.json"
 READY = "ready"
 ERROR = "error.txt"

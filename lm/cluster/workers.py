@@ -24,17 +24,17 @@ from lm.system import atomic, package
 from lm.system.errors import UserError
 
 _POLL_SECONDS = 0.1
-_SECONDS_TO_EXIT = 10  # for a worker that has failed, and for this process to notice by itself
+_SECONDS_TO_EXIT = 10  # how long a failed worker has to exit, and this process has to notice by itself
 
 
 def is_lost_peer(error: BaseException) -> bool:
-    """torch has no type for it."""
+    """Returns whether the error means that another process has gone, by its text, since torch has no type for it."""
     words = r"Connection (closed|reset)|Broken pipe|remote process exited|Failed to recv"
     return isinstance(error, RuntimeError) and re.search(words, str(error)) is not None
 
 
 class Work(NamedTuple):
-    """What each worker does: it calls `function(settings, folder)`."""
+    """Describes the call that each worker makes: `function(settings, folder)`."""
 
     function: Callable[[Settings, Path], object]
     settings: Settings
@@ -43,7 +43,7 @@ class Work(NamedTuple):
 
 class _Worker:
     def __init__(self, local_rank: int, work: Work) -> None:
-        """It finds modules where this process does, so it finds the user's callbacks and optimizer too."""
+        """Starts a worker with this process's module search path, so it finds the user's callbacks and optimizer."""
         self._local_rank = local_rank
         self._temporary = tempfile.TemporaryDirectory(prefix="wordlm-worker-")
         self._mailbox = Path(self._temporary.name)
@@ -65,7 +65,7 @@ class _Worker:
         return (self._mailbox / READY).exists()
 
     def failure(self) -> Exception | None:
-        """Why it has ended, unless it is running or has done its part."""
+        """Returns an exception that says why the worker ended, or None if it is running or has ended normally."""
         code = self.process.poll()
         if code is None or (code == 0 and self.is_ready):
             return None
@@ -84,7 +84,10 @@ def _first_failure(workers: list[_Worker]) -> Exception | None:
 
 
 def _wait_until_ready(workers: list[_Worker], trap: SignalTrap) -> None:
-    """Here, because torch would wait half an hour for one that has died, deaf to Ctrl-C."""
+    """Waits until every worker is ready, and raises if one fails or a signal arrives.
+
+    Left to itself, torch would wait half an hour for a worker that has died, and ignore Ctrl-C.
+    """
     while not all(worker.is_ready for worker in workers):
         trap.raise_if_received()
         failure = _first_failure(workers)
@@ -101,7 +104,10 @@ def _awaited_failure(workers: list[_Worker]) -> Exception | None:
 
 
 def _watch(workers: list[_Worker], done: threading.Event, on_stuck: Callable[[Exception], None] | None) -> None:
-    """NCCL does not notice a dead peer, and no exception can reach a thread that waits in it."""
+    """Ends this process if a worker fails and the main thread does not notice in time.
+
+    NCCL does not notice a dead peer, and no exception can reach a thread that waits in it.
+    """
     while (failure := _first_failure(workers)) is None:
         if done.wait(_POLL_SECONDS * 10):
             return
@@ -119,7 +125,10 @@ def _watch(workers: list[_Worker], done: threading.Event, on_stuck: Callable[[Ex
 def supervised_workers(
     count: int, work: Work, trap: SignalTrap, on_stuck: Callable[[Exception], None] | None
 ) -> Iterator[None]:
-    """A worker's failure becomes this process's. If it cannot be raised, `on_stuck` is told, and the process ends."""
+    """Runs `count` workers during the block, and raises a worker's failure in this process.
+
+    If the failure cannot be raised because this process is stuck, it is passed to `on_stuck` and the process ends.
+    """
     if count == 0:
         yield
         return

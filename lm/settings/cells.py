@@ -1,4 +1,4 @@
-"""The cell that `model.cell` names, if it is the user's own. Only a name that the user has given is imported."""
+"""Imports the cell that `model.cell` names, if it is the user's own. Only a name that the user gave is imported."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ def _equations_of(cell: AnyCell) -> dict[str, Any] | None:
 
 
 def import_cell(model: Settings) -> None:
-    """For a new run. Its equations join the `model` section, and so all that is saved."""
+    """Imports the user's cell for a new run, and adds its equations to the `model` section so that they are saved."""
     name = model.get("cell", "")
     if not _is_users_own(name):
         return
@@ -28,7 +28,11 @@ def import_cell(model: Settings) -> None:
 
 
 def confirm_saved_cell(model: Settings, given: object, source: object) -> None:
-    """For a `model` section that has come from the run or model `source`. `given` is the user's `model.cell`."""
+    """Checks the user's own cell in a `model` section that was loaded from the run or model `source`.
+
+    `given` is the `model.cell` that the user gave. The cell is imported only if that names it, and must then have the
+    saved equations.
+    """
     name = model.get("cell", "")
     if not _is_users_own(name):
         return

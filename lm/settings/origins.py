@@ -1,4 +1,4 @@
-"""How a command that runs again, in a resumed sweep or a requeued job, finds the run that it began."""
+"""Finds the run that a command began, when the command runs again in a resumed sweep or a requeued job."""
 
 import hashlib
 import shutil
@@ -27,7 +27,10 @@ def _digest(overrides: Sequence[str]) -> str:
 
 
 def job_origin(overrides: Sequence[str]) -> Origin | None:
-    """A batch script may hold several commands."""
+    """Returns the origin of this command in a Slurm job, or None outside one.
+
+    The name includes a hash of the overrides, since a batch script may hold several commands.
+    """
     job = slurm.job_id()
     return None if job is None else Origin(f"job-{job}-{_digest(overrides)}", is_trial=False)
 
@@ -37,31 +40,39 @@ def trial_origin(number: int, varied: str) -> Origin:
 
 
 def is_taken_up_again(folder: Path) -> bool:
-    """Whether this job, having written `folder`, is back for it. Otherwise it repeats a command, as people do."""
+    """Returns whether this job should continue in `folder`, which an earlier start of the same command wrote.
+
+    It should if it was requeued, or if the folder has no runs or an interrupted one. Otherwise the user is repeating
+    the command on purpose.
+    """
     statuses = [read_run(run).status for run in run_folders(folder)]
     return slurm.was_requeued() or not statuses or "interrupted" in statuses
 
 
 def earlier_attempt(folder: Path, origin: Origin | None) -> Run | None:
-    """The run in `folder`, if it has this origin."""
+    """Returns the run in `folder` if it has this origin and so is an earlier attempt at this command, or else None."""
     if origin is None or not (folder / "config.yaml").exists():
         return None
-    if not (folder / "results.json").exists():  # killed between the two
+    if not (folder / "results.json").exists():  # it was killed between writing the two files
         return Run(folder, "interrupted", {}, {})
     run = read_run(folder)
     if origin.is_trial:
-        return run if run.results.get("origin", origin.name) == origin.name else None  # the first release kept none
+        return run if run.results.get("origin", origin.name) == origin.name else None  # wordlm 0.1 saved no origin
     return run if run.results.get("origin") == origin.name and is_taken_up_again(folder) else None
 
 
 def was_refused(earlier: Run) -> bool:
-    """Whether it failed before its first step, by a cause that the user may have mended."""
+    """Returns whether the run failed before its first step, for a reason that the user may since have fixed."""
     has_begun = earlier.results.get("steps") or earlier.results.get("diverged")
     return earlier.status == "failed" and not has_begun and not any(earlier.path.glob("checkpoints/*.ckpt"))
 
 
 def announce_if_over(earlier: Run, is_search: bool = False) -> bool:
-    """A run that diverged would do so again, and a search has gone on from a failure. Other failures are retried."""
+    """Returns whether the earlier run is over for good, and prints a notice if it is.
+
+    A finished run is over. So is one that diverged, since it would do so again, and a search's trial that failed after
+    it began, since the search has gone on from that failure. Other failures are retried.
+    """
     has_failed_for_good = earlier.results.get("diverged") or (is_search and not was_refused(earlier))
     if earlier.status != "finished" and not (earlier.status == "failed" and has_failed_for_good):
         return False
@@ -70,7 +81,7 @@ def announce_if_over(earlier: Run, is_search: bool = False) -> bool:
 
 
 def forget(refused: Run) -> None:
-    """Its saved settings may hold the very cause."""
+    """Deletes a refused run's files so that it starts afresh, since its saved settings may be what was refused."""
     for name in ("tensorboard", "checkpoints"):
         shutil.rmtree(refused.path / name, ignore_errors=True)
     for name in ("config.yaml", "results.json"):
@@ -78,7 +89,10 @@ def forget(refused: Run) -> None:
 
 
 def new_folder(parent: str, suffix: str, overrides: ListConfig) -> str:
-    """The resolver that names a run or a sweep: by the time, or by the Slurm job, which will be back for it."""
+    """Returns the folder for a run or a sweep. OmegaConf calls this as a resolver.
+
+    The folder is named by the time, or by the Slurm job so that a requeued job finds it again.
+    """
     as_typed: Any = OmegaConf.to_container(overrides, resolve=False)
     origin = job_origin(as_typed)
     if origin is not None:

@@ -1,4 +1,4 @@
-"""Settings for `resume=` and `init_from=`, and the changes that each refuses."""
+"""Builds the settings for `resume=` and `init_from=`, and refuses the changes that each cannot allow."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -20,16 +20,16 @@ _SHAPE = [key for key in _ARCHITECTURE if key not in ("model.zoneout_h", "model.
 _TOKENS = ["data.tokenizer", "data.lowercase"]
 # The last is an argument of Lightning's that has no field of ours.
 _FIXED_ON_RESUME = [*(name for name, key in declared_keys().items() if key.fixed), "trainer.overfit_batches"]
-# Their shapes change between releases, so naming one beside `init_from=` asks only for its way of training.
+# These presets change shape between releases, so naming one beside `init_from=` asks only for its way of training.
 _RETUNED_PRESETS = ("quick", "strong")
-# Groups whose files set a few keys each. A file of the others stands for its whole section.
+# Groups whose files set a few keys each. In the other groups, a file stands for its whole section.
 _PARTIAL_GROUPS = ("trainer", "data")
 # Groups that name objects by `_target_`.
 _COMPONENT_GROUPS = ("callbacks", "logger")
 
 
 def keys_set_by(overrides: Sequence[str]) -> list[str]:
-    """`trainer=bf16` sets `trainer.precision`, and no other key of its section."""
+    """Returns the keys that the overrides set. For example, `trainer=bf16` sets only `trainer.precision`."""
     keys: list[str] = []
     for override in overrides:
         key = key_of(override)
@@ -42,7 +42,7 @@ def keys_set_by(overrides: Sequence[str]) -> list[str]:
 
 
 def resumed_settings(folder: Path, composed: Settings, overridden: list[str]) -> Settings:
-    """The run's saved settings, with the keys in `overridden` taken from `composed`."""
+    """Returns the run's saved settings, with the keys in `overridden` taken from `composed`."""
     if "experiment" in overridden:
         raise UserError("experiment= cannot be combined with resume=; override single keys instead")
     saved = saved_settings(folder)
@@ -69,7 +69,10 @@ def resumed_settings(folder: Path, composed: Settings, overridden: list[str]) ->
 
 
 def _keeping_saved_arguments(chosen: Settings, saved: Settings) -> Settings:
-    """`callbacks=detailed` chooses the callbacks. Those that the run has already keep their arguments."""
+    """Returns the chosen callbacks or loggers, with the saved arguments for any that the run already has.
+
+    An override such as `callbacks=detailed` therefore chooses the callbacks without resetting their arguments.
+    """
     kept = dict(chosen)
     for name, component in chosen.items():
         same_class = _get(saved, f"{name}._target_") == _get(component, "_target_")
@@ -79,7 +82,10 @@ def _keeping_saved_arguments(chosen: Settings, saved: Settings) -> Settings:
 
 
 def _check_no_code_is_named(folder: Path, settings: Settings, composed: Settings) -> None:
-    """A run folder is data: it may choose among our own parts and torch's optimizers, but not name other code."""
+    """Refuses saved settings that name outside code, unless the user has named that code again.
+
+    A run folder is data: it may choose among our own parts and torch's optimizers, but not name other code.
+    """
     optimizer = _get(settings, "model.optimizer")
     if imports_other_code(str(optimizer)) and optimizer != _get(composed, "model.optimizer"):
         raise UserError(f"{folder} uses an optimizer from outside torch; give model.optimizer={optimizer} again")
@@ -144,7 +150,7 @@ def _set(settings: Settings, key: str, value: Any) -> None:
 
 
 def _targets(value: Any) -> list[Any]:
-    """Every `_target_` within `value`."""
+    """Returns every `_target_` within `value`, at any depth."""
     if isinstance(value, dict):
         own = [value["_target_"]] if "_target_" in value else []
         return own + _targets(list(value.values()))

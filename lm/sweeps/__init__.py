@@ -1,1 +1,1 @@
-"""Hydra's jobs: the trials of a sweep, resuming one, and Optuna's searches."""
+"""Runs Hydra's jobs: the trials of a sweep, a resumed sweep, and Optuna's searches."""

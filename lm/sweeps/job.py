@@ -1,4 +1,4 @@
-"""What Hydra calls for a single run, and for each trial of a sweep."""
+"""Defines the function that Hydra calls for a single run, and for each trial of a sweep."""
 
 import contextlib
 import gc
@@ -26,7 +26,7 @@ from lm.system.errors import explain, one_line_errors
 
 
 def job(composed: DictConfig) -> float:
-    """One run or trial. Returns the figure that Optuna minimises."""
+    """Carries out one run or trial, and returns the figure that Optuna minimises."""
     context = HydraConfig.get()
     sweeping = context.mode == RunMode.MULTIRUN
     is_search = sweeping and "sampler" in context.sweeper
@@ -57,7 +57,7 @@ def job(composed: DictConfig) -> float:
 
 
 def _start_of_process() -> float:
-    """On the clock of `time.monotonic`. A single run's time includes starting Python."""
+    """Returns when this process started, by `time.monotonic`, since a single run's time includes starting Python."""
     age = time.time() - psutil.Process().create_time()
     return time.monotonic() - age
 
@@ -79,7 +79,7 @@ def _varied_keys(request: composing.Request, context: HydraConf) -> list[str]:
 
 
 def _final_figure(earlier: Run, measure: str, is_search: bool) -> float | None:
-    """None if the run is to be taken up again."""
+    """Returns the earlier attempt's final figure, or None if that attempt should be continued or retried."""
     told = studies.told_figure(earlier.path) if is_search else None
     if told is not None:
         return told
@@ -91,13 +91,13 @@ def _final_figure(earlier: Run, measure: str, is_search: bool) -> float | None:
 def _attempt(
     request: composing.Request, started: float, origin: str | None, continues: bool, sweeping: bool
 ) -> dict[str, Any]:
-    """The run's results; none for a trial that fails."""
+    """Trains the run and returns its results. A sweep's trial that fails returns an empty dictionary."""
     is_first_trial = "lm.launch.run" not in sys.modules
     with startup.without_full_collections(), one_line_errors():
         from lm.launch.requests import settings_of
         from lm.launch.run import train  # it imports Lightning, which --help does not need
 
-        if is_first_trial:  # later it would keep the last trial's garbage
+        if is_first_trial:  # in a later trial, freezing would keep the previous trial's garbage
             gc.freeze()
 
     settings = None
@@ -113,14 +113,14 @@ def _attempt(
         message = explain(error)
         if message is None:
             raise
-        sys.exit(f"error: {message}")  # here, or Hydra would add lines of its own
+        sys.exit(f"error: {message}")  # exit here, since Hydra would add lines to an exception
     finally:
         with contextlib.suppress(OSError):
             request.folder.rmdir()
 
 
 def _record_failure(run: RunFolder, settings: Settings, error: Exception) -> None:
-    """A trial that was refused still gets a row in the sweep's table, and in HParams."""
+    """Prints a trial's error, and gives a trial that was refused a row in the sweep's table and in HParams."""
     message = explain(error)
     if message is None:
         traceback.print_exception(error)

@@ -23,7 +23,10 @@ trial_is_running = threading.RLock()
 
 
 def _leave_signals_to_trials(parent: int) -> None:
-    """Starts a worker. If a signal ended it between two trials, joblib would kill all the others at once."""
+    """Sets up a joblib worker to survive signals between trials, and to end when its parent does.
+
+    If a signal ended a worker between two trials, joblib would kill all the others at once.
+    """
     SignalTrap().arm()
     threading.Thread(target=_end_with, args=[parent], daemon=True).start()
 
@@ -36,7 +39,10 @@ def _end_with(parent: int) -> None:
 
 
 def _stop_trials(folder: Path, workers: list[int]) -> None:
-    """A worker that is still starting its trial misses the signal, so it is repeated."""
+    """Sends the workers SIGTERM until their trials have stopped writing or the time to save is up.
+
+    The signal is repeated because a worker that is still starting its trial misses it.
+    """
     deadline = time.monotonic() + _SECONDS_TO_SAVE
     while time.monotonic() < deadline and any(map(is_being_written, run_folders(folder))):
         for worker in filter(psutil.pid_exists, workers):

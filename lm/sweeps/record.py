@@ -41,7 +41,10 @@ _PLAIN_HYDRA_OVERRIDE = re.compile(
 
 
 def expand_resume(argv: Sequence[str]) -> list[str]:
-    """`argv`, or the command line that finishes the sweep which it resumes. `latest` may be a trial of one."""
+    """Returns `argv` with `resume=` expanded: to the command line that finishes the sweep, if it names a sweep.
+
+    If `resume=latest` finds a trial of a sweep, the whole sweep is resumed.
+    """
     line = arguments.flags_first(argv)
     folder = arguments.path_given("resume", line.overrides)
     if folder is None:
@@ -59,7 +62,7 @@ def expand_resume(argv: Sequence[str]) -> list[str]:
 
 
 def _merged(saved: list[str], given: list[str], folder: Path) -> list[str]:
-    """In the saved order, which numbers the trials."""
+    """Merges the given overrides into the saved ones, keeping the saved order because it numbers the trials."""
     unused = {key_of(override): override for override in given}
     merged = []
     for override in saved:
@@ -89,7 +92,7 @@ def _checked_change(saved: str | None, given: str) -> str:
 
 
 def _may_name_code(override: str) -> bool:
-    """A sweep's folder is data, like a run's."""
+    """Returns whether a saved override could run code. A sweep's folder, like a run's, is trusted only as data."""
     key, _, value = override.lstrip("+~").partition("=")
     key = key.removeprefix("hydra.sweeper.params.")
     if "_target_" in override or "{" in value or "@" in key or not re.fullmatch(r"[\w./]+", key):
@@ -118,7 +121,7 @@ def _read_record(folder: Path) -> dict[str, Any]:
 
 
 def _record_of(overrides: dict[str, list[str]]) -> dict[str, Any]:
-    """From Hydra's `overrides` section."""
+    """Builds a sweep's record from the `overrides` section of Hydra's configuration."""
     kept = [word for word in [*overrides["task"], *overrides["hydra"]] if key_of(word) not in _NOT_RECORDED]
     return {"format_version": FORMAT_VERSION, "overrides": kept}
 

@@ -20,7 +20,10 @@ _BY_HAND = "resume each unfinished trial by its folder"
 
 
 def measure_for(varied_keys: Iterable[str]) -> str:
-    """Perplexity would favour the smallest vocabulary, so a search that can change it goes by bits per byte."""
+    """Returns the name of the figure that a search minimises.
+
+    A search that can change the vocabulary uses bits per byte, since perplexity would favour the smallest vocabulary.
+    """
     can_change_vocabulary = any(key.partition(".")[0] in ("data", "init_from") for key in varied_keys)
     return "valid_bits_per_byte" if can_change_vocabulary else "valid_ppl"
 
@@ -33,14 +36,17 @@ def check_one_text(varied_keys: Iterable[str]) -> None:
 
 
 def objective(results: Mapping[str, Any], measure: str = "valid_ppl") -> float:
-    """What Optuna minimises."""
+    """Returns the figure that Optuna minimises, which is infinite for a run that did not finish."""
     if results.get("status") != "finished":
         return math.inf
     return float(results.get(measure) or math.inf)
 
 
 def note_told_figure(trial: Path, figure: float) -> None:
-    """results.json changes if the trial is trained further, and the replay needs what Optuna was told."""
+    """Saves the figure that Optuna was given for a trial, so that a replay of the search can give it again.
+
+    results.json cannot serve for this, since it changes if the trial is trained further.
+    """
     atomic.write_text(trial / _TOLD, f"{figure!r}\n")
 
 
@@ -101,7 +107,7 @@ def prepare_replay(sweeper: DictConfig, seed: int | None, folder: Path) -> None:
 
 
 def _empty_study(storage: Any, name: str | None, folder: Path) -> None:
-    """The replay fills it again from the trials' folders."""
+    """Deletes the stored study, which the replay refills from the trials' folders. Refuses if it has other trials."""
     import optuna
 
     if name not in [summary.study_name for summary in optuna.get_all_study_summaries(storage)]:

@@ -1,4 +1,4 @@
-"""What a sweep prints when it ends."""
+"""Prints a sweep's table of trials when it ends."""
 
 import contextlib
 import sys
@@ -13,7 +13,7 @@ from lm.tracking.ranking import find_runs, rankings
 
 
 class SweepSummary(Callback):
-    """Ends a sweep with its trials, best first. The exit status is 1 if none finished."""
+    """Prints a sweep's trials at its end, best first. The exit status is 1 if none finished."""
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
         folder = Path(config.hydra.sweep.dir)

@@ -1,1 +1,1 @@
-"""What shows runs to people: the loggers, TensorBoard's HParams, `compare` and its plots."""
+"""Shows runs to people, through the loggers, TensorBoard's HParams, and `compare` and its plots."""

@@ -1,4 +1,4 @@
-"""Runs side by side, best first: as rows of figures, and as tables to read."""
+"""Compares runs side by side, best first: as rows of figures, and as tables to read."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -34,7 +34,7 @@ def _over_seeds(measure: str) -> tuple[str, str]:
 
 
 def rows(runs: Sequence[Run]) -> list[dict[str, Any]]:
-    """One for each run, with the figures of the finished runs that differ from it only in seed."""
+    """Returns a row for each run, which includes statistics over the finished runs that differ from it only in seed."""
     keys = differing_keys(runs)
     standing: dict[Path, dict[str, Any]] = {}
     for number, ranking in enumerate(rankings(runs), start=1):
@@ -58,7 +58,10 @@ def rows(runs: Sequence[Run]) -> list[dict[str, Any]]:
 
 
 def _figures_of(group: Group, best: Group, ranked_by: str) -> dict[str, Any]:
-    """Perplexities of different vocabularies have no meaningful difference."""
+    """Returns a group's means and deviations over seeds, and its differences from the best group.
+
+    Differences in perplexity are given only if the runs are ranked by it, since across vocabularies they mean nothing.
+    """
     figures: dict[str, Any] = {"seeds": len(group.seeds)}
     for measure in ("ppl", "bits_per_byte"):
         for name in _over_seeds(measure):
@@ -96,7 +99,7 @@ def _difference(difference: Difference | None, digits: int) -> str:
 
 
 def table(runs: Sequence[Run], style: str = "text") -> str:
-    """For each text: its runs, and then their settings if any has several seeds."""
+    """Formats a table of runs for each text, followed by a table of their settings if any has several seeds."""
     keys = headline_keys(runs)
     root = os.path.commonpath([run.path.absolute().parent for run in runs])
     of_each_text = rankings(runs)

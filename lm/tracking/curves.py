@@ -1,4 +1,4 @@
-"""`compare --plot`: a line of validation perplexity for each setting, with a band over its seeds."""
+"""Draws `compare --plot`: a line of validation perplexity for each setting, with a band over its seeds."""
 
 import dataclasses
 import math
@@ -51,7 +51,10 @@ def curve_of(run: Run, x: str) -> Curve:
 
 
 def band_of(curves: Sequence[Curve]) -> Band:
-    """Seeds validate at the same steps but at other times, so the nth validations of all are taken together."""
+    """Returns the mean and the range of several seeds' curves.
+
+    Seeds validate at the same steps but at different times, so the nth validations of all are taken together.
+    """
     count = min(len(curve.x) for curve in curves)
     x = np.mean([curve.x[:count] for curve in curves], axis=0)
     values = np.array([curve.y[:count] for curve in curves])
@@ -59,7 +62,11 @@ def band_of(curves: Sequence[Curve]) -> Band:
 
 
 def _at_shared_steps(seeds: Sequence[Run], x: str) -> list[Curve]:
-    """A run that was stopped and resumed has an extra validation. Runs that share none are left as they are."""
+    """Returns the seeds' curves at only the steps where all of them validated.
+
+    A run that was stopped and resumed has an extra validation. If fewer than two steps are shared, the curves are left
+    whole.
+    """
     steps = [curve_of(run, "steps").x for run in seeds]
     shared = sorted(set(steps[0]).intersection(*steps))
     curves = [curve_of(run, x) for run in seeds]
@@ -74,7 +81,7 @@ def _label(run: Run, keys: Sequence[str]) -> str:
 
 
 def _lines(runs: Sequence[Run], x: str) -> list[tuple[str, Band]]:
-    """One for each setting's finished runs, then one for each unfinished run."""
+    """Returns a label and a band for each setting's finished runs, and then for each unfinished run."""
     keys = headline_keys(runs)
     of_settings = setting_keys(runs)
     runs = [run for run in runs if len(curve_of(run, x).x)]
@@ -94,7 +101,10 @@ def _lines(runs: Sequence[Run], x: str) -> list[tuple[str, Band]]:
 
 
 def _in_bits_per_byte(run: Run) -> Run:
-    """With that figure in place of each perplexity. A run of the first release lacks it, and so has no curve."""
+    """Returns a copy of the run with bits per byte in place of each validation perplexity.
+
+    A run from wordlm 0.1 lacks the measures needed to convert them, and so gets an empty curve.
+    """
     if "valid" not in run.results.get("measures", {}):
         return dataclasses.replace(run, results=run.results | {"curve": []})
     convert = TextMeasure(**run.results["measures"]["valid"]).bits_per_byte

@@ -1,4 +1,4 @@
-"""Which settings tell runs apart, and what the runs that differ only in seed have in common."""
+"""Finds the settings that tell runs apart, and summarises the runs that differ only in seed."""
 
 import math
 import statistics
@@ -21,7 +21,7 @@ def differing_keys(runs: Sequence[Run]) -> list[str]:
     with_text = [run for run in runs if TEXT_KEY in run.settings]
     of_data = [key for key in keys if key.startswith("data.") or key == "init_from"]
     if _count_distinct(with_text, TEXT_KEY, *of_data) == _count_distinct(with_text, *of_data):
-        keys.pop(TEXT_KEY, None)  # nor has any text changed
+        keys.pop(TEXT_KEY, None)  # no text was edited between runs, so the data keys say all
     return [key for key in keys if _count_distinct(runs, key) > 1]
 
 
@@ -30,13 +30,13 @@ def _count_distinct(runs: Sequence[Run], *keys: str) -> int:
 
 
 def _values(run: Run, keys: Sequence[str]) -> tuple[Any, ...]:
-    """Fit for a set, in which 1 equals 1.0."""
+    """Returns the run's values for these keys as a hashable tuple. Numbers stay numbers, so that 1 equals 1.0."""
     values = map(run.settings.get, keys)
     return tuple(repr(value) if isinstance(value, list) else value for value in values)
 
 
 def headline_keys(runs: Sequence[Run]) -> list[str]:
-    """The differing keys, less those that merely follow from the choice of preset."""
+    """Returns the keys that differ between the runs, except those that merely follow from the choice of preset."""
     of_preset = defaultdict(list)
     for run in runs:
         of_preset[_values(run, ["model.name"])].append(run)
@@ -45,7 +45,7 @@ def headline_keys(runs: Sequence[Run]) -> list[str]:
 
 
 class Difference(NamedTuple):
-    """Of two means, with its confidence interval if each has several seeds."""
+    """Holds the difference of two means, with its confidence interval if each mean is over several seeds."""
 
     value: float
     low: float | None = None
@@ -54,13 +54,13 @@ class Difference(NamedTuple):
 
 @dataclass
 class Group:
-    """The runs of one setting."""
+    """Holds the runs of one setting, and computes statistics over their seeds."""
 
     runs: list[Run]
 
     @property
     def seeds(self) -> list[Run]:
-        """Those that finished. A seed that was run twice counts once."""
+        """The group's finished runs, one for each seed: a seed that was run twice counts once."""
         finished = [run for run in self.runs if run.status == "finished"]
         return list({_values(run, ["seed"]): run for run in finished}.values())
 
@@ -76,7 +76,7 @@ class Group:
         return statistics.stdev(values) if len(values) > 1 and max(values) < math.inf else None
 
     def difference_from(self, other: "Group", name: str) -> Difference | None:
-        """Welch's interval, which does not take the two spreads to be equal."""
+        """Returns this group's mean minus the other's, with Welch's interval, which does not assume equal spreads."""
         own_mean = self.mean(name)
         other_mean = other.mean(name)
         if other is self or own_mean is None or other_mean is None:
@@ -95,7 +95,7 @@ class Group:
 
 
 def _margin(errors: list[float], counts: list[int]) -> float:
-    """Half the interval's width, from the standard error and the size of each sample."""
+    """Returns half the confidence interval's width, from the standard error and the size of each sample."""
     from scipy.special import stdtrit
 
     joint_error = math.hypot(*errors)
@@ -106,7 +106,11 @@ def _margin(errors: list[float], counts: list[int]) -> float:
 
 
 def setting_keys(runs: Sequence[Run]) -> list[str]:
-    """Those that make a setting. A key of speed does only if it is being compared: a resumed sweep may change one."""
+    """Returns the keys that tell one setting from another: those that differ between the runs, except the seed.
+
+    Keys that affect only speed count only if they are being compared, which shows as runs that differ in nothing else.
+    A resumed sweep may have changed one along the way.
+    """
     keys = [key for key in differing_keys(runs) if key != "seed"]
     learning = [key for key in keys if key not in SPEED_KEYS]
     if _count_distinct(runs, "seed", *learning) == _count_distinct(runs, "seed", *keys):
@@ -115,7 +119,7 @@ def setting_keys(runs: Sequence[Run]) -> list[str]:
 
 
 def by_setting(runs: Sequence[Run], measure: str = "ppl") -> list[Group]:
-    """Best first."""
+    """Groups the runs by setting, and returns the groups with the best mean validation figure first."""
     keys = setting_keys(runs)
     alike = defaultdict(list)
     for run in runs:

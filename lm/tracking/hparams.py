@@ -1,7 +1,8 @@
-"""A run's row in TensorBoard's HParams: its settings, its status, and the figures of results.json.
+"""Writes a run's row in TensorBoard's HParams: its settings, its status, and the figures of results.json.
 
-TensorBoard keeps the first settings that it reads for a folder. So the row has an event file of its own, which is
-replaced, and while the run lasts that file is in a folder of its own, which a live board drops when it goes.
+TensorBoard keeps the first settings that it reads for a folder. The row therefore has an event file of its own, which
+is replaced. While the run lasts that file is in a subfolder, whose row a running TensorBoard drops when the subfolder
+is deleted.
 """
 
 import math
@@ -24,7 +25,7 @@ _SUFFIX = "~results"  # sorts after the files that were opened in the same secon
 _STATUS_COLUMN = "_status"  # sorts first, and so is in view
 # TensorBoard has no status for an interrupted run.
 _STATUSES = {"finished": api_pb2.STATUS_SUCCESS, "failed": api_pb2.STATUS_FAILURE}
-# A column cannot be sorted if it has both text and numbers. These can be text, so they always are.
+# A column cannot be sorted if it has both text and numbers. These keys can be text, so they are always written as text.
 _TEXT_KEYS = (
     "init_from",
     "data.path",
@@ -39,7 +40,7 @@ _TEXT_KEYS = (
 
 
 def write_row(folder: Path, settings: Settings, results: Mapping[str, Any]) -> None:
-    """`folder` has the run's other event files."""
+    """Writes the run's row and deletes any earlier one. `folder` is where the run's other event files are."""
     status = results["status"]
     while_running = folder / "running"
     summaries = [session_start(learning_settings(settings) | {_STATUS_COLUMN: status})]
@@ -79,7 +80,7 @@ def _summary(tag: str, **content: Any) -> Summary:
 
 
 def _write_events(folder: Path, summaries: list[Summary], step: int) -> None:
-    """Under a new name each time, since a live board does not read a file twice."""
+    """Writes the summaries to an event file with a new name, since a running TensorBoard does not read a file twice."""
     seconds, nanoseconds = divmod(time.time_ns(), 10**9)
     events = [Event(wall_time=seconds, file_version="brain.Event:2")]
     events += [Event(wall_time=seconds, step=step, summary=summary) for summary in summaries]

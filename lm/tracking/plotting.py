@@ -1,4 +1,4 @@
-"""The figure that `compare` and the benchmarks draw in, and the file that it is saved to."""
+"""Creates the figure that `compare` and the benchmarks draw in, and saves it to a file."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ def plot_output(path: Path, verb: str, force: bool) -> Output:
 
 @contextmanager
 def plotting(output: Output, size: tuple[float, float], panels: int = 1) -> Iterator[list["Axes"]]:
-    """Axes of that size, one below another, whose figure is saved afterwards. Labels are plain text, never TeX."""
+    """Yields `panels` axes of that size, one below another, then saves the figure. Labels are plain text, never TeX."""
     import matplotlib
     from matplotlib.figure import Figure
 

@@ -1,4 +1,4 @@
-"""Which runs can be ranked against each other, and by what."""
+"""Decides which runs can be ranked against each other, and by which measure."""
 
 import math
 from collections import defaultdict
@@ -11,39 +11,45 @@ from lm.system.errors import UserError
 
 
 class Ranking(NamedTuple):
-    """The runs that validated on one text: finished ones first, and then the best first."""
+    """Holds the runs that validated on one text, with finished runs before the others and the best first."""
 
     runs: list[Run]
     measure: str  # ppl if they share a vocabulary, or else bits_per_byte
 
 
 def _tokens_of(run: Run) -> tuple[str, str] | None:
-    """Runs that agree in this have perplexities of the same thing. None for a run that never read its text."""
+    """Returns the hashes of the run's vocabulary and validation tokens, or None if it never read its text.
+
+    Runs that agree in both have perplexities that can be compared.
+    """
     if "vocabulary_hash" not in run.results:
         return None
     return run.results["vocabulary_hash"], run.results.get("token_hashes", {}).get("valid")
 
 
 def _text_of(run: Run) -> str | None:
-    """The first release did not record it."""
+    """Returns the hash of the run's validation text, or None if it has none, as in a run from wordlm 0.1."""
     text: str | None = run.results.get("measures", {}).get("valid", {}).get("hash")
     return text
 
 
 def rankings(runs: Sequence[Run]) -> list[Ranking]:
-    """The largest first."""
+    """Returns a ranking of the runs for each validation text, starting with the text that has the most runs."""
     text_of_tokens = {_tokens_of(run): _text_of(run) for run in runs if _text_of(run)}
     by_text: defaultdict[Hashable, list[Run]] = defaultdict(list)
     for run in sorted(runs, key=lambda run: run.path):
         text = _text_of(run) or text_of_tokens.get(_tokens_of(run))
-        by_text[text or _tokens_of(run)].append(run)  # with its text unknown, a run stands only beside equal tokens
+        by_text[text or _tokens_of(run)].append(run)  # if its text is unknown, a run is grouped by its tokens
     without_text = by_text.pop(None, [])
     first, *others = sorted(by_text.values(), key=len, reverse=True) or [[]]
     return [_ranked(alike) for of_text in [first + without_text, *others] for alike in _by_spelling(of_text)]
 
 
 def _by_spelling(runs: list[Run]) -> list[list[Run]]:
-    """Parts runs whose bits per byte are not counted alike: 0.2 also learnt spelling from the words it left out."""
+    """Separates older runs from newer ones if their bits per byte are not counted alike.
+
+    wordlm 0.2 also learnt spelling from the words that it left out of the vocabulary.
+    """
     newer = [run for run in runs if "spelling" in run.results]
     older = [run for run in runs if "spelling" not in run.results]
     by_bits = len({_tokens_of(run) for run in runs} - {None}) > 1

@@ -1,1 +1,1 @@
-"""`minutes=N`: `scaling` has the recipe for each size, `stopwatch` times one, and `planning` chooses."""
+"""Fits a run to `minutes=N`: `scaling` has the recipe for each size, `stopwatch` times one, and `planning` chooses."""

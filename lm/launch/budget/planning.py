@@ -22,7 +22,7 @@ _MOST_TIMINGS = 3
 _FIRST_TIMING_SECONDS = 0.5
 _TIMED_SHARE = 0.03  # of the budget, for each later timing
 _LONGEST_TIMING_SECONDS = 15
-_NEAR_WIDTH = 0.15  # this near a width that was timed, a guess will do
+_NEAR_WIDTH = 0.15  # a width within this share of one that was timed needs no timing of its own
 _WIDTH_FOR_AN_EPOCH = 0.8  # one more epoch is worth narrowing a model to this share
 _USED_SHARE = 0.95  # the rest is for logging, saving the model and exiting
 _SLACK = 0.02  # of the budget, since widths and epochs come in steps
@@ -35,16 +35,19 @@ _WORK_OF_PYTHON = 1.5e9
 class _Plan(NamedTuple):
     width: int
     epochs: int
-    windows: int  # in each
+    windows: int  # in each epoch
 
 
 class _Work(NamedTuple):
-    window: float  # of training
-    token: float  # with the full softmax
+    window: float  # floating-point operations to train on one window
+    token: float  # floating-point operations for one token with the full softmax
 
 
 def fit_to_minutes(settings: Settings, overridden: Collection[str], started: float) -> None:
-    """Changes the keys of `settings` that the user has left open. The budget runs from the monotonic time `started`."""
+    """Fits the run to its time budget by changing the keys of `settings` that the user has left open.
+
+    The budget runs from `started`, a reading of `time.monotonic`.
+    """
     planner = _Planner(settings, overridden, started)
     plan = planner.plan()
     settings["model"] = planner.recipe(plan)
@@ -53,7 +56,7 @@ def fit_to_minutes(settings: Settings, overridden: Collection[str], started: flo
 
 
 def as_overrides(config: Config) -> str:
-    """What repeats a planned run, in place of `minutes=`."""
+    """Returns the overrides that repeat a planned run when they are given in place of `minutes=`."""
     keys = scaling.KEYS if config.model.name == _SCALED_PRESET else ("epochs",)
     if config.model.schedule == "step":
         keys += ("flat_epochs", "decay")
@@ -63,7 +66,10 @@ def as_overrides(config: Config) -> str:
 
 
 def _open_keys(settings: Settings, overridden: Collection[str]) -> set[str]:
-    """Another preset is the user's choice as a whole, and only its length is open."""
+    """Returns the `model` keys that the planner may choose, because the user has not set them.
+
+    A preset other than `quick` counts as the user's choice as a whole, so only its length is open.
+    """
     model = settings["model"]
     keys = {"epochs"}
     if model["name"] == _SCALED_PRESET:
@@ -96,7 +102,7 @@ class _Planner:
         self._started = started
         self._given_width = config.model.hidden_size
         self._given_epochs = options.max_epochs or config.model.epochs
-        # Without rotation, cut epochs would all leave out the same text.
+        # Epochs may be shortened only with rotation: without it they would all leave out the same text.
         counts_windows = options.limit_train_batches is not None or isinstance(options.val_check_interval, int)
         self._may_cut_epochs = config.model.rotate and not counts_windows
         self._corpus: Corpus = training_corpus(config)
@@ -113,7 +119,7 @@ class _Planner:
         return _USED_SHARE * self._budget - (time.monotonic() - self._started)
 
     def recipe(self, plan: _Plan) -> Settings:
-        """The `model` section."""
+        """Returns the `model` section of the settings, with its open keys chosen for this plan."""
         width, epochs, windows = plan
         model: Settings = self._settings["model"]
         chosen: dict[str, Any] = {"epochs": epochs, "lr": scaling.rate(width), **scaling.shape(width)}
@@ -144,7 +150,11 @@ class _Planner:
         return plan
 
     def _widest_plan(self, timed_width: int, timing: Timing) -> _Plan:
-        """The widest model that has time for all that it wants decides the epochs. The width then fills the time."""
+        """Returns the widest plan that fits the time left, as estimated from one timing.
+
+        The widest model that has time for all the epochs it should train for decides the number of epochs. The width is
+        then chosen to fill the time.
+        """
 
         def fits(width: int, epochs: int) -> bool:
             seconds = self._guess(width, timed_width, timing).total(epochs, self.epoch_windows)
@@ -174,7 +184,7 @@ class _Planner:
         return width > scaling.QUICK_WIDTH and scaling.wanted_tokens(width) > most_tokens
 
     def _plan_length(self, timing: Timing) -> _Plan:
-        """For a width that is given."""
+        """Chooses the number of epochs, and the windows in each, when the width is fixed."""
         left = self._seconds_left()
         epochs = self._given_epochs
         if "epochs" in self._open:
@@ -185,7 +195,7 @@ class _Planner:
         is_short = timing.total(epochs, self.epoch_windows) < left - _SLACK * self._budget
         if "epochs" in self._open and self._may_cut_epochs and is_short and epochs < self._most_epochs:
             windows = math.floor((left - timing.total(epochs + 1, 0)) / timing.window / (epochs + 1))
-            if (epochs + 1) * windows > epochs * self.epoch_windows:  # or the extra validation has taken the time
+            if (epochs + 1) * windows > epochs * self.epoch_windows:  # false if the extra validation uses up the gain
                 return _Plan(self._given_width, epochs + 1, windows)
         return whole
 
@@ -224,7 +234,7 @@ class _Planner:
 
 
 def _step_schedule(model: Settings, epochs: int) -> dict[str, float]:
-    """It keeps its shape: the same share of the epochs at the full rate, and the same last rate."""
+    """Fits the step schedule to `epochs`, keeping the share of epochs at the full rate, and the last rate."""
     falling = model["epochs"] - model["flat_epochs"]
     if falling <= 0:
         return {"flat_epochs": epochs}

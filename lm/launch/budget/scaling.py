@@ -1,4 +1,4 @@
-"""`quick`'s recipe at any width and length. The constants pass through `quick` and `strong`."""
+"""Scales the `quick` preset's recipe to any width and length. The formulas are fitted through `quick` and `strong`."""
 
 import math
 
@@ -15,9 +15,9 @@ _QUICK_RATE = 0.012
 _HIGHEST_RATE = 0.02
 _QUICK_MEMORY = 0.6  # the epochs over which weight decay forgets: 1 / (rate x decay), in steps
 _FEWEST_REMEMBERED_STEPS = 120
-_MOST_EPOCHS = 50  # no width has more to learn from a text
+_MOST_EPOCHS = 50  # after this many, a model of any width has no more to learn from a text
 _EPOCHS_OF_A_TINY_TEXT = 10
-# The more often a text of Penn Treebank's size is seen, the more is dropped.
+# The dropout rates for each of these numbers of epochs, on a text of Penn Treebank's size. More epochs need more.
 _EPOCHS = (1, 4, 14, 25, _MOST_EPOCHS)
 _REGULARISERS = {
     "dropout": (0.0, 0.03, 0.2, 0.27, 0.4),
@@ -25,16 +25,16 @@ _REGULARISERS = {
     "word_dropout": (0.0, 0.0, 0.04, 0.06, 0.1),
 }
 
-KEYS = ("hidden_size", "embedding_size", "epochs", "lr", "weight_decay", *_REGULARISERS)  # all that is chosen
+KEYS = ("hidden_size", "embedding_size", "epochs", "lr", "weight_decay", *_REGULARISERS)  # all that is scaled
 
 
 def wanted_tokens(width: int) -> float:
-    """How many a model of this width should train on before a wider one is the better use of the time."""
+    """Returns how many tokens a model of this width should train on before a wider one is a better use of time."""
     return _QUICK_TOKENS * (width / QUICK_WIDTH) ** 2.25
 
 
 def _scarcity(text_tokens: int) -> float:
-    """A pass over this text overfits as this many passes over Penn Treebank do."""
+    """Returns how many passes over Penn Treebank overfit as much as one pass over a text of this size."""
     return (_PENN_TREEBANK_TOKENS / text_tokens) ** 0.6
 
 
@@ -52,7 +52,7 @@ def rate(width: int) -> float:
 
 
 def regularisers(text_tokens: int, passes: float, steps_in_a_pass: float, lr: float) -> dict[str, float]:
-    """For a run that sees its text `passes` times."""
+    """Returns the dropout rates and the weight decay for a run that sees its text `passes` times."""
     exposure = math.log(passes * _scarcity(text_tokens))
     chosen = {key: np.interp(exposure, np.log(_EPOCHS), values) for key, values in _REGULARISERS.items()}
     remembered_steps = steps_in_a_pass * _QUICK_MEMORY * (passes / _QUICK_EPOCHS) ** 0.47

@@ -26,14 +26,14 @@ _SAVED_WEIGHTS_A_SECOND = 25e6  # into an epoch's two checkpoints, with the opti
 
 @dataclass(frozen=True)
 class Timing:
-    """In seconds."""
+    """Holds the seconds taken by one training window, by the end of an epoch, and by the test."""
 
     window: float
     epoch_end: float  # validation and checkpoints
     test: float
 
     def total(self, epochs: int, windows: int) -> float:
-        """Of a run with that many windows in each epoch."""
+        """Returns the seconds that a run takes with `epochs` epochs of `windows` windows each."""
         return epochs * (windows * self.window + self.epoch_end) + self.test
 
     def scaled(self, training: float, evaluation: float) -> "Timing":
@@ -59,7 +59,7 @@ class _TimeWindows(Callback):
 
 
 def measure(config: Config, corpus: Corpus, seconds: float) -> Timing:
-    """Trains a model of its own for about `seconds`, and writes nothing."""
+    """Times the recipe by training a throwaway model for about `seconds`. It writes no files."""
     options, _ = parse_trainer(config.trainer)
     clock = _TimeWindows(seconds)
     loop = {
@@ -96,7 +96,7 @@ def _validations_an_epoch(options: TrainerOptions, text_windows: int, seconds_a_
 
 
 def _time_window(model: LanguageModel, windows: Iterable[Window]) -> float:
-    """The better of two tries, since the first allocates."""
+    """Returns the seconds taken to evaluate one window: the faster of two tries, since the first allocates memory."""
     window = next(iter(windows))
     best = math.inf
     for _ in range(2):

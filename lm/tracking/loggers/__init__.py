@@ -1,1 +1,1 @@
-"""Lightning's own loggers, one file each, made to write into a run folder and to go on where a run stopped."""
+"""Adapts Lightning's loggers, one in each file, to write into a run folder and to go on where a run stopped."""

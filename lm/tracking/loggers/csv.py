@@ -1,4 +1,4 @@
-"""`logger=csv`."""
+"""Logs a run's metrics to a CSV file, for `logger=csv`."""
 
 import csv
 import io
@@ -23,12 +23,12 @@ class RunCSVLogger(CSVLogger):
         try:
             super().log_metrics(metrics, step)
         except OSError:
-            self.experiment.metrics.pop()  # or the row would stand twice after the next try
+            self.experiment.metrics.pop()  # otherwise the next try would write the row twice
             raise
 
 
 class _KeepingWriter(ExperimentWriter):
-    """Lightning's deletes the file that it finds. This keeps its rows as far as the step that the run resumes from."""
+    """Keeps an existing file's rows up to the step that the run resumes from. Lightning's writer would delete them."""
 
     def __init__(self, log_dir: str, resumed_step: int) -> None:
         super().__init__(log_dir)

@@ -1,4 +1,4 @@
-"""`logger=mlflow`."""
+"""Logs a run to MLflow, for `logger=mlflow`."""
 
 import os
 import threading
@@ -19,10 +19,10 @@ _STATUSES = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"
 
 
 class RunMLFlowLogger(MLFlowLogger):
-    """A resumed run goes on under its first id, which is kept in mlflow/run_id.txt.
+    """Logs to MLflow. A resumed run goes on under its first id, which is kept in mlflow/run_id.txt.
 
-    Only the methods that write meet the server. Lightning's class meets it for `experiment`, `name` and `version` too,
-    which a Trainer reads on its own thread.
+    Only the methods that write contact the server. Lightning's class also contacts it for `experiment`, `name` and
+    `version`, which a Trainer reads on its own thread.
     """
 
     def __init__(self, save_dir: str, tracking_uri: str | None = None, **arguments: Any) -> None:
@@ -30,7 +30,7 @@ class RunMLFlowLogger(MLFlowLogger):
             import mlflow  # noqa: F401
         except ImportError as error:
             raise UserError("logger=mlflow needs the `mlflow` extra; run `pip install mlflow`") from error
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # its own would sleep for minutes
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # MLflow's retries would sleep for minutes
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")  # it would print the password too
         folder = Path(save_dir).absolute() / "mlflow"
         folder.mkdir(exist_ok=True)
@@ -85,7 +85,7 @@ class RunMLFlowLogger(MLFlowLogger):
             self._is_open = True
 
     def log_hyperparams(self, params: dict[str, Any] | Namespace) -> None:
-        """MLflow refuses to change a parameter, so one that a resumed run has changed becomes a tag."""
+        """Logs the parameters. MLflow refuses to change one, so a value that a resumed run changed becomes a tag."""
         given = vars(params) if isinstance(params, Namespace) else params
         logged = self.experiment.get_run(self.run_id).data.params
         super().log_hyperparams({key: value for key, value in given.items() if key not in logged})
@@ -100,7 +100,10 @@ class RunMLFlowLogger(MLFlowLogger):
             self.experiment.set_terminated(self.run_id, _STATUSES[results["status"]])
 
     def finalize(self, status: str = "success") -> None:
-        """Lightning would end the run after each stage, and call an interrupted one failed."""
+        """Logs the checkpoints, if that was asked for, and leaves the MLflow run open.
+
+        Lightning's method would end the run after each stage, and mark an interrupted one as failed.
+        """
         if self._checkpoint_callback:
             self._scan_and_log_checkpoints(self._checkpoint_callback)
 
@@ -110,7 +113,10 @@ class RunMLFlowLogger(MLFlowLogger):
 
 
 def _sqlite_uri(path: Path) -> str:
-    """Versions of SQLAlchemy differ in what they escape, and the older ones cannot hold every path."""
+    """Returns the SQLite URI for `path`, and refuses a path that the URI cannot hold.
+
+    Versions of SQLAlchemy differ in what they escape, and the older ones cannot hold every path.
+    """
     from sqlalchemy.engine import URL, make_url
 
     uri = str(URL.create("sqlite", database=str(path)))

@@ -21,7 +21,7 @@ _RELAYED = (
     *("log_results", "write", "close"),  # ours
 )
 _REMEMBERED = ("experiment", "name", "version")  # a Trainer reads these, and they may need the server
-# These use the model, a file or a writer that the run goes on to change, so it waits briefly for them.
+# These methods use the model, a file or a writer that the run goes on to change, so the run waits briefly for them.
 _AWAITED = ("log_graph", "after_save_checkpoint", "finalize")
 _LONGEST_BACKLOG = 100_000  # calls; beyond it the newest are lost
 _LONGEST_BACKLOG_FOR_TENSORS = 100  # a `write` may hold a copy of the weights
@@ -50,7 +50,7 @@ class Relay:
         self._name = name
         self._calls: deque[_Call] = deque()
         self._has_news = threading.Event()
-        self._busy_since: float | None = None  # of the call that is running
+        self._busy_since: float | None = None  # when the call that is running began
         self._is_failing = False
         self._has_warned = False
         self._is_closing = False
@@ -136,7 +136,11 @@ class Relay:
         self._deliver_or_drop()
 
     def _with_remembered_properties(self, logger: Logger) -> Logger:
-        """Reads them here, once. Other threads get those values, through a subclass that changes nothing else."""
+        """Makes the logger's `_REMEMBERED` properties safe to read from other threads, and returns the logger.
+
+        They are read here, on the relay's thread. Other threads get the remembered values, through a subclass that
+        changes nothing else.
+        """
         own_class = type(logger)
         values: dict[str, object] = {}
 
@@ -166,7 +170,10 @@ class Relay:
         return True
 
     def _takes_newest_points(self) -> bool:
-        """Tells a logger that is down from one that refuses a single call, which must not block all later ones."""
+        """Tries the newest waiting `log_metrics` call ahead of its turn, and returns whether the logger took it.
+
+        This tells a logger that is down from one that refuses a single call, which must not block all later ones.
+        """
         later = [call for call in list(self._calls)[1:] if call.method == "log_metrics"]
         if not later or not self._attempt(later[-1]):
             return False
@@ -175,7 +182,10 @@ class Relay:
         return True
 
     def _deliver_or_drop(self) -> None:
-        """Gives each call its last tries. After a few seconds of failures the logger is down, and only closed."""
+        """Gives each waiting call its last tries, and drops those that still fail.
+
+        After a few seconds of failures the logger is taken to be down, and only `close` is still tried.
+        """
         seconds_failing = 0.0
         while self._calls and not self._is_abandoned:
             call = self._calls[0]
@@ -190,7 +200,7 @@ class Relay:
         self._busy_since = time.monotonic()
         try:
             call.run()
-        except (Exception, SystemExit) as error:  # the logger is anyone's
+        except (Exception, SystemExit) as error:  # a third party's logger may raise anything, or even exit
             call.failures += 1
             self._warn_once(f"failed ({first_line(error)})")
             return False

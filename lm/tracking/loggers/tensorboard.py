@@ -1,4 +1,4 @@
-"""`logger=tensorboard`."""
+"""Logs a run to TensorBoard, for `logger=tensorboard`."""
 
 import math
 import time
@@ -48,7 +48,7 @@ class RunTensorBoardLogger(TensorBoardLogger):
             self._restore_other_axes(earlier, resumed_step)
 
     def write(self, add: Callable[[SummaryWriter], object]) -> None:
-        """Lets `add` use the writer. One that has failed would fail for good, so the next try gets a new file."""
+        """Calls `add` with the writer. A writer that has failed would keep failing, so the next try gets a new file."""
         writer = self.experiment
         try:
             add(writer)
@@ -91,7 +91,10 @@ class RunTensorBoardLogger(TensorBoardLogger):
         return EventAccumulator(self.log_dir, {SCALARS: 0}).Reload()
 
     def _restore_other_axes(self, earlier: EventAccumulator, resumed_step: int) -> None:
-        """Purging has taken their tokens and epochs for steps beyond the checkpoint."""
+        """Writes again the points on the token and epoch axes that purging dropped from before the checkpoint.
+
+        Purging mistakes their tokens and epochs for steps beyond the checkpoint.
+        """
         tags = earlier.Tags()[SCALARS]
         positions = earlier.Scalars("progress/tokens") if "progress/tokens" in tags else []
         lost_from = min((point.wall_time for point in positions if point.step > resumed_step), default=math.inf)
@@ -104,6 +107,9 @@ class RunTensorBoardLogger(TensorBoardLogger):
 
 
 def _outwait_event_files(folder: Path) -> None:
-    """TensorBoard orders a run's files by the whole second in their names, so a new one needs a later second."""
+    """Sleeps for up to a second, so that a new event file is named with a later second than those in `folder`.
+
+    TensorBoard orders a run's files by the whole second in their names.
+    """
     newest = max((int(path.name.split(".")[3]) for path in folder.glob("events.out.tfevents.*")), default=0)
     time.sleep(min(max(newest + 1 - time.time(), 0), 1))

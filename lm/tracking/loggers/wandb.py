@@ -1,4 +1,4 @@
-"""`logger=wandb`."""
+"""Logs a run to Weights & Biases, for `logger=wandb`."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from lm.system.errors import UserError
 
 
 class RunWandbLogger(WandbLogger):
-    """A resumed run goes on under its first id, which is kept in wandb/run_id.txt."""
+    """Logs to Weights & Biases. A resumed run goes on under its first id, which is kept in wandb/run_id.txt."""
 
     _still_uploading: ClassVar[set[str]] = set()  # the ids of earlier runs in this process that were left to finish
 
@@ -44,7 +44,7 @@ class RunWandbLogger(WandbLogger):
         return saved
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        """A chart's axis must be in the same row as its values."""
+        """Logs the metrics with the latest `progress/` values, since a chart's axis must be in its values' row."""
         self._position |= {tag: value for tag, value in metrics.items() if tag.startswith("progress/")}
         super().log_metrics({**self._position, **metrics}, step)
 
@@ -54,7 +54,7 @@ class RunWandbLogger(WandbLogger):
             super().log_metrics(tagged_figures(results), results["steps"])
 
     def close(self, succeeded: bool) -> None:
-        """Lightning leaves the run open, and the next one in this process would join it."""
+        """Finishes the wandb run. Lightning leaves it open, and the next run in this process would join it."""
         import wandb
 
         run = self.experiment
