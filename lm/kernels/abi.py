@@ -12,14 +12,14 @@ SOURCES = Path(__file__).resolve().parent / "csrc"
 
 PRECISIONS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)  # in the order of the header's enum
 
-Fields = dict[str, Any]  # of a struct: its sizes, options and tensors
+Fields = dict[str, Any]  # a struct's sizes, options and tensors, by field name
 
 _SCALARS = {"int64_t": ctypes.c_int64, "double": ctypes.c_double}
 _POINTEES = {"float": torch.float32, "int64_t": torch.int64, "void": None}
 
 
 def _read_header() -> tuple[dict[str, type[ctypes.Structure]], dict[tuple[str, str], torch.dtype | None]]:
-    """Each struct's class, and the dtype that each (struct, pointer field) points to."""
+    """Parses abi.h. Returns each struct's class, and the dtype that each (struct, pointer field) points to."""
     structs = {}
     dtypes = {}
     header = (SOURCES / "abi.h").read_text(encoding="utf-8")
@@ -39,7 +39,7 @@ STRUCTS, _DTYPES = _read_header()
 
 
 def pack(name: str, device: torch.device, **fields: Tensor | float | None) -> ctypes.Structure:
-    """Fills a struct, checking each tensor before taking its pointer. It keeps the tensors alive."""
+    """Fills a struct, checking each tensor before taking its pointer. The struct keeps the tensors alive."""
     struct = STRUCTS[name]()
     struct.tensors = fields
     for field, value in fields.items():
@@ -56,7 +56,7 @@ def pack(name: str, device: torch.device, **fields: Tensor | float | None) -> ct
 
 
 def precision_of(weight: Tensor) -> int:
-    """The `Precision` of products with this weight: its own type, or autocast's."""
+    """Returns the `Precision` of products with this weight: the weight's own dtype, or autocast's."""
     if weight.dtype != torch.float64 and is_autocast(weight):
         return PRECISIONS.index(torch.get_autocast_dtype(weight.device.type))
     return PRECISIONS.index(weight.dtype)

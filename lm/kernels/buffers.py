@@ -18,7 +18,7 @@ from torch import Tensor
 from lm.kernels.watching import is_traced
 
 _SMALLEST_BYTES = 128 << 10
-_PATIENCE = 200  # requests for which a free block is kept
+_PATIENCE = 200  # a free block is kept for this many requests
 
 _lock = threading.Lock()
 _returned: deque[mmap.mmap] = deque()  # filled by finalizers, which must not take the lock
@@ -27,7 +27,7 @@ _requests = 0
 
 
 def empty(shape: Sequence[int], like: Tensor) -> Tensor:
-    """An uninitialised tensor with the dtype and device of `like`."""
+    """Returns an uninitialised tensor with the dtype and device of `like`."""
     size = math.prod(shape) * like.element_size()
     if size < _SMALLEST_BYTES or not like.is_cpu or not hasattr(mmap, "MAP_PRIVATE") or is_traced(like):
         return like.new_empty(tuple(shape))

@@ -39,7 +39,7 @@ class BuildPlan:
 
 
 def for_cell(main: BuildPlan, cell_source: Path, cell: str) -> BuildPlan:
-    """The plan for a cell's own library, with the toolchain of the main one."""
+    """Returns the plan for a cell's own library, with the toolchain of the main one."""
     return dataclasses.replace(main, name=f"{main.name}-cell", sources=[cell_source], cell=cell)
 
 
@@ -83,7 +83,7 @@ def _checksum(path: Path) -> bytes:
 
 
 def _is_whole(path: Path) -> bool:
-    """Loading a library that was cut short would crash the process."""
+    """Returns whether the library exists and matches its checksum. Loading a truncated one would crash the process."""
     try:
         return path.with_suffix(".sha256").read_bytes() == _checksum(path)
     except OSError:

@@ -11,7 +11,7 @@ from lm.system.errors import InputError, InputTypeError
 def check_tensor(
     name: str, value: object, shape: Sequence[int], dtype: torch.dtype | None, device: torch.device
 ) -> None:
-    """A `dtype` of None accepts any."""
+    """Raises an error unless `value` is a tensor of this shape, dtype and device. A `dtype` of None accepts any."""
     if not isinstance(value, Tensor):
         raise InputTypeError(f"{name}: expected a tensor, got {type(value).__name__}")
     if tuple(value.shape) != tuple(shape):

@@ -1,4 +1,4 @@
-"""Which of a GPU's two time loops a layer takes. lm/rnn/backends/loop_choice.py fills `chosen`."""
+"""Tells which of a GPU's two time loops a layer takes. lm/rnn/backends/loop_choice.py fills `chosen`."""
 
 import contextlib
 import functools
@@ -17,9 +17,9 @@ PERSISTENT = "persistent"
 
 
 class LoopShape(NamedTuple):
-    """All that the choice depends on. The number of steps does not count."""
+    """Everything that the choice of a time loop depends on. The number of steps does not affect the choice."""
 
-    kernels: Library  # the cell's own
+    kernels: Library  # the cell's own library
     device: torch.device
     precision: int
     batch: int
@@ -52,14 +52,17 @@ def forced() -> str | None:
 
 @functools.cache
 def exchange_bytes(shape: LoopShape) -> int:
-    """The persistent loop's workspace, or 0 if the device cannot hold it."""
+    """Returns the size of the persistent loop's workspace, or 0 if the device cannot hold that loop."""
     plan = abi.STRUCTS["Plan"](precision=shape.precision, batch=shape.batch, hidden=shape.hidden)
     shape.kernels.call("plan", plan, shape.device)
     return int(plan.exchange_bytes)
 
 
 def can_be_persistent(shape: LoopShape) -> bool:
-    """Tensor cores read float32 as TF32, which must be allowed."""
+    """Returns whether the persistent loop can run this shape.
+
+    The device must hold the loop. For float32, torch must also allow TF32, since tensor cores read float32 as TF32.
+    """
     if abi.PRECISIONS[shape.precision] == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32":
         return False
     return exchange_bytes(shape) > 0

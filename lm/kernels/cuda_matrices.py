@@ -31,12 +31,18 @@ class Copies:
         self._pairs: list[tuple[Tensor, Tensor]] = []
 
     def add(self, target: Tensor, source: Tensor) -> None:
-        """What the source does not reach becomes zero, and what the target cannot hold is left out."""
+        """Queues a copy of `source` into `target`.
+
+        The part of the target that the source does not reach becomes zero, and what the target cannot hold is left out.
+        """
         if target.numel():
             self._pairs.append((target, source if source.stride(1) == 1 else source.contiguous()))
 
     def padded(self, matrix: Tensor, dtype: torch.dtype, rows_too: bool = False) -> Tensor:
-        """The matrix itself, if that will do. A copy is ready after `run`."""
+        """Returns the matrix as `dtype`, contiguous and with padded columns (and rows, if `rows_too`).
+
+        A matrix that is already so is returned itself. Otherwise the result is a copy, which is ready after `run`.
+        """
         rows, columns = matrix.shape
         shape = (padded_size(rows) if rows_too else rows, padded_size(columns))
         if matrix.shape == shape and matrix.dtype == dtype and matrix.is_contiguous():
@@ -51,7 +57,10 @@ class Copies:
         return target
 
     def product(self, target: Tensor, a: Tensor, b: Tensor) -> None:
-        """Of padded matrices, each of which may be a transposed view. `target` has the result after `run`."""
+        """Multiplies padded matrices a and b, each of which may be a transposed view.
+
+        `target` has the result after `run`.
+        """
         result = target
         if target.shape != (len(a), b.shape[1]) or target.stride(0) % _ALIGNMENT:
             result = target.new_empty(len(a), b.shape[1])

@@ -1,4 +1,4 @@
-"""A layer on a GPU: our time loop, between cuBLAS's products. `Layer` in csrc/abi.h names the fields."""
+"""Runs a layer on a GPU: our time loop, between cuBLAS's products. `Layer` in csrc/abi.h names the fields."""
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ def forward(kernels: Library, fields: Fields, initial: States, final: States) ->
 
 
 def backward(kernels: Library, fields: Fields, final_gradients: States) -> None:
-    """Fills those gradients that `fields` has room for."""
+    """Runs the backward pass, and fills each gradient for which `fields` has a tensor."""
     if not fields["batch"]:
         for name in ("d_weight_ih", "d_weight_hh", "d_weight_hr", "d_bias_ih", "d_bias_hh"):
             if name in fields:
@@ -52,7 +52,7 @@ def backward(kernels: Library, fields: Fields, final_gradients: States) -> None:
 
 
 def _loop_fields(kernels: Library, fields: Fields, copies: Copies, first_h: Tensor | None) -> Fields:
-    """The weights and workspaces of the loop that the layer takes. Backward there is no `first_h`."""
+    """Returns the weights and workspaces of the layer's time loop. `first_h` is None in the backward pass."""
     if "weight_hh" not in fields:
         return {}
     x = fields["x"]
@@ -80,7 +80,7 @@ def _loop_fields(kernels: Library, fields: Fields, copies: Copies, first_h: Tens
 
 
 def _right_factors(fields: Fields, copies: Copies) -> dict[str, Tensor]:
-    """For each gradient that is wanted, what the loop's gradients are multiplied by."""
+    """Returns, for each wanted gradient, the matrix by which the time loop's gradients are multiplied to give it."""
     dtype = abi.PRECISIONS[fields["precision"]]
     x = fields["x"]
     if "lengths" in fields:  # padding has zero gate gradients, but may hold NaN

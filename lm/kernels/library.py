@@ -61,12 +61,12 @@ def open_library(recipe: BuildPlan, cuda: bool) -> Library:
 
 
 def library_for(device: torch.device) -> Library:
-    """The main library: all that is the same for every cell. Compiles on first use."""
+    """Returns the main library, which has the kernels that are the same for every cell. Compiles on first use."""
     return _main_library(_capability(device))
 
 
 def cell_library_for(cell: str, device: torch.device) -> Library:
-    """The library of a cell, given its generated source. Compiles on first use."""
+    """Returns the library of a cell, given its generated source. Compiles on first use."""
     return _cell_library(cell, _capability(device))
 
 
@@ -100,5 +100,5 @@ def _cell_library(cell: str, capability: Capability | None) -> Library:
 
 
 def has_fast_bfloat16() -> bool:
-    """Whether the CPU kernels multiply in bfloat16. Otherwise they stay in float32."""
+    """Returns whether the CPU kernels can multiply in bfloat16. Otherwise they stay in float32."""
     return bool(_main_library(None).functions.wordlm_has_bfloat16())

@@ -38,7 +38,7 @@ class Compiler(NamedTuple):
 
 
 def _pip_folders() -> list[Path]:
-    """Where NVIDIA's wheels put themselves."""
+    """Returns the folders in which NVIDIA's wheels are installed."""
     return [folder for entry in sys.path for folder in sorted(Path(entry).glob("nvidia/*"))]
 
 
@@ -55,7 +55,7 @@ def _nvcc_paths() -> list[Path]:
 def _ask(nvcc: Path, option: str) -> str:
     try:
         return subprocess.run([nvcc, option], capture_output=True, text=True, errors="replace").stdout
-    except OSError:  # it is no program for this machine
+    except OSError:  # the file cannot be run on this machine
         return ""
 
 
@@ -70,7 +70,7 @@ def _describe(nvcc: Path) -> Compiler:
 
 
 def driver_version() -> Version | None:
-    """The newest CUDA that the driver knows."""
+    """Returns the newest CUDA version that the driver supports, or None if the driver cannot be loaded."""
     number = ctypes.c_int()
     try:
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(number))
@@ -84,14 +84,14 @@ def _torchs_version() -> Version:
 
 
 def find_compilers() -> list[Compiler]:
-    """Every nvcc on this machine, with that of torch's own CUDA version first, and then the nearest."""
+    """Returns every nvcc on this machine, with that of torch's own CUDA version first, and then the nearest."""
     major, minor = _torchs_version()
     compilers = [_describe(path) for path in _nvcc_paths()]
     return sorted(compilers, key=lambda found: (abs(found.version[0] - major), abs(found.version[1] - minor)))
 
 
 def known_fault(compiler: Compiler, capabilities: Sequence[Version]) -> str | None:
-    """Why the compiler cannot serve these cards, as far as that shows without compiling."""
+    """Returns why the compiler cannot serve these cards, or None if no fault shows without compiling."""
     if not compiler.architectures:
         return "does not run"
     for major, minor in capabilities:
@@ -134,7 +134,7 @@ def try_each(capabilities: Sequence[Version], cublas: Path, use: Callable[[Build
 
 
 def _cause_of(error: CompilerError, compiler: Compiler) -> str:
-    """What a failed build's output means, as the end of a sentence about the compiler."""
+    """Explains a failed build's output, in words that end a sentence about the compiler."""
     if host := _UNSUPPORTED_HOST.search(error.output):
         return f"needs GCC {host[1]} or older" if host[1] else f"needs a Clang older than {host[2]}"
     if re.search(r"Unsupported \.version|__cudaLaunch", error.output):
@@ -155,7 +155,10 @@ def _install_command(version: Version) -> str:
 
 
 def recipe(compiler: Compiler, capabilities: Sequence[Version], cublas: Path, flags: Sequence[str] = ()) -> BuildPlan:
-    """`cublas` is the shared library to link with; its headers lie in ../include, or in nvcc's own."""
+    """Returns the plan that builds the main CUDA library with this compiler, for these cards.
+
+    `cublas` is the shared library to link with; its headers lie in ../include, or in nvcc's own.
+    """
     nvcc = compiler.path
     host_compiler = find_compiler()[-1]
     targets = [f"-gencode=arch=compute_{major}{minor},code=sm_{major}{minor}" for major, minor in capabilities]

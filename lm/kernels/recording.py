@@ -1,6 +1,7 @@
 """Records tensor operations and kernel calls on a CPU, to repeat them without the Python that chose them.
 
-It is what a CUDA graph is to a GPU: each repeat reads and writes the very tensors that were recorded.
+A recording does for a CPU what a CUDA graph does for a GPU: each repeat reads and writes the very tensors that were
+recorded.
 """
 
 import functools
@@ -16,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 Action = Callable[[], object]
 
 _aten = torch.ops.aten
-# They only allocate or give other names to memory, though their schemas do not say so.
+# These operators only allocate or alias memory, though their schemas do not say so.
 _WITHOUT_WORK = (
     _aten.empty,
     _aten.empty_like,
@@ -38,7 +39,7 @@ _current = _Current()
 
 
 class Recording(TorchDispatchMode):
-    """A context manager. The block runs as usual, and `repeat` then does its work again."""
+    """A context manager that records the work of its block. The block runs as usual, and `repeat` does it again."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -72,7 +73,10 @@ def is_active() -> bool:
 
 
 def perform(action: Action) -> None:
-    """Runs it now, and at each repeat of the present recording. For kernels, and for Python that reads values."""
+    """Runs the action now, and again at each repeat of the active recording, if there is one.
+
+    Use it for kernel calls, and for Python code that reads the values of tensors.
+    """
     if _current.recording is None:
         action()
         return
@@ -82,7 +86,7 @@ def perform(action: Action) -> None:
 
 
 def _action(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Action:
-    """What puts the operator's new result where the recorded one lies."""
+    """Returns an action that runs the operator again and writes the new result into the recorded one."""
     compute = functools.partial(operator, *args, **kwargs)
     if operator._schema.is_mutable:
         return compute
@@ -104,7 +108,10 @@ def _action(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], r
 
 
 def _is_concatenation(a: Tensor, b: Tensor, total: Tensor) -> bool:
-    """Whether torch has added two sparse tensors so. Its own way allocates anew each time."""
+    """Returns whether torch added the sparse tensors a and b by concatenating them.
+
+    A repeat then concatenates them into `total`, since torch's own addition allocates anew each time.
+    """
     has_gaps = not (a._values().is_contiguous() and b._values().is_contiguous())
     return has_gaps and torch.equal(total._indices(), torch.cat([a._indices(), b._indices()], dim=1))
 
@@ -121,7 +128,7 @@ def _check_unchanged(compute: functools.partial[Any], recorded: object) -> None:
 
 @functools.cache
 def _writing_form(operator: OpOverload) -> OpOverload | None:
-    """The overload with the same arguments and `out=`."""
+    """Returns the operator's overload that takes the same arguments and `out=`, or None if it has none."""
     wanted = _described(operator._schema.arguments)
     for name in operator.overloadpacket.overloads():
         overload = getattr(operator.overloadpacket, name)

@@ -17,7 +17,7 @@ NO_GRADIENT = (0,)  # an operator cannot return None, so an empty tensor stands 
 
 
 class Call(NamedTuple):
-    """One direction of one layer. `Layer` in csrc/abi.h gives the shapes."""
+    """The kernels' arguments for one direction of one layer. `Layer` in csrc/abi.h gives the shapes."""
 
     x: Tensor
     h: Tensor
@@ -37,7 +37,7 @@ class Call(NamedTuple):
     reverse: bool
 
 
-DIFFERENTIABLE = Call._fields.index("lengths")  # how many of its fields are
+DIFFERENTIABLE = Call._fields.index("lengths")  # the number of leading fields of `Call` that can have a gradient
 TENSORS = Call._fields.index("rate_h")
 _GRADIENT_NAMES = [f"d_{name}" for name in Call._fields[:DIFFERENTIABLE]]
 # The last four are for the backward pass.
@@ -45,7 +45,7 @@ _RESULT_NAMES = ("output", "h", "c", "gates", "hs", "cs", "unprojected")
 
 
 def result_shapes(cell: CellKernel, call: Call) -> list[Shape]:
-    """In the order of `_RESULT_NAMES`."""
+    """Returns the shapes of `forward`'s results, in the order of `_RESULT_NAMES`."""
     steps, batch, _ = call.x.shape
     hidden = call.weight_ih.shape[0] // cell.gates
     outputs = call.h.shape[1]
@@ -84,7 +84,7 @@ def _check_parts(cell: CellKernel, call: Call) -> None:
 
 
 def _shared_fields(cell: CellKernel, call: Call) -> Fields:
-    """The fields that both passes need. The operators are public, so all is checked."""
+    """Returns the fields of `Layer` that both passes need. Checks every tensor, since the operators are public."""
     _check_parts(cell, call)
     x = call.x
     dtype = torch.float64 if abi.PRECISIONS[call.precision] == torch.float64 else torch.float32
@@ -134,7 +134,7 @@ def _shared_fields(cell: CellKernel, call: Call) -> Fields:
 
 
 def forward(cell: CellKernel, call: Call, inference: bool = False) -> tuple[Tensor, ...]:
-    """Returns the tensors of `_RESULT_NAMES`."""
+    """Runs the forward pass, and returns the tensors that `_RESULT_NAMES` lists."""
     fields = _shared_fields(cell, call)
     output, h, c, gates, hs, cs, unprojected = (buffers.empty(shape, call.x) for shape in result_shapes(cell, call))
     first, last = (-1, 0) if call.reverse else (0, -1)
@@ -154,7 +154,10 @@ def forward(cell: CellKernel, call: Call, inference: bool = False) -> tuple[Tens
 
 
 def backward(cell: CellKernel, call: Call, given: Sequence[Tensor], wanted: Sequence[bool]) -> tuple[Tensor, ...]:
-    """`given` holds the gradients of `forward`'s first three results, and then its other results."""
+    """Returns the gradient of each differentiable field of `call`, or an empty tensor where none is wanted.
+
+    `given` holds the gradients of `forward`'s first three results, and then its other results.
+    """
     fields = _shared_fields(cell, call)
     x = call.x
     names = ("d_output", "d_h", "d_c", *_RESULT_NAMES[3:])
@@ -187,7 +190,7 @@ def backward(cell: CellKernel, call: Call, given: Sequence[Tensor], wanted: Sequ
 
 
 def _backward_workspaces(cell: CellKernel, call: Call, operand: Tensor) -> Fields:
-    """`operand` has the dtype of those that products read."""
+    """Allocates the backward pass's workspaces. Those that matrix products read get the dtype of `operand`."""
     steps, batch, _ = call.x.shape
     gates_shape = (steps, batch, len(call.weight_ih))
     d_gates = buffers.empty(gates_shape, operand)
@@ -209,7 +212,7 @@ def _copy_states(states: cuda_scan.States) -> None:
 
 
 def _call_on_cpu(name: str, own: library.Library, fields: Fields) -> None:
-    """The main library runs the time loop, and calls the cell's own library at each step."""
+    """Runs a pass on a CPU. The main library runs the time loop, and calls the cell's own library at each step."""
     device = fields["x"].device
     struct = abi.pack("Layer", device, **fields, cell_step=own.address_of(f"cell_{name}"))
     library.library_for(device).call(name, struct, device)

@@ -1,4 +1,4 @@
-"""Whether torch is watching the present call. A kernel that is given bare pointers is invisible to it."""
+"""Tells whether torch is tracing or transforming the present call. Torch cannot see a kernel given bare pointers."""
 
 import torch
 from torch import Tensor
@@ -9,10 +9,10 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def is_traced(tensor: Tensor) -> bool:
-    """Whether operations on it are being traced, counted or faked, so that a kernel must run as an operator."""
+    """Returns whether operations on the tensor are traced, counted or faked, so a kernel must run as an operator."""
     if torch.compiler.is_compiling() or type(tensor) not in _PLAIN_TYPES or tensor.is_meta:
         return True
-    own_modes = 1 if recording.is_active() else 0  # that one is told of the kernels
+    own_modes = 1 if recording.is_active() else 0  # a `Recording` does not count, since kernels report to it
     has_mode = torch._C._len_torch_dispatch_stack() > own_modes or _has_pre_dispatch_mode()
     return has_mode or torch._C._is_tracing()
 
@@ -22,7 +22,7 @@ def _has_pre_dispatch_mode() -> bool:
 
 
 def is_transformed(*tensors: Tensor | None) -> bool:
-    """Whether only torch's own operations will do: under `torch.func`, forward-mode derivatives or ONNX export."""
+    """Returns whether only torch's own operations may run: under `torch.func`, forward-mode AD or ONNX export."""
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         return True
     if torch.compiler.is_dynamo_compiling():

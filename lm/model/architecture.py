@@ -21,7 +21,7 @@ CellName = Annotated[str, Limit(f"one of {', '.join(BUILT_IN)}, or an import pat
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """All that decides what a set of weights computes."""
+    """The settings that decide what a set of weights computes."""
 
     cell: CellName = setting(
         "a built-in cell such as `gru`, or your own, as in `mycells.NAME`", default="lstm", fixed=True
@@ -48,7 +48,10 @@ class Architecture:
 
     @property
     def needs_users_code(self) -> bool:
-        """A one-step module cannot be saved as data."""
+        """Whether loading the model needs the user's code: true for a user's one-step module.
+
+        A one-step module cannot be saved as data.
+        """
         return self.cell not in BUILT_IN and self.cell_equations is None
 
     @property
@@ -72,7 +75,7 @@ class Architecture:
         return bool(self.zoneout_h or self.zoneout_c)
 
     def body_weights(self) -> int:
-        """Weights in the matrices between the embedding and the head."""
+        """Counts the weights in the matrices between the embedding and the head."""
         total = 0
         inputs = self.input_width
         if self.num_layers > 1:
@@ -92,7 +95,7 @@ class Architecture:
         return embedding + self.body_weights() + head
 
     def training_flops(self, output_words: int) -> int:
-        """Matrix work for one token, forward and backward."""
+        """Returns the floating-point operations of the matrix products for one token, forward and backward."""
         return 6 * (self.body_weights() + output_words * self.head_width)
 
     def check(self, backend: str) -> None:
@@ -107,7 +110,7 @@ class Architecture:
 
 @dataclass(frozen=True, kw_only=True)
 class Dropout:
-    """What is dropped in training."""
+    """The dropout settings, which apply only in training."""
 
     dropout: Rate = setting("the rate on the embedding, between the layers and after the last", default=0.0)
     input_dropout: Rate | None = setting("the rate on the embedding; by default `dropout`", default=None)

@@ -25,7 +25,7 @@ class Features(NamedTuple):
 
 
 class Matrix(nn.Module):
-    """Parameters with the names of `nn.Linear`'s, which `lm.ops` multiplies by."""
+    """Holds a weight and an optional bias, named as in `nn.Linear`. `lm.ops` does the multiplying."""
 
     def __init__(self, weight: nn.Parameter, bias: bool = False) -> None:
         super().__init__()
@@ -116,7 +116,7 @@ class LanguageModel(nn.Module):
         return [zeros(stack.num_layers, batch, width) for stack in self.stacks for width in stack.state_widths]
 
     def layer_of(self, parameter: str) -> str:
-        """The layer that a parameter's name belongs to: embedding, rnn_0, ..., projection, shortcut or head."""
+        """Returns the layer that holds the named parameter: embedding, rnn_0, ..., projection, shortcut or head."""
         owner, _, name = parameter.partition(".")
         if owner == "rnn":
             own_name = name.partition(".")[0]  # weight_ih_l0, or cell_l0 for all of a one-step module
@@ -130,7 +130,7 @@ class LanguageModel(nn.Module):
         return self.masks.dropout(x, rate, self.dropout.locked_dropout, self.fused)
 
     def forward(self, ids: Tensor, state: State | None = None, lengths: Tensor | None = None) -> Features:
-        """Reads ids [steps, batch]."""
+        """Runs ids [steps, batch] through everything before the head, and returns the features and the final state."""
         state = state or self.initial_state(ids.shape[1])
         x = embed(ids, self.embedding.weight, self.sparse_gradients, shared=self.architecture.tied)
         if self.training and self.dropout.word_dropout:
@@ -161,7 +161,7 @@ class LanguageModel(nn.Module):
         candidates: Candidates | None = None,
         adversarial: float = 0.0,
     ) -> Tensor:
-        """`scale` times the summed negative log-likelihood of the targets."""
+        """Returns `scale` times the summed negative log-likelihood of the targets."""
         return cross_entropy(
             head_input.flatten(0, -2),
             self.head.weight,
@@ -175,11 +175,11 @@ class LanguageModel(nn.Module):
         )
 
     def token_losses(self, head_input: Tensor, targets: Tensor, entropy: bool = False) -> tuple[Tensor, Tensor | None]:
-        """Each target's negative log-probability and, if asked, each prediction's entropy; flat."""
+        """Returns each target's negative log-probability and, if asked, each prediction's entropy, as flat tensors."""
         x = head_input.flatten(0, -2)
         return token_losses(x, self.head.weight, self.head.bias, targets.flatten(), fused=self.fused, entropy=entropy)
 
     def log_probabilities(self, head_input: Tensor) -> Tensor:
-        """Of every next word, [..., vocabulary]; for a few positions at a time."""
+        """Returns the log-probability of every next word, [..., vocabulary]. Use it for a few positions at a time."""
         logits = linear(head_input, self.head.weight, self.fused) + self.head.bias
         return logits.log_softmax(-1)

@@ -13,14 +13,14 @@ Reading = tuple[Window, Tensor, Tensor]  # a window, its losses, and the head's 
 
 
 def perplexity(total_loss: float, tokens: float) -> float:
-    """Infinite for a model too bad to exponentiate, or one that gives NaN."""
+    """Returns exp of the mean loss, or infinity if that mean is NaN or too large to exponentiate."""
     mean = total_loss / tokens
     return math.exp(mean) if mean < 700 else math.inf
 
 
 @torch.no_grad()
 def read_window(model: LanguageModel, window: Window, state: State | None) -> tuple[Tensor, Tensor, State]:
-    """The losses of a window's real tokens, the head's inputs for them, and the next state."""
+    """Returns the losses of a window's real tokens, the head's inputs for them, and the next state."""
     with torch.autocast(model.device.type, enabled=False):
         features = model(window.inputs.to(model.device), state)
         head_input = features.head_input.flatten(0, 1)  # [steps * streams, head width]
@@ -34,7 +34,7 @@ def read_window(model: LanguageModel, window: Window, state: State | None) -> tu
 
 
 def read_windows(model: LanguageModel, windows: Iterable[Window]) -> Iterator[Reading]:
-    """Each window with its losses and the head's inputs, carrying the state."""
+    """Yields each window with its losses and the head's inputs, carrying the state from one window to the next."""
     state = None
     for window in windows:
         losses, head_input, state = read_window(model, window, state)
@@ -42,7 +42,7 @@ def read_windows(model: LanguageModel, windows: Iterable[Window]) -> Iterator[Re
 
 
 def total_loss(model: LanguageModel, windows: Iterable[Window]) -> tuple[float, int]:
-    """The summed loss and the number of tokens."""
+    """Returns the summed loss and the number of tokens."""
     total = torch.zeros((), dtype=torch.float64, device=model.device)
     tokens = 0
     for _, losses, _ in read_windows(model, windows):
@@ -52,5 +52,5 @@ def total_loss(model: LanguageModel, windows: Iterable[Window]) -> tuple[float, 
 
 
 def known_perplexity(total_loss: float, tokens: float, unknown_loss: float, unknown: float) -> float | None:
-    """Of the targets that are not <unk>, if there are any."""
+    """Returns the perplexity of the targets that are not <unk>, or None if there are no such targets."""
     return perplexity(total_loss - unknown_loss, tokens - unknown) if tokens > unknown else None

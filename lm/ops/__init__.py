@@ -1,1 +1,1 @@
-"""The rest of a training step: each part has a fused kernel and a twin in plain tensor operations."""
+"""A training step's operations outside the recurrent layers. Each has a fused kernel and a plain-tensor twin."""

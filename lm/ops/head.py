@@ -48,11 +48,11 @@ class _CrossEntropy(torch.autograd.Function):
         call = new_call(x, weight, bias, targets, candidates)
         call.adversarial = adversarial
         count = len(call.offsets)
-        # With candidates, the targets' own rows follow theirs.
+        # With candidates, the gradient has the candidates' rows and then a row for each target.
         rows = count if call.words is None else count + len(x)
         d_weight = buffers.empty((rows, weight.shape[1]), weight)
         d_bias = bias.new_empty(rows)
-        # Scaled probabilities would underflow in float16, so there the scale waits for float32.
+        # Scaled probabilities would underflow in float16, so there `backward` applies the scale, in float32.
         if abi.PRECISIONS[call.precision] == torch.float16:
             call.scale = 1.0
             ctx.scale = scale
@@ -96,7 +96,7 @@ def cross_entropy(
     sparse: bool = False,
     adversarial: float = 0.0,
 ) -> Tensor:
-    """`scale` times the summed loss of x [tokens, width]. With candidates, a sampled estimate.
+    """Returns `scale` times the summed loss of x [tokens, width]. With candidates, the loss is a sampled estimate.
 
     `adversarial` (Wang, Gong and Liu 2019) changes the gradients alone: they are those of a softmax in which each
     target's row has moved against x by that share of its norm.
@@ -110,7 +110,7 @@ def cross_entropy(
 def token_losses(
     x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, *, fused: bool, entropy: bool = False
 ) -> tuple[Tensor, Tensor | None]:
-    """Each target's negative log-probability, and the entropy of its prediction, in nats."""
+    """Returns each target's negative log-probability and, if `entropy`, the entropy of its prediction, in nats."""
     call = new_call(x, weight, bias, targets, None)
     if entropy:
         call.entropies = torch.empty_like(call.losses)

@@ -1,4 +1,7 @@
-"""The head in library products, a chunk of tokens at a time: the CPU kernel's plain twin, which a GPU uses too."""
+"""Computes the head with library products, a chunk of tokens at a time.
+
+This is the plain twin of the CPU kernel, and a GPU uses it too.
+"""
 
 import torch
 from torch import Tensor
@@ -12,7 +15,10 @@ _OTHER_CHUNK_LOGITS = 1 << 24
 
 
 def compute_in_chunks(call: HeadCall, kernels: library.Library | None) -> None:
-    """The softmax between the products is the CUDA kernel of `kernels`, or else plain tensor operations."""
+    """Fills the call's losses and any gradients that it wants, a chunk of tokens at a time.
+
+    The softmax between the products is the CUDA kernel of `kernels`, or plain tensor operations if that is None.
+    """
     x, weight = _operands(call, kernels)
     chunk_logits = _CHUNK_LOGITS.get(call.x.device.type, _OTHER_CHUNK_LOGITS)
     chunk_tokens = max(1, chunk_logits // len(weight))
@@ -21,7 +27,7 @@ def compute_in_chunks(call: HeadCall, kernels: library.Library | None) -> None:
 
 
 def _operands(call: HeadCall, kernels: library.Library | None) -> tuple[Tensor, Tensor]:
-    """x and the candidates' rows, in the products' precision. For the kernel they are padded with zeros."""
+    """Returns x and the candidates' rows in the products' precision. For the kernel they are padded with zeros."""
     dtype = abi.PRECISIONS[call.precision]
     weight = call.weight if call.words is None else call.weight[call.words]
     if kernels is None:
@@ -64,7 +70,7 @@ def _compute_chunk(call: HeadCall, kernels: library.Library | None, part: slice,
 
 
 def _add_weight_gradients(call: HeadCall, d_logits: Tensor, x: Tensor, is_first: bool) -> None:
-    """The first chunk overwrites them."""
+    """Adds a chunk's share to `call.d_weight` and `call.d_offsets`. The first chunk overwrites them instead."""
     assert call.d_weight is not None and call.d_offsets is not None
     candidates, width = call.d_weight.shape
     d_offsets = d_logits[:, :candidates].sum(0, dtype=call.d_offsets.dtype)
@@ -83,14 +89,20 @@ def _add_weight_gradients(call: HeadCall, d_logits: Tensor, x: Tensor, is_first:
 
 
 def _adversary(call: HeadCall, part: slice) -> tuple[Tensor, Tensor]:
-    """Each target's row loses its push times x, and so its logit loses its margin."""
+    """Returns each token's adversarial push and margin.
+
+    The adversary subtracts push * x from the target's row of the weight, which lowers the target's logit by the margin.
+    """
     x_norms = torch.linalg.vector_norm(call.x[part], dim=1)
     distances = call.adversarial * torch.linalg.vector_norm(call.weight[call.targets[part]], dim=1)
     return torch.where(x_norms > 0, distances / x_norms, 0), distances * x_norms
 
 
 def _without_margins(losses: Tensor, margins: Tensor) -> Tensor:
-    """A loss is log(1 + the odds against the target), and a margin multiplies those odds by e^margin."""
+    """Returns the losses as they would be without the adversary's margins.
+
+    A loss is log(1 + the odds against the target), and a margin multiplies those odds by e^margin.
+    """
     return torch.logaddexp(losses - margins, torch.log(-torch.expm1(-margins)))
 
 
@@ -117,7 +129,7 @@ def _softmax(call: HeadCall, part: slice, logits: Tensor, target_logits: Tensor 
 def _softmax_kernel(
     kernels: library.Library, call: HeadCall, part: slice, logits: Tensor, target_logits: Tensor | None
 ) -> None:
-    """`_softmax` in place."""
+    """Does the work of `_softmax` with the CUDA kernel, in place in `logits`."""
     struct = abi.pack(
         "Head",
         logits.device,

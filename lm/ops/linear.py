@@ -10,7 +10,7 @@ from lm.kernels import abi, buffers, library, watching
 
 
 def product(a: Tensor, b: Tensor, precision: int | None = None) -> Tensor:
-    """a @ b for two CPU matrices, either of which may be a transposed view."""
+    """Returns a @ b for two CPU matrices, either of which may be a transposed view."""
     if a.dim() != 2 or b.dim() != 2 or a.shape[1] != b.shape[0]:
         raise ValueError(f"expected [m, k] and [k, n], got {tuple(a.shape)} and {tuple(b.shape)}")
     if a.dtype != b.dtype or a.dtype not in (torch.float32, torch.float64):
@@ -53,7 +53,7 @@ class _Linear(torch.autograd.Function):
 
 
 def linear(x: Tensor, weight: Tensor, fused: bool) -> Tensor:
-    """x [..., inputs] times weight [outputs, inputs]."""
+    """Returns x [..., inputs] times the transpose of weight [outputs, inputs]."""
     if not fused or watching.is_watched(x) or library.library_for(x.device).cuda:
         return F.linear(x, weight)
     return _Linear.apply(x.flatten(0, -2), weight).view(*x.shape[:-1], -1)

@@ -52,5 +52,5 @@ def mean_square(x: Tensor) -> Tensor:
 
 
 def mean_square_change(x: Tensor) -> Tensor:
-    """From each step to the next; zero for a single step."""
+    """Returns the mean square of x's change from each step to the next, or zero for a single step."""
     return _MeanSquareChange.apply(x)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def row_gradient(rows: Tensor, values: Tensor, shape: torch.Size, sparse: bool) -> Tensor:
-    """The gradient with values[i] added to row rows[i]. Rows may repeat."""
+    """Returns a gradient of `shape` that is zero but for values[i] added to row rows[i]. Rows may repeat."""
     if sparse:
         return torch.sparse_coo_tensor(rows[None], values, shape, check_invariants=False)
     return values.new_zeros(shape).index_add_(0, rows, values)
@@ -33,7 +33,10 @@ class _SparseEmbedding(torch.autograd.Function):
 
 
 def embed(ids: Tensor, weight: Tensor, sparse: bool, shared: bool = False) -> Tensor:
-    """`shared` says that the weight will get a second gradient, from a tied head."""
+    """Returns the rows of `weight` for `ids`. With `sparse`, the weight's gradient is a sparse tensor.
+
+    `shared` says that the weight will get a second gradient, from a tied head.
+    """
     if not sparse:
         return F.embedding(ids, weight)
     return _SparseEmbedding.apply(ids.flatten(), weight, shared).view(*ids.shape, -1)

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 class Candidates(NamedTuple):
     words: Tensor  # [count], ascending and distinct
-    log_chances: Tensor  # [count], of being drawn
+    log_chances: Tensor  # [count], the log of each word's chance of being drawn
 
 
 def inclusion_chances(counts: Tensor, count: int) -> Tensor:
-    """Chances proportional to the counts, capped at 1, that add up to `count`."""
+    """Returns each word's chance of being drawn: proportional to its count, capped at 1, and adding up to `count`."""
     weights = counts.double().clamp(min=1)
     ordered = weights.sort(descending=True).values
     # With the first k words certain, the others share what is left.

@@ -38,14 +38,14 @@ class Rule(NamedTuple):
     average_share: float
 
     def varying(self) -> Tensor:
-        """The fields that change from step to step, as `Update::varying` has them."""
+        """Returns the fields that change from step to step, in the order of `Update::varying`."""
         values = [self.rate, self.correction1, self.correction2, self.average_share]
         return torch.tensor(values, dtype=torch.float64, device="cpu")
 
 
 @torch.no_grad()
 def update(slots: Sequence[Slot], rule: Rule, fused: bool, varying: Tensor | None = None) -> Tensor:
-    """Returns each gradient's norm before clipping. No weight moves unless all are finite.
+    """Updates the weights, and returns each gradient's norm before clipping. No weight moves unless all are finite.
 
     The CUDA kernel reads `varying`, on the device, in place of those fields of the rule. So a graph can replay it.
     """
@@ -122,7 +122,7 @@ def _update_tensors(slots: Sequence[Slot], rule: Rule) -> Tensor:
     finite = total.isfinite()
     if total.is_cpu and not finite:
         return norms
-    # A GPU is not asked whether the norm is finite: the step is multiplied by the answer.
+    # To avoid waiting for a GPU, the step is multiplied by 1 if the norm is finite, and otherwise by 0.
     one_if_finite = finite.to(total.dtype)
     clip_factor = torch.where(total > rule.clip, rule.clip / total, 1.0)
     rate = one_if_finite * rule.rate

@@ -7,7 +7,10 @@ from torch import Tensor
 
 
 def hard_sigmoid(x: Tensor) -> Tensor:
-    """Unlike with clamp, a value on a bound has no gradient in any version of torch."""
+    """Returns (x + 3) / 6, limited to the range 0 to 1.
+
+    Uses `where` and not `clamp`, so that a value on a bound has no gradient in any version of torch.
+    """
     y = (x + 3) / 6
     return torch.where(y <= 0, 0.0, torch.where(y >= 1, 1.0, y))
 

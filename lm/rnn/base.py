@@ -71,7 +71,7 @@ class RecurrentBase(nn.Module):
 
     @property
     def state_widths(self) -> list[int]:
-        """h's, then the other states'."""
+        """The width of each state, h first."""
         return [self.proj_size or self.hidden_size] + [self.hidden_size] * (self.cell.states - 1)
 
     def _add_weights(self, suffix: str, inputs: int, device: Device, dtype: torch.dtype | None) -> None:
@@ -94,11 +94,11 @@ class RecurrentBase(nn.Module):
             self.register_parameter(name + suffix, parameter)
 
     def weights_of(self, suffix: str) -> dict[str, Any]:
-        """Of one layer and direction, with None for those that this cell or these options lack."""
+        """Returns one layer and direction's weights by name, with None for any that the cell or the options lack."""
         return {name: getattr(self, name + suffix, None) for name in WEIGHT_NAMES}
 
     def reset_parameters(self) -> None:
-        """PyTorch's initialisation, draw for draw. A cell's vectors start at zero."""
+        """Initialises the weights as PyTorch does, with the same random draws. A cell's vectors start at zero."""
         bound = 1 / math.sqrt(self.hidden_size)
         for name, parameter in self.named_parameters():
             if name.startswith("vectors"):
@@ -113,7 +113,10 @@ class RecurrentBase(nn.Module):
         check_tensor(name, value, shape, None if any_dtype else weight.dtype, weight.device)
 
     def split_state(self, state: Any) -> list[Tensor]:
-        """The parts of a state as this class takes and returns it. PyTorch's classes have a lone h bare."""
+        """Splits a state, in the form that this class takes and returns, into a list of its parts.
+
+        As in PyTorch's classes, a state that has only h is a bare tensor and not a tuple.
+        """
         return [state] if self.cell.states == 1 else self._split_tuple(state)
 
     def join_state(self, parts: Sequence[Tensor]) -> Any:
@@ -128,7 +131,7 @@ class RecurrentBase(nn.Module):
         raise InputTypeError(f"state: expected {expected}, got {got}")
 
     def _initial_state(self, state: Any, leading: Sequence[int], weight: Tensor) -> list[Tensor]:
-        """Each part has the `leading` sizes, and then its width."""
+        """Returns the checked parts of `state`, or zeros if it is None. Each has the shape [*leading, its width]."""
         shapes = [(*leading, width) for width in self.state_widths]
         if state is None:
             return [weight.new_zeros(shape) for shape in shapes]
@@ -147,7 +150,7 @@ class RecurrentBase(nn.Module):
         return mask.detach().to(weight.dtype)
 
     def _zoneout_keep(self, rate: float, shape: Sequence[int], weight: Tensor) -> Tensor | float:
-        """Zoneout's mask. In evaluation the rate stands in for it."""
+        """Returns zoneout's mask in training. In evaluation, or for a rate of 0 or 1, returns the rate instead."""
         if self.training and 0 < rate < 1:
             return self.masks.chosen(shape, rate, weight)
         return rate

@@ -15,7 +15,7 @@ from lm.system.errors import InputError
 
 
 class LSTMCell(RecurrentBase):
-    """`torch.nn.LSTMCell`, with the keyword options of `RecurrentBase`."""
+    """A drop-in `torch.nn.LSTMCell` that also takes the keyword options of `RecurrentBase`."""
 
     kind = "lstm"
     cell: DefinedCell
@@ -40,7 +40,7 @@ class LSTMCell(RecurrentBase):
         mask_h: Tensor | None = None,
         mask_c: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Takes [batch, input_size] or [input_size]. Zoneout masks have the shape of h."""
+        """Returns the next (h, c) for an input [batch, input_size] or [input_size]. Zoneout masks have h's shape."""
         if input.dim() not in (1, 2):
             raise InputError(f"input: expected 1 or 2 dimensions, got shape {tuple(input.shape)}")
         weights = self.weights_of("")
@@ -63,5 +63,5 @@ class LSTMCell(RecurrentBase):
         return result.h[0].view(shape), result.c[0].view(shape)
 
     def to_torch(self) -> torch.nn.Module:
-        """A `torch.nn.LSTMCell` with a copy of the weights."""
+        """Returns a `torch.nn.LSTMCell` with a copy of the weights."""
         return stock_cell(self)

@@ -20,11 +20,14 @@ from lm.system.errors import CellError
 # (x, r, state, v) -> the new states
 CellFunction = Callable[[Tensors, Tensors, Tensors, Tensors], Tensor | Sequence[Tensor]]
 
-RECURRENT_MATRIX = "weight_hh"  # its name in a one-step module
+RECURRENT_MATRIX = "weight_hh"  # the recurrent matrix's attribute name in a one-step module
 
 
 class DefinedCell:
-    """What `define_cell` makes. Without a function, as after loading, the equations stand in for it."""
+    """A cell given by equations, as `define_cell` makes it.
+
+    If there is no function, as after loading, the cell evaluates its equations instead.
+    """
 
     def __init__(
         self, name: str, equations: Equations, function: CellFunction | None = None, torch_mode: str | None = None
@@ -44,12 +47,12 @@ class DefinedCell:
         self.json = json.dumps(storage.to_data(equations))  # for operators, which take only plain values
 
     def __call__(self, x: Tensors, r: Tensors, state: Tensors, v: Tensors) -> Tensors:
-        """One step in plain tensor operations."""
+        """Computes one step in plain tensor operations, and returns the new states."""
         new = self.function(x, r, state, v)
         return (new,) if isinstance(new, Tensor) else tuple(new)
 
     def source(self) -> str:
-        """The C++ that the `fused` backend compiles, for a CPU and for a GPU."""
+        """Returns the C++ that the `fused` backend compiles, for a CPU and for a GPU."""
         return kernel_of(self.json).source
 
     def has_recurrent_matrix(self, inputs: int, hidden: int) -> bool:
@@ -59,7 +62,10 @@ class DefinedCell:
         return self.gates * hidden * (inputs + hidden if self.recurrent else inputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The function's own name now stands for this object, so pickle cannot find it."""
+        """Pickles the cell as its equations.
+
+        Pickle cannot find the function, because `define_cell` has bound the function's name to this object.
+        """
         return cell_from_json, (self.json, self.name, self.torch_mode)
 
     def __eq__(self, other: object) -> bool:
@@ -76,11 +82,11 @@ class DefinedCell:
 
 
 class ModuleCell:
-    """A class of modules that are built as `Module(inputs, hidden)` and called as `module(x, state)`."""
+    """A cell given by a module class, which is built as `Module(inputs, hidden)` and called as `module(x, state)`."""
 
     torch_mode = None
     forget_gate = None
-    reads_h = True  # as far as we can know
+    reads_h = True  # assumed, since a module's code is not traced
 
     def __init__(self, name: str, module_class: type[nn.Module]) -> None:
         self.name = name

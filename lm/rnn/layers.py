@@ -22,7 +22,7 @@ from lm.system.errors import InputError, InputTypeError
 
 
 class _Start(NamedTuple):
-    """What a call was given, each with an entry for every layer and direction."""
+    """The initial states and zoneout masks of a call, each with an entry for every layer and direction."""
 
     h: Tensor
     c: Tensor | None
@@ -78,7 +78,7 @@ class Layers(RecurrentBase):
                     self._add_module(self.cell, suffix, inputs, device, dtype)
                 else:
                     self._add_weights(suffix, inputs, device, dtype)
-        if isinstance(self.cell, DefinedCell):  # a module has drawn its own
+        if isinstance(self.cell, DefinedCell):  # a one-step module has initialised its own weights
             self.reset_parameters()
         self.flatten_parameters()
 
@@ -124,7 +124,7 @@ class Layers(RecurrentBase):
                 bias.view(-1, self.hidden_size)[gate] += amount
 
     def to_torch(self) -> nn.Module:
-        """PyTorch's own layer with a copy of the weights. It has no weight drop or locked dropout."""
+        """Returns PyTorch's own layer with a copy of the weights. That layer has no weight drop or locked dropout."""
         return stock_layers(
             self,
             self.proj_size,
@@ -233,7 +233,7 @@ class Layers(RecurrentBase):
         start = _Start(state[0], side_by_side(state[1:]), *masks)
         hs = []
         cs = []
-        # cuDNN's weights are laid out for the calls of training, so a GPU keeps to those.
+        # cuDNN's weights are laid out for training's layers per call, so a GPU groups the layers that way always.
         size = self._layers_per_call(self.training or x.is_cuda)
         for first in range(0, self.num_layers, size):
             if first > 0 and self.training:
@@ -267,7 +267,7 @@ class Layers(RecurrentBase):
         return ModuleDirection(step, **self._state_and_keeps(layer, side, x, start, next(module.parameters())))
 
     def _state_and_keeps(self, layer: int, side: int, x: Tensor, start: _Start, weight: Tensor) -> dict[str, Any]:
-        """The fields that both kinds of direction have."""
+        """Returns the fields that `Direction` and `ModuleDirection` share: the initial state and zoneout's keeps."""
         index = layer * len(self._suffixes[layer]) + side
 
         def keep(given: Tensor | None, rate: float, width: int) -> Tensor | float:
@@ -320,7 +320,7 @@ class GRU(Layers):
 
 
 def layers_of(cell: AnyCell, input_size: int, hidden_size: int, num_layers: int, **options: Any) -> Layers:
-    """`LSTM` or `GRU` for their own cells, and `Recurrent` for any other."""
+    """Builds an `LSTM` or a `GRU` for those two cells, and a `Recurrent` for any other."""
     for layers in (LSTM, GRU):
         if cell is find_cell(layers.kind):
             return layers(input_size, hidden_size, num_layers, **options)

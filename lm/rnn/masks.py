@@ -18,9 +18,12 @@ _RANGE = 1 << 32
 
 
 class _Draw(NamedTuple):
-    """Element [row, column] is chosen if the hash of first + row * row_stride + column is below threshold."""
+    """The numbers that determine one mask.
 
-    first: Tensor  # a tracer would take a number for a constant
+    Element [row, column] is chosen if the hash of first + row * row_stride + column is below threshold.
+    """
+
+    first: Tensor  # a tensor, because a tracer would treat a Python number as a constant
     row_stride: int
     threshold: int
 
@@ -30,7 +33,7 @@ def _signed(value: int) -> int:
 
 
 def _hash(counters: Tensor) -> Tensor:
-    """A golden-ratio step, then MurmurHash3's two mixing rounds, on int32 that wraps."""
+    """Hashes int32 counters in place, with wrapping: a golden-ratio step, then MurmurHash3's two mixing rounds."""
     h = counters.mul_(_signed(0x9E3779B1))
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         low_bits = (1 << (32 - shift)) - 1  # int32 shifts its sign in, and the hash wants zeros
@@ -76,7 +79,10 @@ class Masks:
         return _Draw(first, row_stride, threshold=unsigned_threshold - _RANGE // 2)
 
     def chosen(self, shape: Sequence[int], chance: float, like: Tensor) -> Tensor:
-        """1 with `chance`, else 0, for `shape` = [steps, batch, width], as the dtype of `like`."""
+        """Draws a mask whose elements are 1 with probability `chance`, and otherwise 0.
+
+        The mask has `shape` = [steps, batch, width] and the dtype of `like`.
+        """
         steps, batch, width = shape
         if not _uses_hash(like):
             whole = torch.rand(steps, batch * self.parts, width, device=like.device)
@@ -85,7 +91,7 @@ class Masks:
         return _chosen_by(self._draw(batch * width, chance), shape, like.dtype)
 
     def dropout(self, x: Tensor, rate: float, locked: bool = False, fused: bool = False) -> Tensor:
-        """Dropout on [steps, batch, width]. `locked` uses one mask for all steps."""
+        """Applies dropout to x [steps, batch, width]. `locked` uses one mask for all steps."""
         if rate == 0 or x.numel() == 0:
             return x
         scale = 1 / (1 - rate) if rate < 1 else 0.0
@@ -98,7 +104,7 @@ class Masks:
 
 
 def drop_weights(weight: Tensor, rate: float, fused: bool = False) -> Tensor:
-    """Dropout on a matrix, with the same mask in every process."""
+    """Applies dropout to a matrix, with the same mask in every process."""
     return Masks().dropout(weight.unsqueeze(0), rate, fused=fused).squeeze(0)
 
 

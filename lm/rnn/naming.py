@@ -1,4 +1,4 @@
-"""From a cell's name to the cell. Only `find_cell` imports, and it is given only what the user has typed."""
+"""Finds a cell by its name. Only `find_cell` imports, and it is given only what the user has typed."""
 
 import difflib
 import importlib
@@ -17,7 +17,7 @@ from lm.system.imports import current_folder_searched
 # A cell, a one-step module's class, a built-in name or an import path.
 CellLike = AnyCell | type[nn.Module] | str
 
-_named: dict[str, AnyCell] = {}  # the user's own, by the name that a configuration has for each
+_named: dict[str, AnyCell] = {}  # the user's own cells, by the name that a configuration has for each
 
 
 class CellNotFound(CellError):
@@ -76,7 +76,7 @@ def _file_of(module_name: str) -> str | None:
     try:
         with current_folder_searched(module_name):
             spec = importlib.util.find_spec(module_name)
-    except Exception:  # it is a package above the module that fails
+    except Exception:  # a parent package of the module failed to import
         return None
     return None if spec is None else spec.origin
 
@@ -87,7 +87,7 @@ def name_cell(name: str, cell: AnyCell) -> None:
 
 
 def known_cell(name: str, equations: dict[str, Any] | None) -> AnyCell:
-    """The cell of a configuration, which may have come from a file. It imports nothing."""
+    """Returns the cell that a configuration names. Imports nothing, since the configuration may come from a file."""
     if equations is None:
         if not is_import_path(name):
             return find_cell(name)

@@ -88,7 +88,7 @@ def _differentiate_equations(
     """Runs the layer again in plain operations, whose gradients can be batched and differentiated in their turn."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast(call.x.device.type, enabled=False):
-        # Views, or a weight would also get what reaches it through the earlier steps that gave h.
+        # Differentiate by views, so that a weight does not also get the gradient of the earlier steps that gave h.
         names = itertools.compress(Call._fields, wanted)
         inputs = {name: getattr(call, name).view_as(getattr(call, name)) for name in names}
         call = call._replace(**inputs)
@@ -123,7 +123,7 @@ torch.library.register_autograd("wordlm::scan_forward", _differentiate, setup_co
 
 
 class _Direct(torch.autograd.Function):
-    """The same kernels without the dispatcher, whose trips through Python show in a small step."""
+    """Calls the same kernels without torch's dispatcher, whose trips through Python measurably slow a small step."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
@@ -141,7 +141,7 @@ def _needs_operator(tensor: Tensor) -> bool:
 
 
 def run_kernel(cell: str, call: Call) -> tuple[Tensor, ...]:
-    """The output, the final h and the other final states."""
+    """Runs one direction of one layer, and returns the output, the final h and the other final states."""
     if _needs_operator(call.x):
         results = torch.ops.wordlm.scan_forward(cell, *call)
     elif torch.is_grad_enabled():

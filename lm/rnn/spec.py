@@ -1,4 +1,4 @@
-"""What a backend is given. A backend owns no parameters and draws no random numbers."""
+"""The types that a backend takes and returns. A backend owns no parameters and draws no random numbers."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -26,7 +26,7 @@ class Direction(NamedTuple):
 
 
 class ModuleDirection(NamedTuple):
-    """The same for a one-step module."""
+    """One direction of one layer whose cell is a one-step module. The fields after `step` are as in `Direction`."""
 
     step: Callable[[Tensor, Tensors], Tensors]
     h: Tensor
@@ -48,7 +48,7 @@ Backend = Callable[[DefinedCell, Tensor, Stack, Tensor | None], Result]
 
 
 def side_by_side(states: Sequence[Tensor]) -> Tensor | None:
-    """The states after h, as a `Direction` has them."""
+    """Concatenates the states after h into one tensor, as `Direction.c` holds them. Returns None if there are none."""
     if len(states) > 1:
         return torch.cat(list(states), dim=-1)
     return states[0] if states else None

@@ -17,7 +17,10 @@ def check_weight_drop(cell: ModuleCell, inputs: int, hidden: int) -> None:
 
 
 def step_function(cell: ModuleCell, module: nn.Module, weight_drop: float) -> Callable[[Tensor, Tensors], Tensors]:
-    """For one call of a layer, with one mask for its recurrent matrix."""
+    """Returns a function that runs one step of the module and checks the new states.
+
+    The function serves one call of a layer: all its steps share one weight-drop mask for the recurrent matrix.
+    """
     dropped = {}
     if weight_drop:
         dropped[RECURRENT_MATRIX] = drop_weights(module.get_parameter(RECURRENT_MATRIX), weight_drop)

@@ -1,4 +1,4 @@
-"""PyTorch's own module for one of ours, for tools that know no others, such as `jit.script`."""
+"""Converts our layers to PyTorch's own modules, for tools that accept no others, such as `jit.script`."""
 
 import functools
 from collections.abc import Callable
@@ -11,14 +11,14 @@ from lm.rnn.base import RecurrentBase
 
 
 def layer_class(mode: str) -> Callable[..., nn.Module]:
-    """For a cell's `torch_mode`."""
+    """Returns the constructor of PyTorch's layer for a cell's `torch_mode`."""
     if mode.startswith("RNN_"):
         return functools.partial(nn.RNN, nonlinearity=mode.removeprefix("RNN_").lower())
     return nn.LSTM if mode == "LSTM" else nn.GRU
 
 
 def stock_layers(ours: RecurrentBase, proj_size: int, **options: Any) -> nn.Module:
-    """PyTorch's layer with a copy of the weights of `ours`. `options` are those of its constructor."""
+    """Returns PyTorch's layer with a copy of the weights of `ours`. `options` go to its constructor."""
     _check_in_torch(ours)
     mode = str(ours.cell.torch_mode)
     if proj_size:

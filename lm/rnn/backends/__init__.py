@@ -9,6 +9,6 @@ _CHECKS = {"fused": fused.check, "cudnn": cudnn.check}
 
 
 def check_support(backend: str, cell: AnyCell, zoneout: bool) -> None:
-    """Raises a `ValueError` that names a backend which can run what this one cannot."""
+    """Checks that the backend can run this cell and zoneout. If not, raises a `ValueError` that names one that can."""
     if backend in _CHECKS:
         _CHECKS[backend](cell, zoneout)

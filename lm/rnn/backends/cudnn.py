@@ -81,7 +81,7 @@ def run(cell: DefinedCell, x: Tensor, layers: Stack, lengths: Tensor | None) -> 
 
 
 def _run_in_bfloat16(cell: DefinedCell, x: Tensor, layers: Stack, lengths: Tensor | None) -> Result:
-    """Autocast would run cuDNN in float16, whatever it was asked for."""
+    """Runs the layers in bfloat16 with autocast off, since autocast runs cuDNN in float16 whatever it is asked for."""
 
     def cast(direction: Direction) -> Direction:
         tensors = {name: value for name, value in direction._asdict().items() if isinstance(value, Tensor)}

@@ -44,7 +44,11 @@ def scan(cell: DefinedCell, x: Tensor, direction: Direction, lengths: Tensor | N
 def _scan_then_project(
     cell: DefinedCell, x: Tensor, direction: Direction, weight_hr: Tensor, lengths: Tensor | None, reverse: bool
 ) -> unrolled.Scanned:
-    """Nothing reads the projected h in the time loop, so the projection is one product after it: a layer of its own."""
+    """Runs a cell that has no recurrent matrix, and then projects its output.
+
+    Nothing in the time loop reads the projected h, so the projection is one product after the loop, run as a layer of
+    its own.
+    """
     unread_h = direction.h.new_zeros(direction.h.shape[0], weight_hr.shape[1])
     unprojected, _, c = scan(cell, x, direction._replace(h=unread_h, keep_h=0.0, weight_hr=None), lengths, reverse)
     projection = Direction(weight_hr, None, None, None, h=direction.h, c=None, keep_h=direction.keep_h)
@@ -53,7 +57,7 @@ def _scan_then_project(
 
 
 def _kernel_call(x: Tensor, direction: Direction, lengths: Tensor | None, reverse: bool, dtype: torch.dtype) -> Call:
-    """The kernels' arguments, with every real tensor as `dtype`."""
+    """Returns the kernels' arguments, with every floating-point tensor cast to `dtype`."""
     keep_h, rate_h = _mask_and_rate(direction.keep_h, dtype)
     keep_c, rate_c = _mask_and_rate(direction.keep_c, dtype)
     return Call(

@@ -1,4 +1,4 @@
-"""The card decides: on a shape's first use, each time loop is checked against `unrolled` and timed."""
+"""Chooses a GPU's time loop: on a shape's first use, each loop is checked against `unrolled` and timed."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ from lm.system.cache import cache_folder
 from lm.system.errors import BackendError, first_line, is_out_of_memory, warn
 
 _STEPS = 32
-_CHECKED_STEPS = 4  # over many, a wild cell's rounding errors could grow without limit
+_CHECKED_STEPS = 4  # few, since over many steps an unstable cell's rounding errors could grow without limit
 _INPUTS = 16
 _TIMINGS = 7
 _ROUNDINGS_ALLOWED = 16
@@ -37,8 +37,8 @@ class Choice(TypedDict):
     hidden: int
     precision: str
     loop: str
-    milliseconds: dict[str, float]  # of each correct loop, forward and backward over 32 steps
-    wrong: dict[str, str]  # each other loop's error
+    milliseconds: dict[str, float]  # each correct loop's time, forward and backward over 32 steps
+    wrong: dict[str, str]  # each wrong loop's error
 
 
 _choices: dict[LoopShape, Choice] = {}
@@ -46,7 +46,11 @@ _earlier: list[Choice] = []
 
 
 def choose_time_loop(cell: DefinedCell, call: Call) -> None:
-    """It does nothing where only one loop can run, or where there is no trying them out."""
+    """Chooses the fastest correct time loop for this call's shape, unless one has been chosen already.
+
+    Does nothing if only one loop can run, if `WORDLM_PERSISTENT` forces one, or if the loops cannot be tried out, as
+    during tracing or the capture of a CUDA graph.
+    """
     x = call.x
     if torch.compiler.is_compiling() or watching.is_watched(x):
         return
@@ -64,7 +68,7 @@ def choose_time_loop(cell: DefinedCell, call: Call) -> None:
 
 
 def choices() -> list[Choice]:
-    """Those made since `forget`."""
+    """Returns the choices made since the last call of `forget`."""
     return list(_choices.values())
 
 
@@ -74,7 +78,10 @@ def forget() -> None:
 
 
 def keep_to(earlier: Sequence[Choice]) -> None:
-    """The loops round differently, so a run that resumes keeps its own, as far as they are right here."""
+    """Makes later choices reuse the loops in `earlier`, wherever those loops are correct on this device.
+
+    The loops round differently, so a resumed run keeps the ones that it used before.
+    """
     _earlier[:] = earlier
 
 
@@ -87,7 +94,10 @@ def _as_earlier(choice: Choice) -> Choice:
 
 
 def _cache_file(shape: LoopShape) -> Path:
-    """The library's name covers the cell, the kernels' source and the compiler."""
+    """Returns the path of the file that caches the choice for this shape.
+
+    The key includes the library's file name, which depends on the cell, the kernels' source and the compiler.
+    """
     card = hardware.describe(shape.device)
     key = [card, torch.__version__, shape.kernels.path.name, shape.precision, shape.batch, shape.hidden]
     return cache_folder() / "time-loops" / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}.json"
@@ -132,12 +142,15 @@ def _try_loops(cell: DefinedCell, shape: LoopShape) -> Choice:
 
 
 def error_allowed(operands: torch.dtype) -> float:
-    """The relative error that products on tensor cores may cause. They read float32 as TF32, with float16's digits."""
+    """Returns the relative error that products on tensor cores may cause.
+
+    Tensor cores read float32 as TF32, which has as many digits as float16.
+    """
     return _ROUNDINGS_ALLOWED * torch.finfo(torch.float16 if operands == torch.float32 else operands).eps
 
 
 def _check_and_time(cell: DefinedCell, shape: LoopShape) -> tuple[dict[str, float], dict[str, str]]:
-    """The time of each correct loop, and the fault of each other."""
+    """Returns the milliseconds that each correct loop takes, and the fault of each wrong loop."""
     short = _random_call(cell, shape, _CHECKED_STEPS)
     long = _random_call(cell, shape, _STEPS)
     expected = _unrolled_results(cell, short)
@@ -160,7 +173,7 @@ def _check_and_time(cell: DefinedCell, shape: LoopShape) -> tuple[dict[str, floa
 
 
 def _random_call(cell: DefinedCell, shape: LoopShape, steps: int) -> Call:
-    """It leaves the run's random state alone."""
+    """Returns a call with random inputs and weights. Uses its own generator, to leave the run's random state alone."""
     generator = torch.Generator().manual_seed(0)
     width = cell.gates * shape.hidden
 
@@ -190,7 +203,7 @@ def _random_call(cell: DefinedCell, shape: LoopShape, steps: int) -> Call:
 
 
 def _fused_results(cell: DefinedCell, call: Call) -> list[Tensor]:
-    """The output, and the gradients of half its sum of squares for x and for the initial h."""
+    """Returns the kernels' output, and the gradients of half its sum of squares for x and for the initial h."""
     kernel = kernel_of(cell.json)
     output, h, c, *saved = scan.forward(kernel, call)
     wanted = [name in ("x", "h") for name in Call._fields[: scan.DIFFERENTIABLE]]
@@ -209,7 +222,9 @@ def _unrolled_results(cell: DefinedCell, call: Call) -> list[Tensor]:
 
 
 def largest_error(found: list[Tensor], expected: list[Tensor]) -> float:
-    """Of any row of the batch, or any unit of the output, as a share of the mean size.
+    """Returns the largest mean error of any row of the batch or any unit of the output.
+
+    Each error is a share of the mean magnitude of the expected tensor.
 
     A gradient is not judged unit by unit, since at a cell's kinks rounding flips a few of its values.
     """
@@ -222,7 +237,7 @@ def largest_error(found: list[Tensor], expected: list[Tensor]) -> float:
 
 
 def _milliseconds(cell: DefinedCell, call: Call, loop: str) -> float:
-    """As a graph, since that is how training runs it."""
+    """Returns the median time of a forward and backward pass, run as a CUDA graph because training runs it so."""
     device = call.x.device
     run: Callable[[], object] = functools.partial(_fused_results, cell, call)
     try:

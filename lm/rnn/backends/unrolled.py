@@ -1,4 +1,4 @@
-"""One cell a step in plain tensor operations: the specification of the other backends."""
+"""Runs the cell step by step in plain tensor operations. This is the specification of the other backends."""
 
 from collections.abc import Callable, Sequence
 
@@ -22,7 +22,10 @@ def zoneout(keep: Tensor | float, t: int, before: Tensor, after: Tensor) -> Tens
 
 
 def _without_padding(x: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """Padding may hold anything, NaN included. Also returns where x is real: [steps, batch, 1]."""
+    """Returns x with its padding zeroed, and a mask [steps, batch, 1] of the real steps (None without `lengths`).
+
+    The padding is zeroed because it may hold anything, NaN included.
+    """
     if lengths is None:
         return x, None
     live = (torch.arange(x.shape[0], device=x.device)[:, None] < lengths.to(x.device))[..., None]

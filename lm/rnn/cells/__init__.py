@@ -1,4 +1,4 @@
-"""The built-in cells. Each file here gives its own name to one: a `define_cell` function, or a module's class."""
+"""The built-in cells. Each file defines one under the file's name: a `define_cell` function, or a module's class."""
 
 import importlib
 import pkgutil

@@ -16,7 +16,7 @@ class LayerNormLSTM(nn.Module):
         width = 4 * hidden_size
         self.weight_ih = nn.Parameter(torch.empty(width, input_size).uniform_(-bound, bound))
         self.weight_hh = nn.Parameter(torch.empty(width, hidden_size).uniform_(-bound, bound))
-        # Gains are stored less 1, so that a recipe's small first weights and its weight decay both suit them.
+        # Each is stored as gain - 1, so that a recipe's small initial weights and its weight decay both suit it.
         self.gain_ih = nn.Parameter(torch.zeros(width))
         self.gain_hh = nn.Parameter(torch.zeros(width))
         self.gain_c = nn.Parameter(torch.zeros(hidden_size))

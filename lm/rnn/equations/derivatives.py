@@ -10,7 +10,7 @@ import torch
 from lm.rnn.equations.equations import Value
 from lm.rnn.equations.symbols import Symbol
 
-# Until then, a value on a bound of clamp kept its whole gradient.
+# Before torch 2.14, a value on a bound of clamp keeps its whole gradient.
 _CLAMP_SHARES_TIES = torch.__version__ >= "2.14"
 
 
@@ -23,7 +23,7 @@ def _sigmoid(a: Symbol) -> Symbol:
 
 
 def _if_larger(d: Symbol, a: Symbol, b: Symbol, share_of_tie: float) -> Symbol:
-    """d where a is larger than b, and nothing where it is smaller."""
+    """Returns d where a is larger than b, 0 where it is smaller, and `share_of_tie` times d where they are equal."""
     if share_of_tie == 0:
         return _where(a > b, d, 0)
     if share_of_tie == 1:
@@ -32,7 +32,7 @@ def _if_larger(d: Symbol, a: Symbol, b: Symbol, share_of_tie: float) -> Symbol:
 
 
 def _share_at(bound: Symbol) -> float:
-    """How much of the gradient a clamped value keeps where it equals the bound."""
+    """Returns the share of the gradient that a clamped value keeps where it equals the bound."""
     if not _CLAMP_SHARES_TIES:
         return 1
     return 0.5 if isinstance(bound.operand, Value) else 0

@@ -17,7 +17,7 @@ Tensors = tuple[Tensor, ...]
 
 
 class Value(NamedTuple):
-    """An entry of the cell's argument x, r, state or v; or, of kind t, the result of that step."""
+    """A reference to entry `number` of the argument x, r, state or v, or (kind t) to the result of step `number`."""
 
     kind: str
     number: int
@@ -35,7 +35,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Signature:
-    """What a cell takes. docs/cells.md explains the fields."""
+    """The sizes and options that a cell declares. docs/cells.md explains the fields."""
 
     gates: int
     states: int
@@ -53,7 +53,7 @@ class Signature:
             _check_range("forget_gate", self.forget_gate, 0, self.gates - 1)
 
     def arguments(self) -> dict[str, list[Value]]:
-        """In the order in which a cell's function takes them."""
+        """Returns the values of x, r, state and v, in the order in which a cell's function takes them."""
         counts = {"x": self.gates, "r": self.gates if self.recurrent else 0, "state": self.states, "v": self.vectors}
         return {kind: [Value(kind, number) for number in range(count)] for kind, count in counts.items()}
 
@@ -71,17 +71,20 @@ class Equations:
 
     @property
     def reads_h(self) -> bool:
-        """Whether it sees h other than through the recurrent matrix."""
+        """Whether the cell reads h other than through the recurrent matrix."""
         return H in values_behind(self.results, self.steps)
 
     @property
     def chooses_between_numbers(self) -> bool:
-        """For these torch gives float32, whatever the layer's type. `evaluate` gives that type."""
+        """Whether any `where` in the cell chooses between two plain numbers.
+
+        For such a choice torch gives float32, whatever the layer's dtype. `evaluate` gives the layer's dtype.
+        """
         choices = [step.operands[1:] for step in self.steps if step.operation == "where"]
         return any(not isinstance(a, Value) and not isinstance(b, Value) for a, b in choices)
 
     def evaluate(self, x: Tensors, r: Tensors, state: Tensors, v: Tensors) -> Tensors:
-        """Stands in for the function that was traced."""
+        """Computes the new states from the recorded steps, in place of the function that was traced."""
         computed: list[Tensor] = []
         tensors: dict[str, Sequence[Tensor]] = {"x": x, "r": r, "state": state, "v": v, "t": computed}
         for operation, operands in self.steps:
@@ -98,7 +101,7 @@ class Equations:
 
 
 def values_behind(wanted: Iterable[Operand], steps: Sequence[Step], given: Collection[Value] = ()) -> set[Value]:
-    """The wanted values and all that they are computed from, as far back as those that are `given`."""
+    """Returns the wanted values and all that they are computed from, as far back as those that are `given`."""
     found = {operand for operand in wanted if isinstance(operand, Value)}
     for number in reversed(range(len(steps))):
         value = Value("t", number)

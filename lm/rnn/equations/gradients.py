@@ -10,9 +10,9 @@ from lm.rnn.equations.symbols import Recorder, Symbol
 
 @dataclass(frozen=True)
 class Gradients:
-    steps: list[Step]  # the forward ones, then more, which start from the values of kind d_next
+    steps: list[Step]  # the forward steps, then the backward steps, which start from the values of kind d_next
     totals: dict[Value, Operand]  # the gradient of each forward value that has one
-    saved: list[Value]  # with the old states and the vectors, enough to compute those
+    saved: list[Value]  # with the old states and the vectors, these are enough to compute the gradients
 
     def of(self, value: Value) -> Operand:
         return self.totals.get(value, 0.0)
@@ -42,10 +42,14 @@ def differentiate(equations: Equations) -> Gradients:
 
 
 def _choose_saved(equations: Equations, steps: list[Step], wanted: list[Operand]) -> list[Value]:
-    """The values that the gradients read, less those that can be computed again: for an LSTM, its activated gates."""
+    """Returns the values that the forward pass must save: for an LSTM, its activated gates.
+
+    These are the values that the gradients read, less those that can be computed again. If the entries of x and r are
+    fewer, they are saved instead.
+    """
     arguments = equations.signature.arguments()
     terms = arguments["x"] + arguments["r"]  # they are gone by the backward pass, unless they are saved
-    # A comparison is always made again.
+    # A comparison is never saved: the backward pass computes it again.
     results = {Value("t", n) for n, step in enumerate(equations.steps) if step.operation not in COMPARISONS}
     read = values_behind(wanted, steps, given=results)
 

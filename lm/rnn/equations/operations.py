@@ -44,7 +44,7 @@ OPERATIONS = {
     "clamp_min": Operation(2, torch.clamp_min),
     "clamp_max": Operation(2, torch.clamp_max),
     "clamp": Operation(3, torch.clamp),
-    "where": Operation(3, torch.where),  # only a comparison can be its first operand, and it can be no other
+    "where": Operation(3, torch.where),  # its first operand must be a comparison, which is allowed nowhere else
     **COMPARISONS,
 }
 

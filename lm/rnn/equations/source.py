@@ -107,7 +107,7 @@ def generate(equations: Equations) -> CellKernel:
 
 
 def _names(equations: Equations, gradients: Gradients) -> dict[Value, str]:
-    """A name for each value, should it need one. Both passes use the same."""
+    """Returns the C++ variable name of each value, should it need one. Both passes use the same names."""
     names = {
         value: f"{kind}{value.number}" for kind, group in equations.signature.arguments().items() for value in group
     }
@@ -142,7 +142,10 @@ class _Body:
         self._lines: list[str] = []
 
     def write(self, given: dict[str, Value], outputs: dict[str, Operand]) -> str:
-        """Both are keyed by their place in the function's arguments."""
+        """Returns the C++ statements that compute `outputs` from `given`.
+
+        Both dicts are keyed by a place in the C++ function's arguments, such as `saved[0]`.
+        """
         needed = values_behind(outputs.values(), self._steps, given.values())
         for place, value in given.items():
             if value in needed:

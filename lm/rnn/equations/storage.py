@@ -1,4 +1,4 @@
-"""Equations as plain data, and back.
+"""Converts equations to plain data, and back.
 
 Reading keeps no text: every word must be the name of an operation, the name of a value or a number.
 """
@@ -15,7 +15,7 @@ _KEYS = [*_SIGNATURE_KEYS, "operations", "results"]
 
 
 def to_data(equations: Equations) -> dict[str, Any]:
-    """Operation n, such as "mul t0 state1", gives the value tn."""
+    """Returns the equations as data for JSON. Operation n, such as "mul t0 state1", gives the value tn."""
     operations = [" ".join([step.operation, *map(_word, step.operands)]) for step in equations.steps]
     results = [_word(result) for result in equations.results]
     return dataclasses.asdict(equations.signature) | {"operations": operations, "results": results}
@@ -26,7 +26,7 @@ def _word(operand: Operand) -> str:
 
 
 def from_data(data: object) -> Equations:
-    """Raises `ValueError` for anything that `to_data` could not have written."""
+    """Reads equations from plain data. Raises `ValueError` for anything that `to_data` could not have written."""
     if not isinstance(data, dict) or set(data) != set(_KEYS):
         raise ValueError(f"expected the keys {', '.join(_KEYS)}")
     signature = Signature(**{key: data[key] for key in _SIGNATURE_KEYS})

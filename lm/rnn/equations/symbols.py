@@ -14,7 +14,7 @@ class Recorder:
         self._results = {step: Value("t", number) for number, step in enumerate(self.steps)}
 
     def record(self, step: Step) -> Value:
-        """A step that has been taken before gives its first result."""
+        """Records a step and returns its result. A step that was recorded before returns its earlier result."""
         if step not in self._results:
             self._results[step] = Value("t", len(self.steps))
             self.steps.append(step)

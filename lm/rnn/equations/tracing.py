@@ -44,12 +44,12 @@ _SYNONYMS = {
 }
 _TENSOR_KEYWORDS = ("condition", "input", "other")  # in the order of torch's arguments
 _DEFAULT_KEYWORDS = {"inplace": False, "alpha": 1, "beta": 1, "threshold": 20, "rounding_mode": None}
-# Frames in these are not the user's.
+# Traceback frames in these folders are not the user's code.
 _LIBRARY_FOLDERS = (Path(torch.__file__).parent, Path(__file__).parent)
 
 
 class _Refusal(Exception):
-    """Its message says what the cell does wrong. `trace` adds the place."""
+    """An error in a traced cell. The message says what the cell does wrong, and `trace` adds the file and line."""
 
 
 def _unsupported(what: str) -> _Refusal:
@@ -64,7 +64,7 @@ def _refusing(message: str) -> Callable[..., Any]:
 
 
 class _Traced(Symbol):
-    """What the user's function gets in place of a tensor."""
+    """A symbol that the user's function gets in place of a tensor."""
 
     __array_ufunc__ = None  # so that NumPy's numbers leave their arithmetic to this class
 
@@ -100,7 +100,7 @@ class _Traced(Symbol):
         for argument in [*args, *kwargs.values()]:
             if isinstance(argument, _Traced):
                 return argument.call(function.__name__, *args, **kwargs)
-        raise _unsupported(function.__name__)  # it takes a list of tensors
+        raise _unsupported(function.__name__)  # the function takes a list of tensors
 
     def call(self, name: str, *args: Any, **keywords: Any) -> _Traced:
         """Records the torch function or method of this name."""
@@ -140,7 +140,7 @@ class _Traced(Symbol):
 
 
 def _clamp_form(operation: str, arguments: list[Any], keywords: dict[str, Any]) -> tuple[str, list[Any]]:
-    """The operation for the bounds that are given. Takes min and max out of `keywords`."""
+    """Returns the clamp operation for the given bounds, and its operands. Takes min and max out of `keywords`."""
     names = ("max",) if operation == "clamp_max" else ("min", "max")
     value, *positional = arguments
     bounds = dict(zip(names, positional, strict=False))
@@ -171,7 +171,7 @@ def _is_comparison(argument: object) -> bool:
 
 
 def trace(function: Callable[..., Any], signature: Signature) -> Equations:
-    """Raises a `CellError` that names the line at fault."""
+    """Returns the equations of a cell's function, or raises a `CellError` that names the line at fault."""
     if not inspect.isfunction(function):
         raise CellError(f"define_cell takes a function, not a {type(function).__name__}; write one with def")
     recorder = Recorder()
