@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 @contextlib.contextmanager
 def _command_line(words: list[str]) -> Iterator[None]:
-    """`hydra.main` reads nothing but `sys.argv`."""
+    """Puts the words in `sys.argv` within the block, because `hydra.main` reads nothing else."""
     original = sys.argv
     sys.argv = [original[0], *words]
     try:

@@ -1,1 +1,1 @@
-"""From a command line to a Trainer: composing, checking, resuming, processes and signals."""
+"""Carries out one run: it checks the settings, assembles the parts, trains and saves."""

@@ -13,7 +13,7 @@ from lm.system import atomic
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
-    """Lightning's own goes through the temporary folder, where a full disk can truncate the old file."""
+    """Writes checkpoints atomically. Lightning's own writer can truncate the old file on a full disk."""
 
     def __init__(self, resumed: dict[str, Any] | None = None) -> None:
         self._resumed = resumed

@@ -56,7 +56,7 @@ def open_loggers(
 
 
 def tell_results(loggers: Sequence[Logger], settings: Settings, results: dict[str, Any]) -> None:
-    """A logger that has a `log_results` sees each version of results.json. The others get the final figures."""
+    """Gives each version of results.json to a logger that has `log_results`, and the final figures to the others."""
     for logger in loggers:
         log_results = getattr(logger, "log_results", None)
         if log_results is not None:
@@ -66,7 +66,7 @@ def tell_results(loggers: Sequence[Logger], settings: Settings, results: dict[st
 
 
 def _build_logger(key: str, settings: Any, folder: Path, resumed_step: int) -> Logger:
-    """A logger that takes `save_dir` or `resumed_step` is given the run's, unless its settings have them."""
+    """Builds a logger, with the run's `save_dir` and `resumed_step` if it takes them and its settings lack them."""
     if not isinstance(settings, dict) or "_target_" not in settings:
         raise UserError(f"{key} is not a logger; choose it with logger=, or give it a _target_")
     make = _instantiate(key, settings | {"_partial_": True})
@@ -85,7 +85,7 @@ def _build_logger(key: str, settings: Any, folder: Path, resumed_step: int) -> L
 
 @contextmanager
 def _closing(relay: Relay, is_signalled: Callable[[], bool]) -> Iterator[Relay]:
-    """Lightning finalizes a logger after each stage. One that has a `close` is also told when the run is over."""
+    """Finalizes the logger when the run is over, and calls its `close` if it has one."""
     succeeded = False
     try:
         yield relay

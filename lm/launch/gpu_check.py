@@ -33,7 +33,7 @@ _PLAIN_TRAINING: dict[str, Any] = {
 
 
 class Arithmetic(NamedTuple):
-    """How products are rounded."""
+    """Says how matrix products are rounded."""
 
     autocast: torch.dtype | None = None
     tf32: bool = False
@@ -54,7 +54,7 @@ FLOAT32 = Arithmetic()
 
 
 def _two_steps(recipe: Recipe, backend: str, device: torch.device, graph: bool, arithmetic: Arithmetic) -> list[Tensor]:
-    """The losses, the gradient norms and the final state of two training steps."""
+    """Returns the losses, the gradient norms and the final state of two training steps."""
     hardware.set_tf32(arithmetic.tf32)
     torch.manual_seed(0)
     counts = np.ones(_WORDS, np.int64)

@@ -12,14 +12,14 @@ from lm.training import LanguageModelModule, loop_state
 
 
 class ProcessTimer(Timer):
-    """`trainer.max_time` counts from each start, where Lightning's adds up over resumed runs."""
+    """Counts `trainer.max_time` from each start, where Lightning's timer adds it up over resumed runs."""
 
     def state_dict(self) -> dict[str, Any]:
         return {}
 
 
 class ValidateAtEpochEnd(Callback):
-    """`trainer.val_check_interval` adds validations to the one that ends an epoch, where Lightning's replaces it."""
+    """Validates at each epoch's end too, a validation that `val_check_interval` would otherwise replace."""
 
     def __init__(self) -> None:
         self._interval: int | float | None = None

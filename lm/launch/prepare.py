@@ -47,7 +47,7 @@ class Prepared:
 
 
 def prepare(config: Config, options: TrainerOptions, folder: RunFolder, device: torch.device) -> Prepared:
-    """Leaves torch's generators as drawing the first weights has left them."""
+    """Checks the run and builds its parts. It leaves torch's generators as drawing the first weights left them."""
     callbacks = build_callbacks(config.callbacks)
     check_callbacks(callbacks, config, options)
     optimizer_copies = try_optimizer(config.model)
@@ -71,7 +71,7 @@ def prepare(config: Config, options: TrainerOptions, folder: RunFolder, device: 
 
 
 def _resumed_corpus(config: Config, folder: RunFolder, checkpoint: Checkpoint) -> Corpus:
-    """The model or the tokenizer file that gave the vocabulary may have gone since."""
+    """Returns the run's corpus. A resumed run needs neither the model nor the file that gave its vocabulary."""
     vocabulary = saved_vocabulary(checkpoint)
     if vocabulary is None and config.init_from:
         vocabulary = Vocabulary.load(folder.checkpoints / "vocab.txt")
@@ -93,7 +93,7 @@ def _check_vocabulary_suits(config: Config, corpus: Corpus) -> None:
 
 
 def check_machine(config: Config, corpus: Corpus) -> None:
-    """For a model that is only timed. It builds the kernels too."""
+    """Makes the checks for a model that is only timed, and builds the kernels."""
     options, _ = parse_trainer(config.trainer)
     device = own_device(options)
     _check_memory(config, options, len(corpus.vocabulary), try_optimizer(config.model), device)
@@ -101,7 +101,7 @@ def check_machine(config: Config, corpus: Corpus) -> None:
 
 
 def check_callbacks(callbacks: Sequence[Callback], config: Config, options: TrainerOptions) -> None:
-    """Lightning would refuse these only once the run has started."""
+    """Refuses the callbacks that Lightning would refuse only once the run has started."""
     refuse_unsupported(callbacks)
     has_logger = options.logger and any(config.logger.values())
     for callback in callbacks:
@@ -116,7 +116,7 @@ def check_callbacks(callbacks: Sequence[Callback], config: Config, options: Trai
 
 
 def _try_one_step(model: LanguageModel) -> None:
-    """A one-step module's faults show only when it runs."""
+    """Runs a user's one-step module once, because its faults show only when it runs."""
     cell = model.architecture.resolved_cell
     assert isinstance(cell, ModuleCell)
     try:
@@ -155,7 +155,7 @@ def _checkpoint_to_resume(config: Config, folder: RunFolder) -> Checkpoint | Non
 
 
 def _check_reaches_model(config: Config, options: TrainerOptions, folder: RunFolder, checkpoint: Checkpoint) -> None:
-    """After training without checkpoints, the model is ahead of last.ckpt, and a shorter run would replace it."""
+    """Refuses to replace a model that is ahead of last.ckpt, as it is after training without checkpoints."""
     steps = folder.results["steps"]
     if not folder.model.exists() or steps <= checkpoint["wordlm"]["progress"]["step"]:
         return
@@ -169,7 +169,7 @@ def _check_reaches_model(config: Config, options: TrainerOptions, folder: RunFol
 
 
 def _check_best(folder: RunFolder, checkpoint: Checkpoint) -> None:
-    """Without the best weights, the run would end by replacing its model with a worse one."""
+    """Refuses to resume without the best weights, since the run would replace its model with a worse one."""
     path = folder.checkpoints / "best.ckpt"
     progress = checkpoint["wordlm"]["progress"]
     best = BestWeights.read(path) if path.exists() else None

@@ -10,7 +10,7 @@ from lm.settings.composing import Request, compose_request, run_settings
 
 
 def settings_of(request: Request, started: float, continues: bool = False) -> Settings:
-    """As `run_settings`. A time budget runs from `started`, on the clock of `time.monotonic`."""
+    """Returns the request's settings. A time budget runs from `started`, on the clock of `time.monotonic`."""
     settings = run_settings(request, continues)
     if settings.get("minutes") is not None and settings["resume"] is None:
         planning.fit_to_minutes(settings, [key_of(override) for override in request.overrides], started)
@@ -18,5 +18,5 @@ def settings_of(request: Request, started: float, continues: bool = False) -> Se
 
 
 def settings_for(overrides: Sequence[str]) -> Settings:
-    """The settings that train.py would use with these overrides."""
+    """Returns the settings that train.py would use with these overrides."""
     return settings_of(compose_request(overrides), time.monotonic())

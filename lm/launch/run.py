@@ -100,7 +100,7 @@ def _requeueing(trap: SignalTrap, is_first: bool) -> Iterator[None]:
 
 
 class _AssembledRun:
-    """Building one makes every check, and writes nothing."""
+    """Holds the parts of one run. Building it makes every check, and writes nothing."""
 
     def __init__(
         self,
@@ -141,7 +141,7 @@ class _AssembledRun:
         build_trainer(config.trainer, self.loop, folder.path, self.callbacks)  # for Lightning's own checks
 
     def _note_position(self, progress: dict[str, Any]) -> None:
-        """With nothing left to train, Lightning still restores the checkpoint, and the model is saved again."""
+        """Notes where a resumed run stands. With nothing left to train, it is restored and its model saved again."""
         self.resumed_step = progress["step"]
         if 0 < self.loop["max_steps"] <= progress["step"]:
             self.notes.append("The run has reached its limit; raise trainer.max_steps to train on")

@@ -19,14 +19,14 @@ from lm.training.weights import checksum
 
 @dataclass(frozen=True)
 class BestWeights:
-    """Weights never part from their own perplexity, so that results.json cannot mislabel them."""
+    """Holds weights together with their own perplexity, so that results.json cannot mislabel them."""
 
     valid_ppl: float
     state_dict: dict[str, Tensor]
 
     @classmethod
     def read(cls, path: Path) -> "BestWeights | None":
-        """None if the file only stands in for the best, in a run that stopped before its first validation was due."""
+        """Reads best.ckpt. Returns None if the run stopped before a validation was due, so that none is the best."""
         checkpoint = read_checkpoint(path)
         if checkpoint["wordlm"]["progress"]["best_valid_ppl"] is None:
             return None
@@ -34,7 +34,7 @@ class BestWeights:
 
 
 class RunCheckpoints(Checkpoint):
-    """last.ckpt and best.ckpt. Lightning runs a `Checkpoint` after the other callbacks.
+    """Writes last.ckpt and best.ckpt. Lightning runs a `Checkpoint` after the other callbacks.
 
     With `write` false the best weights are kept in memory, and no file changes.
     """

@@ -27,7 +27,7 @@ from lm.training.trainer_options import TrainerOptions, parse_trainer, portion
 
 
 def loop_arguments(options: TrainerOptions, data: TextDataModule, saved: Settings | None = None) -> dict[str, Any]:
-    """The Trainer's limits and intervals. Refuses those that this text or this schedule cannot meet.
+    """Returns the Trainer's limits and intervals, and refuses those that this text or schedule cannot meet.
 
     `saved` is the `trainer` section of the run that is being resumed.
     """
@@ -121,7 +121,7 @@ def build_trainer(
 
 @contextlib.contextmanager
 def own_errors() -> Iterator[None]:
-    """Lightning turns an interruption into an exit, with status 0 for SIGTERM and 1 for Ctrl-C."""
+    """Raises the interruption that Lightning has turned into an exit, of status 0 for SIGTERM and 1 for Ctrl-C."""
     try:
         yield
     except SIGTERMException:

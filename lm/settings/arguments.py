@@ -73,7 +73,7 @@ def prepare(argv: Sequence[str]) -> CommandLine:
 
 
 def flags_first(argv: Sequence[str]) -> CommandLine:
-    """Hydra refuses a flag between overrides."""
+    """Separates the flags from the overrides, because Hydra refuses a flag between overrides."""
     line = CommandLine()
     words = iter(argv)
     for word in words:
@@ -226,7 +226,7 @@ def _leaves(section: Settings, prefix: str = "") -> Iterator[str]:
 
 
 def label(overrides: Sequence[str], excluded: Sequence[str] = ()) -> str:
-    """A folder name's suffix that says what the overrides change."""
+    """Returns a suffix for a folder's name that says what the overrides change."""
     suffix = ""
     for override in overrides:
         key = key_of(override)
@@ -240,7 +240,7 @@ def label(overrides: Sequence[str], excluded: Sequence[str] = ()) -> str:
 
 
 def short_label(overrides: Sequence[str]) -> str:
-    """For a name that fits TensorBoard's list of runs. People add what they vary at the end, so the last are kept."""
+    """Returns a suffix that fits TensorBoard's list of runs. It keeps the last overrides, which people vary most."""
     suffix = ""
     for override in reversed(overrides):
         part = label([override]) if affects_learning(key_of(override)) else ""

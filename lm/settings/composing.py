@@ -71,7 +71,7 @@ def compose_request(overrides: Sequence[str]) -> Request:
 
 @contextmanager
 def _own_hydra() -> Iterator[None]:
-    """Hydra allows a process one configuration folder at a time, and the caller may be using its own."""
+    """Gives Hydra our configuration folder within the block. It allows only one, and the caller may have its own."""
     callers = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
     try:
@@ -82,7 +82,7 @@ def _own_hydra() -> Iterator[None]:
 
 
 def run_settings(request: Request, continues: bool = False) -> Settings:
-    """The request's settings: resolved, with whole paths, and with what `resume=` or `init_from=` brings.
+    """Returns the request's settings: resolved, with whole paths, and with what `resume=` or `init_from=` brings.
 
     With `continues`, the same request has begun the run that is in its folder.
     """

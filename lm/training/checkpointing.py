@@ -166,7 +166,7 @@ def saved_config(checkpoint: Checkpoint, path: Path) -> Config:
 
 
 def saved_corpus(checkpoint: Checkpoint, path: Path, config: Config) -> Corpus:
-    """All that a model needs of its corpus, without the text."""
+    """Returns all that a model needs of its corpus, without the text."""
     saved = checkpoint["wordlm"]
     vocabulary = saved_vocabulary(checkpoint)
     if vocabulary is not None:

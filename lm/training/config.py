@@ -50,7 +50,7 @@ class LossSettings:
     )
 
     def output_words(self, vocab_size: int) -> int:
-        """How many words the training loss compares each target with."""
+        """Returns how many words the training loss compares each target with."""
         return min(self.sampled_words or vocab_size, vocab_size)
 
 
@@ -82,7 +82,7 @@ class OptimizerSettings(AverageSettings, RateSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class ScheduleSettings(AverageSettings, RateSettings):
-    """How the rate changes, and when averaging starts."""
+    """Says how the rate changes, and when averaging starts."""
 
     epochs: Count = setting("the passes over the training text")
     schedule: ScheduleName = setting("`constant`, `step`, `plateau`, `linear` or `cosine`")
@@ -144,10 +144,10 @@ class Config:
 
     @property
     def generator_seed(self) -> int:
-        """Any integer is a seed, but generators take 64 bits."""
+        """The seed in the 64 bits that generators take. `seed` itself may be any integer."""
         return self.seed % 2**64
 
     def hyperparameters(self) -> dict[str, Any]:
-        """What decides the result in any Trainer, by dotted key."""
+        """Returns the settings that decide the result in any Trainer, by dotted key."""
         settings = dataclasses.asdict(self)
         return for_tables({key: settings[key] for key in ("backend", "seed", "model", "data")})

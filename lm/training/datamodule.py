@@ -13,7 +13,7 @@ from lm.training.loaders import TrainingWindows, UnbrokenWindows, ValidationWind
 
 
 class TextDataModule(LightningDataModule):
-    """The text of `config.data`, in the batches of `config.model`. A batch is a `Window`."""
+    """Serves the text of `config.data` in the batches of `config.model`. A batch is a `Window`."""
 
     def __init__(self, config: Config, corpus: Corpus | None = None) -> None:
         super().__init__()
@@ -52,7 +52,7 @@ class TextDataModule(LightningDataModule):
         return streams
 
     def _steps_of_an_epoch(self, steps: int) -> int:
-        """Those of a stream's `steps` that `limit_train_batches` leaves."""
+        """Returns how many of a stream's `steps` are left by `limit_train_batches`."""
         limit = 1.0 if self.trainer is None else self.trainer.limit_train_batches
         if isinstance(limit, int):
             return min(steps, limit * self.config.model.bptt)
@@ -72,13 +72,13 @@ class TextDataModule(LightningDataModule):
         return Window(batch.inputs.to(device), batch.targets.to(device), batch.padded)
 
     def epoch_edges(self, epoch: int) -> list[int]:
-        """Where an epoch's windows begin, then where the last ends."""
+        """Returns where each of an epoch's windows begins, and then where the last one ends."""
         batches = self.config.model
         steps = len(self.corpus.ids["train"]) // batches.batch_size
         return window_edges(steps, batches.bptt, batches.vary_bptt, self.config.generator_seed, epoch)
 
     def tokens_before(self, epoch: int, window: int) -> int:
-        """How many a run has trained on when it reaches that place."""
+        """Returns how many tokens a run has trained on when it reaches that window of that epoch."""
         limit = 1.0 if self.trainer is None else self.trainer.limit_train_batches
         steps = self.epoch_edges(epoch)[window]
         for earlier in range(epoch):
@@ -89,7 +89,7 @@ class TextDataModule(LightningDataModule):
         return steps * self.config.model.batch_size
 
     def _place(self) -> tuple[int, int]:
-        """This process's rank, and how many there are."""
+        """Returns this process's rank, and the number of processes."""
         if self.trainer is None:
             return 0, 1
         return self.trainer.global_rank, self.trainer.world_size

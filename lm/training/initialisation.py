@@ -15,7 +15,10 @@ from lm.training.config import Config, Recipe
 
 
 def training_corpus(config: Config) -> Corpus:
-    """With `init_from`, words get that model's ids, and with `grow_vocab` the others get new ones."""
+    """Loads the corpus.
+
+    With `init_from` its words get that model's ids, and with `grow_vocab` the rest get new ones.
+    """
     if config.init_from is None:
         return load_corpus(config.data)
     folder = model_folder.locate(config.init_from)
@@ -33,7 +36,7 @@ def seeded_model(config: Config, corpus: Corpus) -> LanguageModel:
 
 
 def first_model(config: Config, corpus: Corpus) -> LanguageModel:
-    """The seeded model, with the weights of `init_from` if that is given."""
+    """Returns the seeded model, with the weights of `init_from` if that is given."""
     model = seeded_model(config, corpus)
     if config.init_from is not None:
         folder = model_folder.locate(config.init_from)
@@ -45,7 +48,7 @@ def first_model(config: Config, corpus: Corpus) -> LanguageModel:
 
 
 def _with_new_words(weights: dict[str, Tensor], counts: np.ndarray, still_unknown: int) -> dict[str, Tensor]:
-    """The model has read the new words as <unk>, so each starts as a copy of it, made as much rarer as the word is."""
+    """Adds the new words as copies of <unk>, which the model read them as. Each is made as much rarer as its word."""
     grown = dict(weights)
     for name in ("embedding.weight", "head.weight"):
         grown[name] = torch.cat([weights[name], weights[name][UNK_ID].expand(len(counts), -1)])

@@ -14,7 +14,7 @@ _VALIDATION_STEPS = EVALUATION_TOKENS // VALIDATION_STREAMS
 
 
 class TrainingWindows:
-    """One epoch. Lightning saves and restores the position, so that it can resume in mid-epoch."""
+    """Yields one epoch's windows. Lightning saves and restores the position, so a run can resume in mid-epoch."""
 
     def __init__(self, streams: Streams, edges: list[int]) -> None:
         self._streams = streams
@@ -44,7 +44,7 @@ class TrainingWindows:
 
 
 class ValidationWindows:
-    """Every token, cut into a few streams for speed. Each process gets its own streams, and as many windows."""
+    """Yields every token, in a few streams for speed. Each process has its own streams, and as many windows."""
 
     def __init__(self, ids: np.ndarray, rank: int, ranks: int) -> None:
         count = max(1, min(VALIDATION_STREAMS, len(ids) // _TOKENS_FOR_A_STREAM))
@@ -60,7 +60,7 @@ class ValidationWindows:
 
 
 class UnbrokenWindows:
-    """Every token as one stream, which each process reads whole."""
+    """Yields every token as one stream, which each process reads whole."""
 
     def __init__(self, ids: np.ndarray) -> None:
         self._ids = ids

@@ -44,7 +44,7 @@ def validation_is_scheduled(trainer: Trainer) -> bool:
 
 
 def fit_loop_state(progress: TrainingProgress, validated: bool) -> dict[str, Any]:
-    """A checkpoint's `loops["fit_loop"]`. Unless `validated`, a validation that is due at this window comes first."""
+    """Builds a checkpoint's `loops["fit_loop"]`. Unless `validated`, a validation that is due here comes first."""
     begun_validations = 1 if progress.window > 0 and not validated else 0
     epochs = _counts(progress.begun_epochs, progress.epoch)
     steps = {"ready": progress.step, "completed": progress.step}
@@ -74,5 +74,5 @@ def _counts(begun: int, finished: int) -> dict[str, int]:
 
 
 def align_logging_step(trainer: Trainer) -> None:
-    """A resumed loop can take a turn without a batch, and counts that as a step when it logs."""
+    """Corrects the step that Lightning logs at. A resumed loop can count a turn without a batch as a step."""
     trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step

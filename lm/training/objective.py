@@ -12,7 +12,7 @@ from lm.training.config import LossSettings
 
 
 class Objective(nn.Module):
-    """Holds no parameters of its own."""
+    """Computes a window's loss with the recipe's penalties. It holds no parameters of its own."""
 
     def __init__(self, recipe: LossSettings, counts: np.ndarray) -> None:
         super().__init__()
@@ -21,7 +21,7 @@ class Objective(nn.Module):
         self.sampler = Sampler(torch.from_numpy(counts), words) if words < len(counts) else None
 
     def forward(self, model: LanguageModel, window: Window, state: State) -> tuple[Tensor, Tensor, State]:
-        """What to differentiate, the mean loss per token, and the state to carry on."""
+        """Returns the value to differentiate, the mean loss per token, and the state to carry on."""
         recipe = self.recipe
         steps, batch = window.inputs.shape
         features = model(window.inputs, state)

@@ -94,7 +94,7 @@ class TrainerOptions:
 
     @property
     def seconds(self) -> float | None:
-        """`max_time`."""
+        """The length of `max_time` in seconds."""
         return _seconds(self.max_time)
 
     @property
@@ -113,7 +113,7 @@ class TrainerOptions:
 
     @property
     def processes(self) -> int:
-        """On this machine."""
+        """The number of processes on this machine."""
         if "LOCAL_WORLD_SIZE" in os.environ:  # torchrun
             return int(os.environ["LOCAL_WORLD_SIZE"])
         if isinstance(self.devices, list):
@@ -134,7 +134,7 @@ class TrainerOptions:
 
 
 def clock_seconds(time: str) -> float:
-    """Of HH:MM:SS or DD:HH:MM:SS."""
+    """Returns the seconds in HH:MM:SS or DD:HH:MM:SS."""
     counts = reversed(time.split(":"))
     return sum(int(count) * size for count, size in zip(counts, (1, 60, 3600, 86400), strict=False))
 
@@ -150,7 +150,7 @@ def _seconds(time: float | str | dict[str, float] | None) -> float | None:
 
 
 def portion(value: int | float | None, total: int) -> int:
-    """Lightning's convention: an int is a count and a float is a fraction. Here a fraction gives at least 1."""
+    """Applies a limit as Lightning does: an int is a count, and a float a fraction, which here gives at least 1."""
     if value is None:
         return total
     if isinstance(value, int) or value == 0:
@@ -159,7 +159,7 @@ def portion(value: int | float | None, total: int) -> int:
 
 
 def parse_trainer(section: dict[str, Any]) -> tuple[TrainerOptions, dict[str, Any]]:
-    """Our options, and the rest, which go to Lightning's Trainer as they are."""
+    """Splits the section into our options and the rest, which go to Lightning's Trainer as they are."""
     own = {field.name for field in fields(TrainerOptions)}
     known = set(inspect.signature(Trainer).parameters) - set(REFUSED)
     for key, value in section.items():
@@ -180,7 +180,7 @@ def parse_trainer(section: dict[str, Any]) -> tuple[TrainerOptions, dict[str, An
 
 
 def parse_config(settings: Settings) -> Config:
-    """All checked, and with the precision that `auto` chooses: a run saves that, and so keeps it on another machine."""
+    """Checks all settings. It settles `precision=auto`, so that a saved run keeps its precision on another machine."""
     config = schema.parse(Config, settings)
     options, _ = parse_trainer(config.trainer)
     if options.precision != "auto":

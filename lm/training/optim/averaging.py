@@ -11,7 +11,7 @@ AVERAGED_STEPS = "averaged_steps"  # in each group of parameters
 
 
 def average_share(settings: AverageSettings, count: int) -> float:
-    """The share of the average that goes to the weights of the `count`th averaged step."""
+    """Returns the share of the average that goes to the weights of the `count`th averaged step."""
     if settings.average == "triggered":
         return 1 / count
     # A young average has a short memory, so that the initial weights leave it quickly.

@@ -9,7 +9,7 @@ from lm.training.config import ScheduleSettings
 
 @dataclass
 class TrainingProgress:
-    """Plain data, saved in every checkpoint."""
+    """Holds a run's position and its validations, as plain data that every checkpoint saves."""
 
     step: int = 0  # updates of the weights
     epoch: int = 0  # finished epochs
@@ -55,7 +55,7 @@ class TrainingProgress:
 
 
 def learning_rate(recipe: ScheduleSettings, progress: TrainingProgress, windows: int, epochs: int) -> float:
-    """For the next step. It does not depend on max_steps, so a run can be cut short and resumed."""
+    """Returns the next step's rate. It does not depend on max_steps, so a run can be cut short and resumed."""
     done = min(1.0, (progress.epoch + progress.window / windows) / epochs)
     factor = {
         "constant": 1.0,
@@ -69,7 +69,7 @@ def learning_rate(recipe: ScheduleSettings, progress: TrainingProgress, windows:
 
 
 def schedule_epochs(recipe: ScheduleSettings, max_epochs: int | None) -> int:
-    """How many epochs the schedule spans."""
+    """Returns how many epochs the schedule spans."""
     if max_epochs is not None and max_epochs > 0:
         return max_epochs
     return recipe.epochs

@@ -27,7 +27,10 @@ class _ModelWithObjective(nn.Module):
 
 
 class GraphedPasses(ReplayedPasses):
-    """With a fused `optimizer`, a replay also takes its step. It shares memory with a `sibling` of another length."""
+    """Replays a CUDA graph, with the step of a fused `optimizer`.
+
+    It shares memory with a `sibling` of another length.
+    """
 
     def __init__(
         self,
@@ -118,7 +121,7 @@ class GraphedPasses(ReplayedPasses):
             ) from error
 
     def add_gradients(self, share: float) -> None:
-        """With a share of 1 the weights get the graph's own tensors, which the next replay overwrites."""
+        """Adds the replayed gradients. A share of 1 gives the graph's own tensors, which the next replay overwrites."""
         if self._optimizer is not None:
             return
         for weight, gradient in zip(self._weights, self._gradients, strict=True):
@@ -130,7 +133,7 @@ class GraphedPasses(ReplayedPasses):
                 weight.grad.add_(gradient, alpha=share)
 
     def differentiable(self, loss: Tensor) -> Tensor:
-        """The loss with the replayed gradients behind it, for DDP and float16's scaler to see them arrive."""
+        """Returns the loss with the replayed gradients behind it, so that DDP and float16's scaler see them arrive."""
         result: Tensor = _ReplayedLoss.apply(loss, self._gradients, self.loss_scale, *self._weights)
         return result
 

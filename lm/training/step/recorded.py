@@ -10,7 +10,7 @@ from lm.training.step.replayed import ReplayedPasses
 
 
 class RecordedPasses(ReplayedPasses):
-    """The first replay is the one that is recorded, and all give the usual results."""
+    """Records the passes at the first replay, and repeats them at each later one, with the eager results."""
 
     def __init__(self, model: LanguageModel, objective: Objective, window: Window, state: State) -> None:
         super().__init__(model, objective, window, state)
@@ -33,7 +33,7 @@ class RecordedPasses(ReplayedPasses):
         self._recording = recording
 
     def add_gradients(self, share: float) -> None:
-        """The weights get the recording's own tensors, which the next replay overwrites."""
+        """Gives the weights the recording's own tensors as gradients. The next replay overwrites them."""
         assert share == 1, "accumulated windows are not recorded"
         for weight, gradient in zip(self._weights, self._gradients, strict=True):
             weight.grad = gradient

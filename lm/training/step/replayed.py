@@ -9,7 +9,7 @@ from lm.training.objective import Objective
 
 
 class ReplayedPasses:
-    """For one shape of window. Masks and sampled words are drawn anew at each replay."""
+    """Replays the passes for one shape of window. Masks and sampled words are drawn anew at each replay."""
 
     _loss: Tensor
     _final: State
@@ -48,7 +48,7 @@ class ReplayedPasses:
         return window.inputs.shape == self._window.inputs.shape and not has_hooks(self._modules, self._weights)
 
     def replay(self, window: Window, state: State) -> tuple[Tensor, State]:
-        """The loss and the next state. The gradients wait for `add_gradients`."""
+        """Runs the window, and returns the loss and the next state. The gradients wait for `add_gradients`."""
         torch._foreach_copy_([self._window.inputs, self._window.targets], [window.inputs, window.targets])
         torch._foreach_copy_(self._state, state)
         self._run()
@@ -66,7 +66,7 @@ class ReplayedPasses:
 
 
 def has_hooks(modules: list[nn.Module], weights: list[Tensor]) -> bool:
-    """A replay would not call them."""
+    """Whether any of these has a hook of torch's, which a replay would not call."""
     if nn.modules.module._has_any_global_hook():
         return True
     for module in modules:
