@@ -127,8 +127,9 @@ def _lines_of(file: TextFile, args: Namespace) -> Iterator[list[_Line]]:
         lines = []
         for item in items:
             if (args.words or args.align) and len(item.text) > _LONGEST_LINE_BY_WORDS:
+                flag = "--align" if args.align else "--words"
                 raise UserError(
-                    f"{file.name} has a line of over {_LONGEST_LINE_BY_WORDS:,} characters, the most that --words "
+                    f"{file.name} has a line of over {_LONGEST_LINE_BY_WORDS:,} characters, the most that {flag} "
                     "takes; break it into lines, or use --prose"
                 )
             story = _story_of(item, args.group, file.name)
