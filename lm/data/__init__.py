@@ -1,1 +1,1 @@
-"""Reading text, the vocabulary, corpora and batches."""
+"""Turns text into training data: tokenizers, the vocabulary, spelling, corpora with their splits, and batches."""

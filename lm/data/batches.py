@@ -21,7 +21,7 @@ class Window(NamedTuple):
 
 
 class Streams:
-    """Part `part` of `parts` of `count` streams that lie end to end in `ids`.
+    """Cuts `ids` into `count` streams that lie end to end, and holds share number `part` of `parts` of them.
 
     Stream 0 starts by predicting the first token after <eos>. Training leaves out the last few
     tokens so that the streams are equally long; `every_token` pads the shorter streams instead.
@@ -86,14 +86,14 @@ class Streams:
         return Window(rows[:-1], rows[1:].masked_fill(ended, PADDING), padded=True)
 
     def windows(self, steps: int | None = None) -> Iterator[Window]:
-        """All of them in order, by default of a length that suits evaluation."""
+        """Yields all the windows in order, by default with a length that suits evaluation."""
         steps = steps or max(1, EVALUATION_TOKENS // max(self.width, 1))
         for first in range(0, self.steps, steps):
             yield self.window(first, min(first + steps, self.steps))
 
 
 def unbroken_windows(blocks: Iterable[np.ndarray], steps: int = EVALUATION_TOKENS) -> Iterator[Window]:
-    """One stream over ids that arrive in blocks. The windows do not depend on where blocks end."""
+    """Yields the windows of one stream whose ids arrive in blocks. Where the blocks end does not affect them."""
     pending = np.array([EOS_ID], np.int64)
     for block in blocks:
         for first in range(0, len(block), steps):
@@ -111,7 +111,7 @@ def _single_window(ids: np.ndarray) -> Window:
 
 
 def window_edges(steps: int, bptt: int, vary: bool, seed: int, epoch: int) -> list[int]:
-    """Where an epoch's windows begin, then where the last ends.
+    """Returns the step at which each of an epoch's windows begins, followed by the step at which the last ends.
 
     Varying lengths follow Merity et al.: normal with deviation 5 around bptt, or one time in
     twenty around half of it. They depend on the seed and the epoch alone, so resuming finds them.
@@ -129,7 +129,7 @@ def window_edges(steps: int, bptt: int, vary: bool, seed: int, epoch: int) -> li
 
 
 def stream_offsets(steps: int, count: int, seed: int, steps_read: int) -> np.ndarray:
-    """Where streams of `steps` steps start, after earlier epochs have read `steps_read`.
+    """Returns where each stream of `steps` steps starts, after earlier epochs have read `steps_read` steps.
 
     Each pass over the text draws new places (Press 2019). After an epoch that was cut short, the pass goes on.
     """

@@ -37,7 +37,10 @@ def choose_vocabulary(
 
 
 def _least_count(config: DataConfig, is_closed: bool) -> int:
-    """By default a word that is seen once stays out: that trains <unk>, and keeps it out of the model's folder."""
+    """Returns how often a word must occur to enter the vocabulary.
+
+    By default a word that is seen once stays out: that trains <unk>, and keeps the word out of the model's folder.
+    """
     if config.min_count is not None:
         return config.min_count
     keeps_all = not config.is_prose if config.has_first_rules else is_closed
@@ -53,7 +56,7 @@ def piece_vocabulary(text: CorpusText, config: DataConfig) -> Vocabulary:
 
 
 def grown_vocabulary(old: Vocabulary, new: Vocabulary, max_vocab: int | None) -> Vocabulary:
-    """The old words keep their ids."""
+    """Returns `old` with the words that only `new` has appended, up to `max_vocab`. The old words keep their ids."""
     added = [word for word in new.words if word not in old.ids]
     if max_vocab is not None:
         if max_vocab <= len(old):

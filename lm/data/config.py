@@ -68,7 +68,7 @@ class DataConfig:
 
     @property
     def has_first_rules(self) -> bool:
-        """Whether it is read as wordlm 0.2 read all text: untidied, split by position, and with copies counted."""
+        """Whether the text is read as wordlm 0.2 read it: untidied, split by position, and with copies counted."""
         return self.rules == 1 or self.is_published
 
     @property

@@ -1,4 +1,4 @@
-"""Counts a rare word by the places that it stands in, so that an edited copy of its sentence does not count again."""
+"""Counts a rare word once for each distinct context, so that an edited copy of its sentence does not count again."""
 
 from collections.abc import Iterable
 

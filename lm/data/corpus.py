@@ -30,12 +30,12 @@ _FILES = ("vocab.txt", "counts.ids", "splits.json", *(f"{split}.ids" for split i
 class Corpus:
     vocabulary: Vocabulary
     ids: dict[str, np.ndarray]  # by split
-    counts: np.ndarray  # of each word in the training split
+    counts: np.ndarray  # how often each word occurs in the training split
     unknown: dict[str, int]
     token_hashes: dict[str, str]
     file_hashes: dict[str, str]
     literal_unknown: dict[str, int] = field(default_factory=dict)
-    measures: dict[str, TextMeasure] = field(default_factory=dict)  # of validation and the test
+    measures: dict[str, TextMeasure] = field(default_factory=dict)  # for the validation and test splits
     overlap: dict[str, float] = field(default_factory=dict)  # the share of each of those that training has too
 
     def unknown_rates(self) -> dict[str, float]:
@@ -53,16 +53,19 @@ class Corpus:
 
 
 def load_corpus(config: DataConfig, vocabulary: Vocabulary | None = None) -> Corpus:
-    """With `vocabulary`, words get its ids in place of those that the training split would give."""
+    """Returns the corpus that `config` names from the cache, tokenising it first if the cache lacks it.
+
+    With `vocabulary`, words get its ids in place of those that the training split would give.
+    """
     sources, file_hashes = find_sources(config)
     if vocabulary is not None:
         vocabulary = vocabulary.without_other_words()
-    if vocabulary is not None and config.tokenizer_model is None:  # that file may have gone
+    if vocabulary is not None and config.tokenizer_model is None:  # a tokenizer file that is named may have gone
         own = _cache_entry(config, None, file_hashes)
         if _is_whole(own) and (corpus := _read_entry(own, file_hashes)).vocabulary.is_same(vocabulary):
             return corpus
     folder = _cache_entry(config, vocabulary, file_hashes)
-    if _is_whole(folder):  # it needs no lock, so a cache that is warm may be read-only
+    if _is_whole(folder):  # reading a complete entry needs no lock, so a warm cache may be read-only
         return _read_entry(folder, file_hashes)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)

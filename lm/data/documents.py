@@ -13,7 +13,7 @@ from lm.system.errors import UserError
 from lm.text import kinds
 from lm.text.reading import BinaryFileError, read_text
 
-_LITTER = re.compile(r"\..*|~\$.*|.*~|__MACOSX|Thumbs\.db|desktop\.ini")  # of systems and editors
+_LITTER = re.compile(r"\..*|~\$.*|.*~|__MACOSX|Thumbs\.db|desktop\.ini")  # left by systems and editors
 _FIRST_MARKUP = {".html", ".htm", ".xml", ".css", ".js", ".yaml", ".rtf"}  # what `data.rules=1` leaves out
 _SIGNS_OF_A_RUN = [{".lock", "config.yaml"}, {"results.json", "config.yaml"}, {"sweep.yaml"}, {"multirun.yaml"}]
 _SIGNS_OF_A_MODEL = {"weights.safetensors", "config.json"}

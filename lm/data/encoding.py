@@ -1,4 +1,4 @@
-"""Turns a corpus into files of word ids, in memory that follows its vocabulary and its number of lines.
+"""Turns a corpus into files of word ids. Memory use grows with the vocabulary and the number of lines.
 
 The text is read once, numbering words as they first appear. The vocabulary is then chosen from
 the training split's counts, and the numbers are translated into its ids.
@@ -44,7 +44,7 @@ class SplitSummary(TypedDict):
 
 class _Numbered(NamedTuple):
     words: list[str]
-    spans: dict[str, range]  # of each split, in the file of numbers
+    spans: dict[str, range]  # where each split is in the file of word numbers
     piece_sizes: list[int]
 
 
@@ -80,11 +80,14 @@ def encode_corpus(
 
 
 def _is_closed(counts: np.ndarray, spans: Mapping[str, range], overlap: Mapping[str, float]) -> bool:
-    """Whether validation and the test have no word that training lacks, and not just for being tiny or copied."""
+    """Returns whether the vocabulary is closed: validation and the test have no word that training lacks.
+
+    Splits that have no new word only because they are tiny, or copied from training, do not count as closed.
+    """
     if not counts[_RESERVED:].all():
         return False
     seen_once = np.count_nonzero(counts[_RESERVED:] == 1)
-    if counts[UNK_ID] or seen_once <= 0.1 * len(counts):  # someone has chosen its words
+    if counts[UNK_ID] or seen_once <= 0.1 * len(counts):  # the text's vocabulary was limited beforehand
         return True
     new_tokens = sum(len(spans[split]) * (1 - share) for split, share in overlap.items())
     new_words_if_open = new_tokens * seen_once / len(spans["train"])  # Good and Turing's estimate
@@ -99,7 +102,7 @@ def _counts_in(pieces: Iterable[str], tokenizer: Tokenizer, words: list[str]) ->
 
 
 def measure_training_split(sources: Mapping[str, Source], config: DataConfig, vocabulary: Vocabulary) -> TextMeasure:
-    """It is seldom wanted, so `encode_corpus` leaves it out."""
+    """Measures the training split for bits per byte. This is seldom wanted, so `encode_corpus` leaves it out."""
     tokenizer = Tokenizer(config, vocabulary.tokenizer_model)
     with corpus_text(sources, config, None) as text, tempfile.TemporaryFile() as file:
         return _measure(text, "train", _number_words(text, tokenizer, file), tokenizer, vocabulary)
@@ -117,7 +120,7 @@ def _measure(
 
 
 def _write_split(file: IO[bytes], span: range, ids: np.ndarray, path: Path) -> SplitSummary:
-    """`ids` has the vocabulary's id for each word number in `file`."""
+    """Writes one split's ids to `path` and returns its summary. `ids` maps each word number in `file` to its id."""
     unknown = 0
     literal = 0
     digest = hashlib.sha256()
@@ -165,7 +168,7 @@ def _blocks(file: IO[bytes], span: range) -> Iterator[np.ndarray]:
 
 
 def _split_by_lines(file: IO[bytes], span: range) -> dict[str, range]:
-    """The first rules' split: 90/5/5 by contiguous lines, or by tokens when there are too few lines for that."""
+    """Splits as `data.rules=1` does: 90/5/5 by contiguous lines, or by tokens when there are too few lines."""
     lines = sum(int(np.count_nonzero(block == EOS_ID)) for block in _blocks(file, span))
     if lines >= FEWEST_LINES:
         train_end, valid_end = _ends_of_lines(file, span, [lines * 90 // 100, lines * 95 // 100])
@@ -176,7 +179,7 @@ def _split_by_lines(file: IO[bytes], span: range) -> dict[str, range]:
 
 
 def _ends_of_lines(file: IO[bytes], span: range, line_numbers: list[int]) -> list[int]:
-    """The position after each line's <eos>. Lines count from 1."""
+    """Returns the position after the <eos> of each line in `line_numbers`. Lines count from 1."""
     positions = []
     lines_before = 0
     for first, block in zip(span[::_BLOCK], _blocks(file, span), strict=True):

@@ -1,4 +1,4 @@
-"""Recognises text that stands twice, whatever its spacing, case and punctuation."""
+"""Recognises text that occurs twice, whatever its spacing, case and punctuation."""
 
 import hashlib
 import re
@@ -24,7 +24,10 @@ _FILTER_BITS = 24
 
 
 def essentials(lines: Sequence[str]) -> list[bytes]:
-    """What is compared of each line. It does not depend on the tokenizer, so all tokenizers get the same split."""
+    """Returns each line's essential bytes, by which lines are compared: no case, spacing or punctuation.
+
+    They do not depend on the tokenizer, so all tokenizers get the same split.
+    """
     if not lines:
         return []
     text = "\n".join(lines).casefold()
@@ -40,7 +43,7 @@ def fingerprints_of(lines: Iterable[bytes]) -> np.ndarray:
 
 
 def combined(*parts: np.ndarray) -> np.ndarray:
-    """One fingerprint of several, which depends on their order."""
+    """Combines arrays of fingerprints into one, element by element. The result depends on the order of `parts`."""
     result = np.zeros(len(parts[0]), np.uint64)
     for part in parts:
         result = (result ^ part) * _ODD
@@ -49,7 +52,10 @@ def combined(*parts: np.ndarray) -> np.ndarray:
 
 
 def _sampled_runs(text: bytes) -> tuple[np.ndarray, np.ndarray]:
-    """The starts and fingerprints of some runs of RUN_BYTES. Content chooses them, so a copy has the same ones."""
+    """Returns the starts and fingerprints of a sample of the runs of RUN_BYTES bytes in `text`.
+
+    A run's content decides whether it is sampled, so a copy of the text has the same sample.
+    """
     count = len(text) - RUN_BYTES + 1
     if count <= 0:
         return np.zeros(0, np.int64), np.zeros(0, np.uint64)
@@ -59,7 +65,7 @@ def _sampled_runs(text: bytes) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Overlap(NamedTuple):
-    """For each line of a held-out text, its essential bytes, and how many of them the training text has too."""
+    """Counts, for each line of a held-out text, its essential bytes and how many of them training has too."""
 
     sizes: np.ndarray
     trained: np.ndarray
@@ -95,7 +101,7 @@ def find_overlaps(
 
 
 def _places_of_runs(text: Iterable[str], wanted: np.ndarray) -> Iterator[np.ndarray]:
-    """The places in the sorted `wanted` of the runs that `text` has, a piece at a time."""
+    """Yields, for each piece of `text`, the indices in the sorted `wanted` of the runs that the piece has."""
     shift = np.uint64(64 - _FILTER_BITS)
     may_be_wanted = np.zeros(1 << _FILTER_BITS, bool)  # far quicker than a search, and it rules out most
     may_be_wanted[wanted >> shift] = True
@@ -110,7 +116,7 @@ def _places_of_runs(text: Iterable[str], wanted: np.ndarray) -> Iterator[np.ndar
 
 
 def _covered_bytes(starts: np.ndarray, line_ends: np.ndarray) -> np.ndarray:
-    """How many bytes of each line lie within a run. `starts` are the runs', in order."""
+    """Returns how many bytes of each line lie within a run. `starts` holds the start of each run, in order."""
     starts = np.concatenate([[-RUN_BYTES], starts])  # so that every line ends after some run has begun
     lengths = np.minimum(np.diff(starts, append=np.iinfo(np.int32).max + starts[-1]), RUN_BYTES)  # up to the next
     last = np.searchsorted(starts, line_ends, side="right") - 1

@@ -1,4 +1,4 @@
-"""The split by position of `data.rules=1`, which the runs that were saved with it keep.
+"""Splits a text by position, as `data.rules=1` does. Runs that were saved with that setting keep this split.
 
 Prose is dealt out in passages, and a text of very few lines by its length. Other text is cut once it is tokenised.
 """
@@ -23,7 +23,7 @@ _SPACES = re.compile(r"[^\S\n]+")
 
 
 def deal_passages(sentences: Iterable[str], folder: Path, name: str) -> dict[str, Path]:
-    """Writes a file for each split. `sentences` is from `sentence_lines`."""
+    """Deals passages of prose out into a file for each split. `sentences` comes from `sentence_lines`."""
     whole = folder / "whole.txt"
     with whole.open("w", encoding="utf-8") as spool:
         spool.writelines(sentences)

@@ -13,14 +13,14 @@ from lm.system.errors import UserError
 _TRAIN, _VALID, _TEST = range(3)
 _HELD_OUT_SHARE = 0.05
 _WANTED_PASSAGES = 400
-_LONGEST_WANTED = 8_000  # essential bytes, as all sizes here
+_LONGEST_WANTED = 8_000  # in essential bytes (see `essentials`), like all sizes here
 _OVERRUN = 5  # a paragraph stays whole unless it is so many times as long as a passage should be
 _LEAST_LEFT = 0.05
 _LONGEST_SHARED = 100  # a held-out line may share so much with training, if that is less than half of it
 
 
 def hold_out(spool: Spool, is_prose: bool, name: str) -> tuple[dict[str, np.ndarray], dict[str, float]]:
-    """Each split as a mask of the spool's units, and the share of each held-out split that training still has."""
+    """Returns each split as a mask of the spool's units, and the share of each held-out split that training has too."""
     sides = _sides(spool, is_prose, name)
     training = sides == _TRAIN
     masks = {"valid": (sides == _VALID) & ~spool.is_copy, "test": (sides == _TEST) & ~spool.is_copy}
@@ -35,7 +35,10 @@ def hold_out(spool: Spool, is_prose: bool, name: str) -> tuple[dict[str, np.ndar
 
 
 def _is_new(overlap: Overlap) -> np.ndarray:
-    """Leaves out the lines that training has with small changes. If nearly all are such, they have one template."""
+    """Returns a mask of the held-out lines to keep, which leaves out those that training has with small changes.
+
+    If that would leave almost nothing, the lines follow one template, and all of them are kept.
+    """
     is_new = (2 * overlap.copied <= overlap.sizes) & (overlap.copied <= _LONGEST_SHARED)
     is_templated = overlap.sizes[is_new].sum() <= _LEAST_LEFT * overlap.sizes.sum()
     return np.asarray(is_new | is_templated)
@@ -68,7 +71,10 @@ def _sides(spool: Spool, is_prose: bool, name: str) -> np.ndarray:
 
 
 def _passage_starts(sizes: np.ndarray, keys: np.ndarray, paragraphs: np.ndarray) -> np.ndarray:
-    """A paragraph starts a passage with a chance that follows its size, drawn from its first unit's fingerprint."""
+    """Returns the indices of the units that start a passage.
+
+    A paragraph starts one with a chance in proportion to its size, drawn from its first unit's fingerprint.
+    """
     wanted = min(sizes.sum() / _WANTED_PASSAGES, _LONGEST_WANTED)
     is_first = np.diff(paragraphs, prepend=-1) > 0
     paragraph_sizes = np.add.reduceat(sizes, np.flatnonzero(is_first))
@@ -80,6 +86,9 @@ def _passage_starts(sizes: np.ndarray, keys: np.ndarray, paragraphs: np.ndarray)
 
 
 def _first_share(order: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """As many passages from the start of `order` as come nearest to a held-out split's size: one, up to a third."""
+    """Returns as many passages from the start of `order` as come nearest to a held-out split's size.
+
+    It takes at least one passage, and at most a third of them.
+    """
     totals = np.cumsum(sizes[order[: len(order) // 3]])
     return order[: int(np.abs(totals - _HELD_OUT_SHARE * sizes.sum()).argmin()) + 1]

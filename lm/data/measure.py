@@ -1,4 +1,4 @@
-"""What bits per byte needs to know of a text, beyond the loss of its tokens."""
+"""Measures what bits per byte needs beyond the tokens' loss: a text's size, and the cost of spelling unknown words."""
 
 import hashlib
 import math
@@ -18,7 +18,7 @@ class TextMeasure:
     bytes: int = 0  # a run of whitespace counts as one
     spelled: int = 0  # unknown tokens, other than a literal <unk>
     spelling_nats: float = 0.0
-    hash: str = ""  # of the characters that the tokens hold, so tokenizers that lose none share it
+    hash: str = ""  # covers the tokens' characters, so tokenizers that lose none give the same hash
 
     def bits_per_byte(self, perplexity: float) -> float:
         nats = self.tokens * math.log(perplexity) + self.spelling_nats

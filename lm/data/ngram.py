@@ -26,7 +26,7 @@ class KneserNey:
         self._orders: list[_Order] = []
         stream = np.asarray(stream, np.int64)
         keys = np.arange(alphabet)
-        numbers = stream  # of the n-gram that ends at each position
+        numbers = stream  # the number of the n-gram that ends at each position
         contexts = 1
         places = np.argsort(stream.astype(np.min_scalar_type(alphabet)), kind="stable")  # ordered by `numbers`
         for length in range(1, order):
@@ -41,7 +41,10 @@ class KneserNey:
         self._orders.append(self._estimate(keys, counts, contexts))
 
     def _longer_keys(self, stream: np.ndarray, numbers: np.ndarray, length: int) -> np.ndarray:
-        """At each position, the key of the n-gram that has `length` symbols before it, if the line has so many."""
+        """Returns the key of the n-gram of `length` + 1 symbols that ends at each position.
+
+        The key is _ABSENT where the line does not have so many symbols.
+        """
         reaches = numbers[:-1] != _ABSENT
         if length > 1:
             reaches &= stream[:-1] != END
@@ -57,7 +60,7 @@ class KneserNey:
         return _Order(keys, (counts - discounts) / np.maximum(totals[context], 1), left_over)
 
     def probabilities(self, stream: np.ndarray) -> np.ndarray:
-        """Of each symbol after the first."""
+        """Returns the probability of each symbol of `stream` after the first."""
         stream = np.asarray(stream, np.int64)
         single = self._orders[0]
         result = single.own[stream] + single.left_over[0] / self.alphabet
@@ -73,7 +76,7 @@ class KneserNey:
 
 
 def _number(keys: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The distinct keys, each position's number among them, and the positions that have one, in that order.
+    """Returns the distinct keys, each position's number among them, and the positions that have a key, by number.
 
     `places` come ordered by their contexts. That leaves little to sort.
     """
@@ -97,7 +100,7 @@ def _look_up(known: np.ndarray, keys: np.ndarray) -> np.ndarray:
 
 
 def _continuation_counts(numbers: np.ndarray, longer_numbers: np.ndarray, size: int, longer_size: int) -> np.ndarray:
-    """How many different symbols come before each n-gram. One that starts a line keeps its plain count."""
+    """Counts the different symbols that come before each n-gram. One that starts a line keeps its plain count."""
     numbers = numbers[1:]
     longer_numbers = longer_numbers[1:]
     is_extended = longer_numbers != _ABSENT
@@ -108,7 +111,7 @@ def _continuation_counts(numbers: np.ndarray, longer_numbers: np.ndarray, size: 
 
 
 def _discounts(counts: np.ndarray) -> np.ndarray:
-    """For the counts 0, 1, 2, and 3 or more."""
+    """Returns the discounts for n-grams that have a count of 0, 1, 2, and 3 or more."""
     how_many = np.bincount(np.minimum(counts, 5), minlength=6)
     if how_many[1:5].all():
         scale = how_many[1] / (how_many[1] + 2 * how_many[2])

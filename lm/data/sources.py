@@ -23,7 +23,7 @@ _SIZED_FOLDER = re.compile(r"([a-z]+)[_-]\d+[kmb]")  # as BabyLM's train_10M
 
 
 def find_sources(config: DataConfig) -> tuple[Mapping[str, Source], dict[str, str]]:
-    """The text of each split, or of WHOLE, and its SHA-256."""
+    """Returns the source of each split, or of WHOLE if the text is yet to be split, and the SHA-256 of each."""
     if config.path is None:
         if not config.is_published:
             raise UserError(f"data={config.name} needs data.path=FILE_OR_FOLDER")
@@ -88,7 +88,10 @@ def _candidates(entries: list[Path], split: str) -> list[Path]:
 
 
 def _find_splits(folder: Path, config: DataConfig) -> dict[str, Source] | None:
-    """None for a folder of documents, of which one may well be called night_train.txt."""
+    """Returns the source of each split in `folder`, or None if it is a folder of documents.
+
+    One name that looks like a split's is not always enough: a document may well be called night_train.txt.
+    """
     entries = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     candidates = {split: _candidates(entries, split) for split in _NAMES}
     has_plain_name = any(path.name.lower().partition(".")[0] in _NAMES["train"] for path in candidates["train"])
@@ -113,5 +116,5 @@ def _find_splits(folder: Path, config: DataConfig) -> dict[str, Source] | None:
 def _text_of_split(path: Path, config: DataConfig) -> Source:
     if path.is_file():
         return path
-    kaldis = path / "text"  # it stands beside wav.scp and others
+    kaldis = path / "text"  # in a Kaldi folder, this file stands beside wav.scp and others
     return kaldis if kaldis.is_file() else documents_in(path, config)

@@ -14,19 +14,19 @@ _WORDS_AT_ONCE = 10_000
 
 
 def _examples_among(words: Sequence[str]) -> list[str]:
-    """Evenly spread, and few enough to keep the model small."""
+    """Returns an evenly spread sample of `words`, few enough to keep the model small."""
     return list(words[:: max(1, math.ceil(len(words) / _MOST_EXAMPLES))])
 
 
 class SpellingModel:
     def __init__(self, examples: Sequence[str], known: Sequence[str]) -> None:
-        """It learns from `examples`. The `known` words are never spelled, so their share goes to the others."""
+        """Learns spelling from `examples`. The `known` words are never spelled, so their share goes to the others."""
         self._bytes = KneserNey(_symbols(_examples_among(examples)), _ALPHABET, _ORDER)
         never_spelled = np.exp(-self._raw_nats(["", *known])).sum()
         self._log_share = math.log1p(-never_spelled)
 
     def nats(self, words: Sequence[str]) -> np.ndarray:
-        """Each word's surprisal, given that it is unknown."""
+        """Returns each word's surprisal in nats, given that the word is unknown."""
         return self._raw_nats(words) + self._log_share
 
     def _raw_nats(self, words: Sequence[str]) -> np.ndarray:

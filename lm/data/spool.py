@@ -1,4 +1,4 @@
-"""A text in a temporary file, as units that know which of them are copies. A unit is a line, or part of a long one."""
+"""Keeps a text in a temporary file as units, and finds which are copies. A unit is a line, or part of a long one."""
 
 import itertools
 import zlib
@@ -19,10 +19,10 @@ _PIECE_BYTES = 1 << 20
 
 
 class Spool:
-    """Each array has an entry for each unit."""
+    """Holds a text's units in a file, and describes them in arrays that have an entry for each unit."""
 
     def __init__(self, documents: Iterable[Iterable[str]], file: IO[bytes], longest_whole_line: int) -> None:
-        """A document is its pieces, as `read_text` gives them."""
+        """Writes the documents to `file`. Each document is an iterable of pieces, as `read_text` gives them."""
         self._file = file
         lengths = [np.zeros(0, np.int64)]
         sizes = [np.zeros(0, np.int64)]
@@ -45,7 +45,7 @@ class Spool:
         self.is_copy = self.originals != np.arange(len(self.sizes))
 
     def pieces(self, chosen: np.ndarray) -> Iterator[str]:
-        """The text of the units in the mask `chosen`. Where the rest of a line is left out, the line ends."""
+        """Yields the text of the units in the mask `chosen`. Where the rest of a line is left out, the line ends."""
         parts: list[bytes] = []
         size = 0
         for first, last, goes_on in self._stretches(chosen):
@@ -59,14 +59,14 @@ class Spool:
         yield b"".join(parts).decode()
 
     def units(self, chosen: np.ndarray) -> Iterator[list[str]]:
-        """The units in the mask `chosen`, a batch at a time, without their line ends."""
+        """Yields the units in the mask `chosen`, a batch at a time, without their line ends."""
         for first, last, _ in self._stretches(chosen):
             part = self._read(first, last)
             edges = (self._edges[first : last + 1] - self._edges[first]).tolist()
             yield [part[start:end].decode().removesuffix("\n") for start, end in itertools.pairwise(edges)]
 
     def _stretches(self, chosen: np.ndarray) -> Iterator[tuple[int, int, bool]]:
-        """Ranges of chosen units, of a bounded size, each with whether the next follows it directly."""
+        """Yields ranges of chosen units, of a bounded size, each with whether the next range follows it directly."""
         changes = np.flatnonzero(np.diff(chosen, prepend=False, append=False)).tolist()
         for first, end in zip(changes[::2], changes[1::2], strict=True):
             while first < end:
@@ -80,7 +80,7 @@ class Spool:
 
 
 def _units(pieces: Iterable[str], longest_whole_line: int) -> Iterator[list[str]]:
-    """Joined, they are the text. They do not depend on where the pieces end."""
+    """Yields the units that each piece completes. Joined, they are the text, and do not depend on where pieces end."""
     unfinished = ""
     is_being_cut = False  # whether `unfinished` belongs to a long line
     for piece in pieces:
@@ -100,7 +100,7 @@ def _units(pieces: Iterable[str], longest_whole_line: int) -> Iterator[list[str]
 
 
 def _cut(line: str) -> list[str]:
-    """Cuts between words, at places that the words there choose, so that a copy is cut alike."""
+    """Cuts a line into units between words. The nearby words decide each cut, so a copy is cut at the same places."""
     words = _WORD.findall(line) or [line]
     essential = essentials([word.strip() for word in words])
     units = []
@@ -116,7 +116,10 @@ def _cut(line: str) -> list[str]:
 def _find_originals(
     sizes: np.ndarray, fingerprints: np.ndarray, documents: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A short unit is a copy only if the two units before it, or the two after it, are copied with it."""
+    """Returns the index of each unit's first occurrence, and a fingerprint that tells the originals apart.
+
+    A short unit is a copy only if the two units before it, or the two after it, are copied with it.
+    """
     filled = np.flatnonzero(sizes)
     own = fingerprints[filled]
     document = documents[filled]

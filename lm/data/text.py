@@ -34,15 +34,15 @@ Reader = Callable[[], Iterator[str]]  # each call gives a text's pieces anew, as
 
 @dataclass(frozen=True)
 class CorpusText:
-    readers: Mapping[str, Reader]  # of each split, or by the first rules of WHOLE
-    names: Mapping[str, str]  # likewise, for messages
+    readers: Mapping[str, Reader]  # by split; with `data.rules=1` there may be just one, for WHOLE
+    names: Mapping[str, str]  # what messages call the text of each reader
     distinct_training: Reader  # what a tokenizer may learn from
     training_copies: Reader = lambda: iter(())  # the rest of the training split
     overlap: dict[str, float] = field(default_factory=dict)  # the share of a held-out split that training has too
 
 
 def _documents(source: Source, config: DataConfig) -> Iterator[Iterator[str]]:
-    """The pieces of each file. The start of the first is checked for signs of another layout."""
+    """Yields the pieces of each file in turn. The first file's start is checked for signs of another layout."""
     layout = Layout(config.is_prose, config.column, config.keyed, config.has_first_rules)
     for number, path in enumerate(files_of(source)):
         file = TextFile(path, config.encoding, misreading.KEYS, config.as_written or config.has_first_rules)
@@ -60,7 +60,7 @@ def _name(source: Source) -> str:
 
 
 def _filled_lines(pieces: Iterable[str]) -> Iterator[str]:
-    """The lines that have words. A very long one comes in parts."""
+    """Yields the lines that have words. A very long line comes in parts."""
     return (line for piece in pieces for line in re.findall(r"\S[^\n]*\n?", piece))
 
 
@@ -70,7 +70,7 @@ def _has_few_lines(pieces: Iterable[str]) -> bool:
 
 
 def _first_nine_tenths(whole: Reader) -> Iterator[str]:
-    """The lines that will train, for a tokenizer to learn from before the tokens can be split."""
+    """Yields the first 90% of the lines, which will train, for a tokenizer to learn from before tokens are split."""
     count = sum(line.endswith("\n") for line in _filled_lines(whole())) * 90 // 100
     for line in _filled_lines(whole()):
         if not count:
@@ -144,7 +144,7 @@ def _by_first_rules(sources: Mapping[str, Source], config: DataConfig, folder: P
 
 
 def text_between(pieces: Iterable[str], sizes: Sequence[int], tokenizer: Tokenizer, span: range) -> Iterator[str]:
-    """The text of the tokens in `span`, to the nearest word. `sizes` has the tokens of each piece."""
+    """Yields the text of the tokens in `span`, to the nearest word. `sizes` has each piece's number of tokens."""
     first = 0
     for piece, size in zip(pieces, sizes, strict=False):
         if first >= span.stop:
@@ -157,7 +157,7 @@ def text_between(pieces: Iterable[str], sizes: Sequence[int], tokenizer: Tokeniz
 
 
 def _end_of_tokens(piece: str, count: int, tokenizer: Tokenizer) -> int:
-    """Takes whole lines while they fit, and then words."""
+    """Returns where the first `count` tokens of `piece` end, taking whole lines while they fit and then words."""
     end = 0
     for unit in (_LINE, _WORD):
         while count and (match := unit.match(piece, end)):

@@ -41,7 +41,7 @@ class Tidier:
         return line
 
     def places(self, line: str) -> list[int]:
-        """For each character of the tidied line, its place in `line`."""
+        """Returns the index in `line` of each character of the tidied line."""
         places = list(range(len(line)))
         for pattern, replacement in self._rules(line, _as_token):
             kept = []
@@ -54,7 +54,10 @@ class Tidier:
         return places
 
     def _rules(self, text: str, for_marks: _Replacement) -> Iterator[tuple[re.Pattern[str], _Replacement]]:
-        """Those that can apply to `text`. Most text needs none, and is not searched."""
+        """Yields the patterns that can apply to `text`, each with its replacement.
+
+        Most text needs none of them, and is then not searched.
+        """
         if not text.isascii():
             yield _INVISIBLE, _without_invisible
         if self.marks and "<" in text:
@@ -64,7 +67,10 @@ class Tidier:
 
 
 def _without_invisible(match: re.Match[str]) -> str:
-    """In Thai or Khmer a zero-width space is what separates words."""
+    """Replaces an invisible character with nothing, or with a space where it separates words.
+
+    A zero-width space does that in scripts such as Thai and Khmer.
+    """
     before = match.string[max(match.start() - 1, 0)]
     return " " if match[0] == _ZERO_WIDTH_SPACE and UNSPACED.match(before) else ""
 

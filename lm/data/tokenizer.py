@@ -28,7 +28,10 @@ def tidier_for(config: DataConfig, keeps_marks: bool = False) -> Tidier:
 
 
 class Tokenizer:
-    """`words` and `spans` tidy their line. `stream` takes text that `tidier` has been through, or that needs none."""
+    """Splits text into tokens, and joins tokens into text.
+
+    `words` and `spans` tidy their line. `stream` takes text that `tidier` has been through, or that needs no tidying.
+    """
 
     def __init__(self, config: DataConfig, model: bytes | None = None, keeps_marks: bool = False) -> None:
         self.tidier = tidier_for(config, keeps_marks)
@@ -42,7 +45,7 @@ class Tokenizer:
         return self._splitter.split(line.lower() if self._lowercase else line)
 
     def spans(self, line: str) -> list[Span] | None:
-        """Where in `line` each of its tokens is. torchtext's tokenizers do not know."""
+        """Returns where in `line` each of its tokens is, or None for torchtext's tokenizers, which cannot tell."""
         text = self.tidier.line(line)
         if text == line and not self._lowercase:
             return self._splitter.spans(line)
@@ -57,11 +60,11 @@ class Tokenizer:
         return [(places[start], places[end - 1] + 1 if end > start else places[start]) for start, end in spans]
 
     def join(self, tokens: Iterable[str]) -> Iterator[str]:
-        """The text that each token adds, with a line break for each <eos>."""
+        """Yields the text that each token adds, with a line break for each <eos>."""
         return self._splitter.join(tokens)
 
     def stream(self, pieces: Iterable[str]) -> Iterator[list[str]]:
-        """The tokens of each piece from `read_text`, with <eos> at every line's end."""
+        """Yields the tokens of each piece from `read_text`, with <eos> at every line's end."""
         split = self._splitter.split
         line_has_words = False
         for piece in pieces:

@@ -20,7 +20,7 @@ EXTRA_FILES = (TOKENIZER_FILE, SPELLING_FILE)
 
 
 class Vocabulary:
-    """<eos>, <unk>, then the training text's words from the most frequent down.
+    """Maps words to ids, in the order <eos>, <unk>, then the training text's words from the most frequent down.
 
     `extras` has the content of those EXTRA_FILES that go with it: a SentencePiece model and, from a folder of
     format 3, the words that its spelling model learns from in place of the vocabulary's own.
@@ -45,7 +45,10 @@ class Vocabulary:
         return self.extras.get(TOKENIZER_FILE)
 
     def without_other_words(self) -> "Vocabulary":
-        """The same words, spelled as every new model spells them: from the vocabulary alone."""
+        """Returns this vocabulary without SPELLING_FILE.
+
+        Its spelling model then learns from the vocabulary's own words alone, as that of every new model does.
+        """
         if SPELLING_FILE not in self.extras:
             return self
         return Vocabulary(self.words, {name: content for name, content in self.extras.items() if name != SPELLING_FILE})
@@ -61,7 +64,7 @@ class Vocabulary:
         return SpellingModel(self._spelling_examples, self.words)
 
     def spelling_nats(self, words: Sequence[str]) -> np.ndarray:
-        """What each word costs beyond its token: nothing if it is known, or is a literal <unk>."""
+        """Returns the nats that each word costs beyond its token: 0 if it is known, or is a literal <unk>."""
         nats = np.zeros(len(words))
         unknown = [place for place, word in enumerate(words) if word not in self.ids]
         if unknown:
@@ -78,7 +81,7 @@ class Vocabulary:
         return self.words == other.words and self.extras == other.extras
 
     def save(self, path: Path) -> None:
-        """The extras go beside `path`."""
+        """Writes the words to `path`, one a line, and the extra files beside it."""
         atomic.write_text(path, "\n".join(self.words) + "\n")
         for name, content in self.extras.items():
             with atomic.replacing(path.with_name(name)) as file:

@@ -1,1 +1,1 @@
-"""What is on disk: the run folder, checkpoints, the model folder, results, and comparing them."""
+"""What is on disk: run folders and finding them, settings, results, checkpoints, model folders and older formats."""

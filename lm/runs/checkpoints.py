@@ -46,7 +46,7 @@ def upgrade(checkpoint: Checkpoint, path: Path = Path("the checkpoint")) -> None
 
 
 def saved_vocabulary(checkpoint: Checkpoint) -> Vocabulary | None:
-    """Format 1 holds none."""
+    """Returns the vocabulary in a checkpoint, or None for format 1, which holds none."""
     saved = checkpoint["wordlm"]
     if saved["words"] is None:
         return None

@@ -18,7 +18,7 @@ from lm.system.errors import UserError
 
 OUTPUTS = Path("outputs")
 SWEEP_RECORD = "sweep.yaml"
-HYDRAS_RECORD = "multirun.yaml"  # all that a grid of wordlm 0.1 has
+HYDRAS_RECORD = "multirun.yaml"  # the only record that a grid sweep of wordlm 0.1 has
 TEXT_KEY = "text_hash"  # stands among a run's settings, since a file can change while its path stays
 
 
@@ -35,7 +35,7 @@ class Run:
 
 
 def is_being_written(run: Path) -> bool:
-    """Whether a process holds the run's lock. Asking changes no file, as taking a `FileLock` would."""
+    """Returns whether a process holds the run's lock. Unlike taking a `FileLock`, this changes no file."""
     try:
         with (run / LOCK).open("rb") as lock:
             return not _can_lock(lock.fileno())
@@ -46,7 +46,10 @@ def is_being_written(run: Path) -> bool:
 
 
 def _can_lock(descriptor: int) -> bool:
-    """filelock has only exclusive locks, which NFS refuses for a read-only file and two readers would fight over."""
+    """Tries to take a shared lock on the file. If a writer holds it, this raises OSError (False on Windows).
+
+    filelock has only exclusive locks, which NFS refuses for a read-only file and two readers would fight over.
+    """
     try:
         import fcntl
     except ImportError:  # Windows
@@ -56,7 +59,7 @@ def _can_lock(descriptor: int) -> bool:
 
 
 def read_run(path: Path) -> Run:
-    is_live = is_being_written(path)  # first, or a run that ended meanwhile would pass for a killed one
+    is_live = is_being_written(path)  # asked first, or a run that ends meanwhile would look killed
     try:
         results = read_results(path)
         settings = learning_settings(saved_settings(path))
@@ -66,7 +69,7 @@ def read_run(path: Path) -> Run:
     if "token_hashes" in results:
         tokens = json.dumps([results["token_hashes"], results.get("vocabulary_hash")], sort_keys=True)
         settings[TEXT_KEY] = hashlib.sha256(tokens.encode()).hexdigest()[:8]
-    was_killed = results["status"] == "running" and not is_live  # and so had no chance to say so
+    was_killed = results["status"] == "running" and not is_live  # a killed run cannot update its status
     return Run(path, "interrupted" if was_killed else results["status"], results, settings)
 
 
@@ -82,7 +85,9 @@ def is_sweep(folder: Path) -> bool:
 
 
 def named_folder(name: str | os.PathLike[str], with_model: bool = False) -> Path:
-    """`latest` is the run under outputs/ that was last started or resumed, unless a folder has that very name.
+    """Returns the folder that the user means by `name`, which is a path or `latest`.
+
+    `latest` is the run under outputs/ that was last started or resumed, unless a folder has that very name.
 
     With `with_model`, runs that have saved none are passed over, if any has.
     """

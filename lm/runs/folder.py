@@ -62,7 +62,10 @@ class RunFolder:
 
     @contextmanager
     def locked(self, resuming: bool) -> Iterator[None]:
-        """The system releases the lock when its holder dies. A run that never starts leaves nothing behind."""
+        """Holds the run's lock during the block. The system releases the lock if its holder dies.
+
+        A run that never starts leaves nothing behind.
+        """
         with removing_unused(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.path / LOCK)

@@ -1,4 +1,6 @@
-"""All that knows of older formats. Each function takes what a release saved, and returns what today's code would save.
+"""Upgrades older formats, which no other module knows about.
+
+Each function takes what a release saved, and returns what today's code would save.
 
 | Saved | Format | Written by | What the next format changed |
 |---|---|---|---|
@@ -36,7 +38,7 @@ _LOGGERS = "lm.tracking.loggers."
 
 
 def settings(saved: Plain) -> Plain:
-    """A run's config.yaml, or the settings in a checkpoint."""
+    """Upgrades a run's config.yaml, or the settings in a checkpoint."""
     upgraded = copy.deepcopy(saved)
     for key, former in copy.deepcopy(_BEFORE_THE_KEY).items():
         if key in ("model", "data", "trainer") and isinstance(upgraded.get(key), dict):
@@ -56,13 +58,13 @@ def data_section(saved: Plain) -> Plain:
 
 
 def model_description(saved: Plain) -> Plain:
-    """A model's config.json."""
+    """Upgrades a model's config.json."""
     architecture = {"cell_equations": None, "shortcut": False} | saved["architecture"]
     return {"extra_files": {}} | saved | {"architecture": architecture, "data": data_section(saved["data"])}
 
 
 def checkpoint_entries(saved: Plain) -> Plain:
-    """What a checkpoint has under "wordlm"."""
+    """Upgrades the entries that a checkpoint has under "wordlm"."""
     version = int(saved["format_version"])
     upgraded = dict(saved)
     if version == 1:
@@ -78,7 +80,7 @@ def checkpoint_entries(saved: Plain) -> Plain:
 
 
 def sweep_record(saved: Plain) -> Plain:
-    """A sweep's sweep.yaml."""
+    """Upgrades a sweep's sweep.yaml."""
     if int(saved["format_version"]) == 1:
         return saved | {"overrides": [*saved["overrides"], "data.rules=1"]}
     return saved

@@ -34,7 +34,7 @@ BackendName = Literal["fused", "cudnn", "unrolled"]
 
 @dataclass(frozen=True)
 class Description:
-    """config.json."""
+    """The content of a saved model's config.json."""
 
     format_version: int
     architecture: Architecture
@@ -46,7 +46,7 @@ class Description:
 
 
 def distinct_weights(model: LanguageModel) -> dict[str, Tensor]:
-    """A tied matrix appears once, as the embedding."""
+    """Returns the model's weights by name. A tied matrix appears once, as the embedding."""
     return {name: parameter.detach() for name, parameter in model.named_parameters()}
 
 
@@ -99,9 +99,9 @@ def _for_sharing(vocabulary: Vocabulary) -> Vocabulary:
 
 
 def locate(run: str | os.PathLike[str]) -> Path:
-    """The model folder, given it or its run folder."""
+    """Returns the model folder, given either that folder or its run folder."""
     path = named_folder(run, with_model=True)
-    for folder in (path / "model", path, path / ".model.old"):  # the last if killed while replacing
+    for folder in (path / "model", path, path / ".model.old"):  # .model.old remains if `save` was killed midway
         if any((folder / name).is_file() for name in ("config.json", "weights.safetensors")):
             return folder
     if (path / "config.yaml").is_file():
@@ -138,7 +138,10 @@ def describe(folder: Path) -> Description:
 
 
 def supply_cell(folder: Path, architecture: Architecture, given: naming.CellLike | None) -> None:
-    """Takes the cell that the user names for a model. Only a one-step module of their own needs naming."""
+    """Checks the cell that the user names for a saved model, and registers it if the model needs it.
+
+    Only a one-step module of the user's own needs naming.
+    """
     if given is None:
         if architecture.needs_users_code:
             name = architecture.cell
@@ -197,7 +200,7 @@ def load_model(folder: Path, description: Description, vocab_size: int, backend:
 
 
 def check_replaceable(folder: Path) -> None:
-    """`save` replaces a folder as a whole, so it must hold nothing but a model."""
+    """Refuses a folder that holds anything but a model, because `save` replaces a folder as a whole."""
     if not folder.exists():
         return
     found = {path.name for path in folder.iterdir()} if folder.is_dir() else {folder.name}

@@ -16,7 +16,7 @@ from lm.system.errors import UserError
 Settings = dict[str, Any]
 
 _SECTIONS = ("model", "data", "trainer")
-# They change what is shown or stored, not what is learnt.
+# These keys change what is shown or stored, not what is learnt.
 _INCIDENTAL = ("trainer.enable_progress_bar", "trainer.log_every_n_steps", "trainer.logger", "checkpoint_minutes")
 SPEED_KEYS = ("backend", "threads", "trainer.devices")
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast, where PyYAML was built with it
@@ -27,7 +27,7 @@ def conf_folder() -> Path:
 
 
 def read_conf(name: str) -> Settings:
-    """What a file such as `trainer/bf16` sets by itself."""
+    """Returns the settings that a file such as `trainer/bf16` sets by itself, without Hydra's own keys."""
     settings: Settings = yaml.safe_load((conf_folder() / f"{name}.yaml").read_bytes()) or {}
     settings.pop("defaults", None)
     settings.pop("hydra", None)
@@ -63,7 +63,7 @@ def saved_settings(folder: Path) -> Settings:
 
 
 def flatten(section: Settings, prefix: str = "") -> dict[str, Any]:
-    """Each value under its dotted key."""
+    """Returns each value of the nested settings under its dotted key."""
     flat: dict[str, Any] = {}
     for key, value in section.items():
         if isinstance(value, dict):
@@ -74,7 +74,7 @@ def flatten(section: Settings, prefix: str = "") -> dict[str, Any]:
 
 
 def for_tables(settings: Settings) -> dict[str, Any]:
-    """Each value under its dotted key, with a digest in place of the equations of a user's cell."""
+    """Returns each value under its dotted key, with a digest in place of the equations of a user's cell."""
     model = settings.get("model")
     if isinstance(model, dict) and "cell_equations" in model:
         model = dict(model)
@@ -92,12 +92,12 @@ def affects_learning(key: str) -> bool:
 
 
 def may_change(key: str) -> bool:
-    """Whether a resumed sweep may change this key: trials that differ in it still belong in one table."""
+    """Returns whether a resumed sweep may change this key, because trials that differ in it still compare."""
     return key.startswith("hydra") or key in SPEED_KEYS or not affects_learning(key)
 
 
 def learning_settings(settings: Settings) -> dict[str, Any]:
-    """Those by which runs are told apart, by dotted key."""
+    """Returns the settings that affect learning, by dotted key. Runs are told apart by these."""
     values = for_tables(settings)
     if values.get("data.rules") == 1 and values.get("data.min_count") is None:  # a later trial of an old sweep
         values["data.min_count"] = 2 if values.get("data.name") == "prose" else 1

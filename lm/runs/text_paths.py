@@ -1,4 +1,4 @@
-"""Where a model's text lies on this machine. The model does not say, so that it can be shared."""
+"""Remembers where a model's text is on this machine. The model holds no path, so that it can be shared."""
 
 import contextlib
 import glob
@@ -41,7 +41,10 @@ def remember(token_hashes: Mapping[str, str], path: str | None) -> None:
 
 
 def find(model: Path | None, token_hashes: Mapping[str, str], own_path: str | None) -> str | None:
-    """Asks the run that holds the folder `model`, the model itself if it is old enough to say, and then the cache."""
+    """Returns the path of a model's text, or None if none is known. A path that may still exist is preferred.
+
+    It asks the run that holds the folder `model`, then `own_path`, which only an old model has, and then the cache.
+    """
     paths = [own_path]
     with contextlib.suppress(OSError, UserError, KeyError, TypeError):
         if model is not None and read_results(model.resolve().parent)["token_hashes"] == token_hashes:

@@ -19,14 +19,17 @@ _SECTIONS = ("logger.", "callbacks.", "hydra.sweeper.storage")
 
 
 def without_passwords(text: str) -> str:
-    """Hides those in any address within the text."""
+    """Hides the passwords, tokens and keys in any URL within the text."""
     text = _PASSWORD_IN_ADDRESS.sub(rf"\1{HIDDEN}@", text)
     text = _TOKEN_IN_ADDRESS.sub(rf"\1{HIDDEN}@", text)
     return _SECRET_IN_QUERY.sub(rf"\1{HIDDEN}", text)
 
 
 def hide(key: str, value: Any) -> Any:
-    """The value of a dotted key as it may be shown, through any sections within it. What is hidden is kept."""
+    """Returns the value of a dotted key with its secrets hidden, also in any sections within it.
+
+    The real values are kept in the environment, for `reveal`.
+    """
     if isinstance(value, dict):
         return {name: hide(f"{key}.{name}".lstrip("."), inner) for name, inner in value.items()}
     if isinstance(value, list):

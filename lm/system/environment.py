@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def environment_with(**variables: str) -> Iterator[None]:
-    """Sets `variables`. Afterwards all is as before, whatever else the block has set."""
+    """Sets `variables` during the block, and then restores the whole environment, whatever else the block has set."""
     before = dict(os.environ)
     os.environ.update(variables)
     try:

@@ -24,7 +24,7 @@ class CellError(UserError, ValueError):
 
 
 class InputError(ValueError, RuntimeError):
-    """A layer's input is wrong. PyTorch's layers raise now one of these types and now the other."""
+    """A layer's input is wrong. It has both base types, because PyTorch's layers raise either one."""
 
 
 class InputTypeError(InputError, TypeError):
@@ -48,18 +48,21 @@ class BuildError(BackendError):
 
 
 def warn(message: str) -> None:
-    """Says in one line what has gone wrong beside the work, whose results it leaves right."""
+    """Prints a one-line warning about a problem that does not affect the results."""
     print(f"warning: {without_passwords(message)}", file=sys.stderr)
 
 
 def first_line(error: BaseException) -> str:
-    """Of an error from the user's own code, with its type."""
+    """Returns an error's type and the first line of its message, as for an error from the user's own code."""
     message = str(error).partition("\n")[0]
     return f"{type(error).__name__}: {without_passwords(message)}"
 
 
 def line_in(error: BaseException, path: str | None) -> str:
-    """The start of a message: the last line of that file that the error passed through, if any."""
+    """Returns "PATH, line N: " to start a message, or "" if the error did not pass through the file `path`.
+
+    N is the last line of that file in the traceback.
+    """
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
     return f"{path}, line {lines[-1]}: " if lines else ""
 
@@ -98,7 +101,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def explain(error: BaseException) -> str | None:
-    """One line for a failure that is not a bug, or None."""
+    """Returns a one-line message for a failure that the user can mend, or None if the failure is a bug."""
     if isinstance(error, UserError | BackendError):
         message = str(error)
     elif isinstance(error, OSError):

@@ -16,7 +16,7 @@ _OPENMP_PINS_THREADS = any(name in os.environ for name in ("OMP_PROC_BIND", "OMP
 
 
 def thread_count() -> int:
-    """torch's thread count, but no more than the cores this process may run on."""
+    """Returns torch's thread count, but no more than the cores that this process may run on."""
     # Under OMP_PROC_BIND the calling thread is pinned to one core, which says nothing of the team.
     if not hasattr(os, "sched_getaffinity") or _OPENMP_PINS_THREADS:
         return torch.get_num_threads()
@@ -25,7 +25,7 @@ def thread_count() -> int:
 
 @functools.cache
 def use_one_thread_after_fork() -> None:
-    """A forked child has none of OpenMP's threads, and would wait for them for ever."""
+    """Makes forked children use one thread. They have none of OpenMP's threads, and would wait for them for ever."""
     if hasattr(os, "register_at_fork"):  # Windows cannot fork
         os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
@@ -88,14 +88,17 @@ def check_torch_has_code_for(gpu: torch.device) -> None:
 
 
 def has_bfloat16(device_type: str) -> bool:
-    """Whether every backend has bfloat16 products here. Ours use no CPU instructions for them but AVX-512's."""
+    """Returns whether every backend has bfloat16 products here. On a CPU, ours need AVX-512's BF16 instructions."""
     if device_type == "cuda":
         return all(torch.cuda.get_device_capability(index) >= (8, 0) for index in range(torch.cuda.device_count()))
     return bool(torch.cpu._is_avx512_bf16_supported())
 
 
 def set_tf32(enabled: bool) -> None:
-    """By default cuDNN's RNN uses TF32 and other products do not, so backends would differ."""
+    """Turns TF32 on or off for cuDNN and for other matrix products alike.
+
+    By default cuDNN's RNN uses TF32 and other products do not, so backends would differ.
+    """
     torch.backends.cuda.matmul.allow_tf32 = enabled
     torch.backends.cudnn.allow_tf32 = enabled
     # Sums of half-precision products stay in float32.

@@ -11,7 +11,10 @@ _NEVER_THE_USERS = ("lm.", "torch.")  # a run folder may name these, and may als
 
 @contextmanager
 def current_folder_searched(import_path: str) -> Iterator[None]:
-    """It comes after the installed packages. Python does not search it for the `wordlm` command."""
+    """Lets imports search the current folder during the block, after the installed packages.
+
+    Python itself does not search that folder for the `wordlm` command.
+    """
     if import_path.startswith(_NEVER_THE_USERS):
         yield
         return

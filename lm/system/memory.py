@@ -34,7 +34,7 @@ def require(needed: int, what: str, cure: str, available: int | None = None) -> 
 
 
 def peak_mib() -> float:
-    """The most resident memory so far."""
+    """Returns the most resident memory that this process has used so far, in MiB."""
     if sys.platform == "linux":  # getrusage would include the parent's peak from before the exec
         status = Path("/proc/self/status").read_text()
         kibibytes = status.split("VmHWM:")[1].split()[0]

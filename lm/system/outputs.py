@@ -1,4 +1,4 @@
-"""The one rule for a file that the user names as an output: it replaces only its own kind, unless it is forced."""
+"""Guards the output files that the user names: unless forced, a command replaces only a file of the kind it writes."""
 
 import mmap
 from contextlib import AbstractContextManager
@@ -10,7 +10,7 @@ from lm.system.errors import UserError
 
 
 class Kind(NamedTuple):
-    """How the files that one verb writes are known again."""
+    """Describes the files that one verb writes, so that they can be recognised later."""
 
     name: str  # as in "a plot by wordlm compare"
     starts: tuple[bytes, ...]  # each begins with one of these
@@ -22,7 +22,7 @@ class Kind(NamedTuple):
 
 
 class Output:
-    """A file to be written. Making one refuses what it must not replace, so make it before any long work."""
+    """A file to be written. The constructor refuses a file that must not be replaced, so call it before long work."""
 
     def __init__(self, path: Path, kind: Kind, force: bool) -> None:
         self.path = path.expanduser()
@@ -31,7 +31,7 @@ class Output:
         self._check()
 
     def replacing(self) -> AbstractContextManager[BinaryIO]:
-        """As `atomic.replacing`. A link stays, and its target is replaced."""
+        """Opens the file as `atomic.replacing` does. A link stays, and its target is replaced."""
         self._check()
         return atomic.replacing(self.path.resolve())
 

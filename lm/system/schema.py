@@ -38,7 +38,7 @@ def setting(meaning: str, *, fixed: bool = False, **default: Any) -> Any:
 
 
 def unknown_key(key: str, known: Iterable[str]) -> UserError:
-    """`known` holds dotted keys."""
+    """Returns the error for an unknown key, with a guess and the valid keys. `known` holds dotted keys."""
     known = list(known)
     section, _, name = key.rpartition(".")
     close = [k for k in known if k.rpartition(".")[2] == name] or difflib.get_close_matches(key, known, 1, 0.75)

@@ -20,7 +20,10 @@ class TextFile:
     def __init__(
         self, source: Path | bytes | None, encoding: str, options: Options = FLAGS, as_written: bool = False
     ) -> None:
-        """A `source` of None is standard input. With `as_written` it is plain text, whatever its name or look."""
+        """Takes a path, bytes, or None for standard input.
+
+        With `as_written` the source is read as plain text, whatever it is called or looks like.
+        """
         self._source = source
         self._encoding = encoding
         self._options = options
@@ -36,14 +39,17 @@ class TextFile:
         return itertools.chain.from_iterable(whole_lines(self._pieces()))
 
     def text(self, layout: Layout, checks_look: bool = True) -> Iterator[str]:
-        """As `Layout.text`. JSON is refused, and with `checks_look` any start that suits another layout."""
+        """Returns the file's text in pieces, as `Layout.text` does.
+
+        It refuses JSON that is read as plain text and, with `checks_look`, any file whose start suits another layout.
+        """
         return self._own(layout).text(self._pieces_for(layout, checks_look), self.name)
 
     def items(self, layout: Layout) -> Iterator[list[Item]]:
         return self._own(layout).items(self._pieces_for(layout, checks_look=True), self.name)
 
     def _own(self, layout: Layout) -> Layout:
-        """A treebank has its sentences marked already."""
+        """Returns the layout for this file: `prose` is off for a treebank, whose sentences are marked already."""
         return dataclasses.replace(layout, prose=False) if self._extension == kinds.TREEBANK else layout
 
     def _pieces(self) -> Iterator[str]:

@@ -35,7 +35,7 @@ class NoColumnError(UserError):
 
 class Header(NamedTuple):
     delimiter: str
-    line: int  # on which it ends
+    line: int  # the line on which the header ends
     names: list[str]
     fit: float  # the share of the rows after it that are as wide
     quoting: bool
@@ -76,14 +76,18 @@ def place_of(column: str, header: Header) -> int:
 
 
 def _could_be_title(first: Header, later: Header, column: str) -> bool:
-    """It is spaced like a sentence, and the next line, which is not, has the column elsewhere."""
+    """Returns whether `first` may be a title, and `later` the real header.
+
+    That is so if `first` is spaced like a sentence, and `later` is the next line, is not so spaced, and has the column
+    in another place.
+    """
     is_spaced, next_is_spaced = (any(name.startswith(" ") for name in header.names) for header in (first, later))
     is_elsewhere = place_of(column, later) != place_of(column, first)
     return later.line == first.line + 1 and is_spaced and not next_is_spaced and is_elsewhere
 
 
 def _is_title(first: Header, later: Header) -> bool:
-    """Both hold the column's name."""
+    """Returns whether `first` is a title above the real header `later`. Both lines hold the column's name."""
     if is_empty(later.names[1:]):
         return False
     is_one_cell = is_empty(first.names[1:])
@@ -116,7 +120,10 @@ def find_header(head: list[str], name: str, column: str, quotes_are_text: bool) 
 
 
 def likeliest_names(head: list[str]) -> list[str]:
-    """For a message: the first of the widest rows whose cells are all short, and none a number; or JSON's keys."""
+    """Guesses a table's column names, for a message.
+
+    They are JSON's keys, or the first of the widest rows whose cells are all short and none a number.
+    """
     if is_json(head):
         return list(dict.fromkeys(re.findall(r'"([^"\\]+)"\s*:', "".join(head))))
     rows = [cells for delimiter in DELIMITERS for _, cells in _head_records(head, delimiter, quoting=True)[:5]]

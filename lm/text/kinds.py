@@ -1,4 +1,4 @@
-"""What a file's extension says that it holds, and the kinds that a library turns into text."""
+"""Tells a file's kind by its extension, and uses libraries to turn workbooks and treebanks into text."""
 
 import csv
 import datetime
@@ -34,13 +34,13 @@ _ROWS_AT_ONCE = 4096
 
 
 def extension_of(path: Path) -> str:
-    """The extension in lower case, under that of any compression."""
+    """Returns the extension in lower case, ignoring that of any compression: `.csv` for `a.CSV.gz`."""
     name = Path(path.name.lower())
     return Path(name.stem).suffix if name.suffix in _COMPRESSION else name.suffix
 
 
 def sheet_as_csv(path: Path) -> Iterator[str]:
-    """A workbook's first sheet as the pieces of a CSV file, with every cell quoted."""
+    """Yields a workbook's first sheet as the pieces of a CSV file, with every cell quoted."""
     rows = _rows_of_sheet(path)
     while batch := list(itertools.islice(rows, _ROWS_AT_ONCE)):
         text = io.StringIO()
@@ -53,7 +53,7 @@ def _rows_of_sheet(path: Path) -> Iterator[list[str]]:
 
     with path.open("rb") as file:
         try:
-            with warnings.catch_warnings(action="ignore"):  # of the styles and extensions that it skips
+            with warnings.catch_warnings(action="ignore"):  # openpyxl warns of the styles and extensions that it skips
                 sheet: Any = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets[0]
             sheet.reset_dimensions()  # some programs write wrong ones
             for values in sheet.iter_rows(values_only=True):
@@ -74,7 +74,7 @@ def _cell_as_text(value: object) -> str:
 
 
 def treebank_sentences(lines: Iterable[str], name: str) -> Iterator[str]:
-    """The sentences of a CoNLL-U file, each as a line."""
+    """Yields the sentences of a CoNLL-U file, each as a line."""
     import conllu
     from conllu.exceptions import ParseException
 
@@ -87,7 +87,7 @@ def treebank_sentences(lines: Iterable[str], name: str) -> Iterator[str]:
 
 
 class _Lines(io.TextIOBase):
-    """Lines as the open file that conllu asks for. It only iterates over it."""
+    """Wraps lines as the open file that conllu asks for. conllu only iterates over that file."""
 
     def __init__(self, lines: Iterable[str]) -> None:
         self._lines = iter(lines)
@@ -97,7 +97,10 @@ class _Lines(io.TextIOBase):
 
 
 def _written_form(tokens: Iterable[Any]) -> str:
-    """For a sentence without a `# text` line. A range such as 1-2 stands for its words, and an id 1.1 for none."""
+    """Rebuilds from its tokens a sentence that has no `# text` line.
+
+    A token with a range such as 1-2 replaces the words in that range, and one with an id such as 1.1 is left out.
+    """
     parts = []
     covered_to = 0
     for token in tokens:

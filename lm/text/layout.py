@@ -19,7 +19,10 @@ class Item(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """Its methods take the pieces of one file from `read_text`, and the file's name for messages."""
+    """Says where a file's text is: in lines, in paragraphs of prose, after ids or in a column.
+
+    Its methods take the pieces of one file from `read_text`, and the file's name for messages.
+    """
 
     prose: bool = False
     column: str | None = None
@@ -27,7 +30,7 @@ class Layout:
     first_rules: bool = False  # see `sentence_lines`
 
     def text(self, pieces: Iterable[str], name: str) -> Iterator[str]:
-        """Pieces with a line for each line, row or sentence. Prose has a blank line after each paragraph."""
+        """Returns pieces with a line for each line, row or sentence. Prose has a blank line after each paragraph."""
         if self.column is not None or self.keyed:
             end = "\n\n" if self.prose else "\n"
             batches = self._fielded(pieces, name)
@@ -35,7 +38,10 @@ class Layout:
         return sentence_lines(pieces, self.first_rules) if self.prose else iter(pieces)
 
     def items(self, pieces: Iterable[str], name: str) -> Iterator[list[Item]]:
-        """Each line, row or sentence, as many at a time as have arrived. A blank is as in `text`."""
+        """Returns an item for each line, row or sentence, in batches of as many as have arrived.
+
+        Blank lines appear as they do in `text`.
+        """
         if self.column is None and not self.keyed:
             return ([Item(line, {}) for line in lines] for lines in whole_lines(self.text(pieces, name)))
         batches = self._fielded(pieces, name)

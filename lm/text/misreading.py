@@ -13,7 +13,7 @@ from lm.text.scripts import UNSPACED
 
 
 class Options(NamedTuple):
-    """How the user would say each thing, for messages."""
+    """Holds how the user would write each option (as a key, a flag or an argument), for messages."""
 
     encoding: str
     column: str
@@ -42,7 +42,7 @@ _SENTENCE_STARTS_WITHIN = re.compile(r"\w\w[.!?]\W? +\W?[^\W\d_]|[\u3002\uff01\u
 
 
 def check_layout(sample: str, name: str, options: Options, is_prose: bool) -> None:
-    """Refuses a file whose start suits another layout. It is being read without a column or ids."""
+    """Refuses a file whose start suits another layout. It is for a file that is read without a column or ids."""
     lines = [line.strip() for line in sample[:_SAMPLE_CHARACTERS].split("\n")]
     filled = [line for line in lines if line]
     if is_json_lines(sample):
@@ -77,7 +77,7 @@ def check_segmented(sample: str, name: str) -> None:
 
 
 def _is_unsegmented(words: Sequence[str]) -> bool:
-    """Whether the average word has more characters of Chinese, Thai or the like than real words do."""
+    """Returns whether the average word has more characters of Chinese, Thai or the like than real words do."""
     return len(UNSPACED.findall("".join(words))) > 7 * len(words)
 
 
@@ -86,7 +86,10 @@ def _most(facts: Sequence[bool], share: float = 0.9) -> bool:
 
 
 def _starts_with_ids(lines: Sequence[str]) -> bool:
-    """Whether each first word has a digit and stands nowhere else, and the last words are not like that too."""
+    """Returns whether the lines start with ids: words that have a digit and occur nowhere else.
+
+    If the lines' last words are like that too, the first words are not taken for ids.
+    """
     if len(lines) < _FEWEST_ROWS:
         return False
     counts = Counter(word for line in lines for word in line.split())
@@ -105,7 +108,7 @@ def _starts_with_ids(lines: Sequence[str]) -> bool:
 
 
 def _is_table(lines: Sequence[str]) -> bool:
-    """Its rows are equally wide, and have tabs between their cells or start with a row of names."""
+    """Returns whether the lines are a table: equally wide rows, with tabs between cells or a first row of names."""
     if len(lines) < _FEWEST_ROWS:
         return False
     lines = [_THOUSANDS_COMMA.sub("", line) for line in lines]
@@ -120,19 +123,19 @@ def _is_table(lines: Sequence[str]) -> bool:
 
 
 def _line_breaks(lines: Sequence[str]) -> list[tuple[str, str]]:
-    """The lines on either side of each break within a paragraph."""
+    """Returns the pair of lines on either side of each line break within a paragraph."""
     return [(line, after) for line, after in itertools.pairwise(lines) if line and after]
 
 
 def _lines_are_full(breaks: Sequence[tuple[str, str]]) -> bool:
-    """Most end where the next word would not fit."""
+    """Returns whether most lines end where the next word would not have fitted."""
     lengths = sorted(len(line) for line, _ in breaks)
     width = lengths[len(lengths) * 9 // 10]
     return _most([len(line) + 1 + len(after.split()[0]) > 0.9 * width for line, after in breaks], 0.7)
 
 
 def _is_hard_wrapped(lines: Sequence[str]) -> bool:
-    """Lines are full, and sentences end elsewhere."""
+    """Returns whether the text is wrapped at a fixed width: its lines are full, and sentences end within them."""
     breaks = _line_breaks(lines)
     if len(breaks) < _FEWEST_ROWS - 1:
         return False

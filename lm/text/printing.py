@@ -1,11 +1,11 @@
-"""Tables for a terminal, Markdown, LaTeX or a spreadsheet. In each, text stays text."""
+"""Formats tables for a terminal, Markdown, LaTeX or a spreadsheet. Cells are escaped, so that text stays text."""
 
 import re
 from collections.abc import Sequence
 
 _NUMBER = re.compile(
     r"[+-]\.?\d[\d.,]*([eE][+-]?\d+)?%?|[+-]inf|-[lr][rsc]b-", re.IGNORECASE
-)  # or a treebank's bracket
+)  # also matches a treebank's bracket, such as -LRB-
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*<>|&~$\[\]]|(?<![^\W_])_|_(?![^\W_])")  # _ is harmless inside a word
 _LATEX_TEXT = str.maketrans(
     {
@@ -53,7 +53,7 @@ def latex_text(cell: object) -> str:
 
 
 def latex_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    """It needs no package."""
+    """Returns the table as a LaTeX `tabular` that needs no package."""
     heading, *body = [" & ".join(map(latex_text, row)) + r" \\" for row in [header, *rows]]
     begin = r"\begin{tabular}{" + "l" * len(header) + "}"
     return "\n".join([begin, r"\hline", heading, r"\hline", *body, r"\hline", r"\end{tabular}"])

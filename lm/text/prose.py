@@ -1,4 +1,4 @@
-"""Raw text as sentences: paragraphs are unwrapped and then split, a bounded stretch at a time."""
+"""Turns raw text into sentences: paragraphs are unwrapped and then split, a bounded stretch at a time."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -19,7 +19,7 @@ _ELISION = re.compile(
 
 
 def sentence_lines(pieces: Iterable[str], first_rules: bool = False) -> Iterator[str]:
-    """The sentences that each piece from `read_text` completes: one a line, with a blank line after a paragraph.
+    """Yields the sentences that each piece from `read_text` completes, one a line. A blank line ends a paragraph.
 
     By `first_rules`, which saved runs keep, any apostrophe can open a quotation and a soft hyphen joins no lines.
     """
@@ -46,7 +46,7 @@ def _as_lines(sentences: list[str]) -> str:
 
 
 def split_sentences(paragraph: str, first_rules: bool = False) -> list[str]:
-    """Joined, they are `paragraph`. Curly and straight quotes give the same cuts."""
+    """Splits a paragraph into sentences that, joined, are `paragraph`. Curly and straight quotes give the same cuts."""
     straight = straighten_quotes(paragraph)
     if not first_rules and "'" in straight:
         straight = _without_apostrophes(straight)
@@ -85,7 +85,7 @@ def _quotation_marks(text: str, marks: list[int]) -> set[int]:
             opening = opening if _ELISION.match(text, place) else place
         elif opening is not None:
             closing_of[opening] = place
-            if text[place - 1] not in "sn":  # it cannot be that of dogs' or goin'
+            if text[place - 1] not in "sn":  # the mark cannot be an apostrophe, as in dogs' or goin'
                 opening = None
     return {*closing_of, *closing_of.values()}
 
@@ -96,7 +96,7 @@ class _Paragraph:
         self._text = ""  # what has not been given out as sentences
 
     def add(self, line: str) -> list[str]:
-        """Returns the first sentences of a paragraph that has grown long."""
+        """Adds a line to the paragraph. Returns its first sentences once it has grown long, and otherwise none."""
         line = " ".join(line.split())
         is_within_word = self._text.endswith(_SOFT_HYPHEN) and not self._first_rules
         text = self._text + ("" if is_within_word else _joint(self._text, line)) + line
@@ -110,7 +110,7 @@ class _Paragraph:
         return _stripped(sentences)
 
     def end(self) -> list[str]:
-        """The remaining sentences, and a blank."""
+        """Ends the paragraph. Returns its remaining sentences and then a blank, or nothing if it is empty."""
         text = self._text
         self._text = ""
         return [*_stripped(split_sentences(text, self._first_rules)), ""] if text else []
@@ -121,13 +121,16 @@ def _stripped(sentences: list[str]) -> list[str]:
 
 
 def _joint(before: str, line: str) -> str:
-    """What the line break between them stood for."""
+    """Returns what the line break between `before` and `line` stood for: a space, or nothing."""
     if not before or _BROKEN_AT_HYPHEN.search(before[-2:]):
         return ""
     return "" if UNSPACED.match(before[-1]) and UNSPACED.match(line[0]) else " "
 
 
 def _complete_sentences(stretch: str, first_rules: bool) -> list[str]:
-    """The last may go on beyond the stretch. If it is the only one, it is cut at a space."""
+    """Returns the sentences of `stretch` without the last, which may go on beyond it.
+
+    If there is only one sentence, it is cut at its last space and the first part is returned.
+    """
     *complete, _ = split_sentences(stretch, first_rules)
     return complete or [stretch[: stretch.rfind(" ", 1) + 1 or len(stretch)]]

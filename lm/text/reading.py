@@ -30,7 +30,7 @@ _FLAG_UNDECODABLE = "wordlm.flag"
 
 
 class BinaryFileError(UserError):
-    """It has NUL bytes."""
+    """A file that was read as text has NUL bytes."""
 
 
 def _flag_undecodable(error: UnicodeError) -> tuple[str, int]:
@@ -42,7 +42,7 @@ codecs.register_error(_FLAG_UNDECODABLE, _flag_undecodable)
 
 
 def read_text(source: Path | bytes | None, encoding: str = "utf-8", option: str = "data.encoding=") -> Iterator[str]:
-    """The text of a file, of bytes, or of standard input (None): NFC, with "\\n" line ends.
+    """Yields the text of a file, of bytes, or of standard input (None) in pieces: NFC, with "\\n" line ends.
 
     Pieces end at a line's end or, within a very long line, at a space. The last line is always
     ended. `option` is how the user would name another encoding.
@@ -91,7 +91,7 @@ def name_of(source: Path | bytes | None) -> str:
 
 
 def _end_of_piece(pending: str, newest: str) -> int:
-    """How much of `pending`, which ends in `newest`, can be handed on; 0 to wait for more."""
+    """Returns how many characters of `pending`, which ends in `newest`, can be handed on, or 0 to wait for more."""
     last_line_end = pending.rfind("\n") + 1
     if last_line_end or len(pending) <= _BLOCK_BYTES:
         return last_line_end
@@ -101,7 +101,7 @@ def _end_of_piece(pending: str, newest: str) -> int:
 
 @contextmanager
 def _open_nameless(source: Path | bytes | None, name: str) -> Iterator[io.BufferedReader]:
-    """xopen trusts a file's extension over its content, so it must not see the name."""
+    """Opens the source as a file that has no name, because xopen would trust an extension over the content."""
     if isinstance(source, bytes):
         yield io.BufferedReader(io.BytesIO(source))
         return
@@ -118,7 +118,7 @@ def _open_nameless(source: Path | bytes | None, name: str) -> Iterator[io.Buffer
 
 
 def _decompressed(file: io.BufferedReader, name: str) -> BinaryIO:
-    """`file` itself if it is not compressed."""
+    """Returns a stream that decompresses `file`, or `file` itself if it is not compressed."""
     if _TEXT_LIKE_BZIP2.match(file.peek()):
         return file
     try:
@@ -131,7 +131,7 @@ def _decompressed(file: io.BufferedReader, name: str) -> BinaryIO:
 
 
 def _blocks(source: Path | bytes | None, name: str) -> Iterator[bytes]:
-    """The decompressed bytes. If there is a byte-order mark, the first block holds all of it."""
+    """Yields the decompressed bytes in blocks. If there is a byte-order mark, the first block holds all of it."""
     with _open_nameless(source, name) as file, _decompressed(file, name) as stream:
         # read1 returns what a pipe has now; on a compressed stream it would return a few kilobytes at a time.
         read = file.read1 if stream is file else stream.read

@@ -44,7 +44,7 @@ class Records:
         return first.split(self._delimiter)
 
     def _parse(self, first: str) -> list[str]:
-        """If it fails, the further lines that it took are read again."""
+        """Parses the record that starts at the line `first`. On failure, it puts back the further lines it took."""
         further: list[str] = []
 
         def lines() -> Iterator[str]:
@@ -65,7 +65,10 @@ class Records:
 
 
 def _are_whole_rows(lines: Sequence[str], width: int) -> bool:
-    """As when dialogue has a sentence in each row, and its quotes are only text."""
+    """Returns whether each line is by itself a row of `width` tab-separated cells.
+
+    Quotes that span such lines are only text, as when dialogue has a sentence in each row.
+    """
     return width > 1 and all(line.count("\t") == width - 1 for line in lines)
 
 

@@ -1,4 +1,4 @@
-"""What several readers need to know of the world's writing."""
+"""Facts about writing systems that several readers share: curly quotes, and scripts written without spaces."""
 
 import regex
 
@@ -10,7 +10,7 @@ UNSPACED = regex.compile(
 
 
 def straighten_quotes(text: str) -> str:
-    """Every character keeps its place."""
+    """Replaces curly quotes with straight ones. Every character keeps its index."""
     for curly, straight in _STRAIGHT.items():  # many times as fast as `translate` beyond ASCII
         text = text.replace(curly, straight)
     return text

@@ -23,7 +23,10 @@ def head_of(lines: Iterable[str]) -> list[str]:
 
 
 def read_table(lines: Iterable[str], name: str, column: str) -> Iterator[Row]:
-    """The rows that are not empty. `column` tells the header from a title, and the delimiter from punctuation."""
+    """Returns the table's rows that are not empty.
+
+    The name `column` is used to tell the header from a title, and the delimiter from punctuation.
+    """
     lines = iter(lines)
     head = head_of(lines)
     if not "".join(head).strip():
@@ -35,7 +38,7 @@ def read_table(lines: Iterable[str], name: str, column: str) -> Iterator[Row]:
 
 
 def find_column(names: Iterable[str], column: str, place: str) -> str:
-    """The name as the table writes it."""
+    """Returns the name of `column` as the table writes it, which may differ in case and spacing."""
     names = list(names)
     matches = [column] if column in names else [name for name in names if plain_name(name) == plain_name(column)]
     if len(matches) > 1:

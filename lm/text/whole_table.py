@@ -19,11 +19,11 @@ _QUOTED_CELL = re.compile(r'"((?:[^"]|"")*)"')
 class WholeTable:
     name: str
     columns: dict[str, list[Any]]  # all text, unless `is_json`
-    lines: Sequence[int]  # of each row, in the file
+    lines: Sequence[int]  # each row's line number in the file
     is_json: bool = False
 
     def texts(self, column: str) -> list[str]:
-        """A column as text, by its name in any letter case."""
+        """Returns a column's cells as text. Its name may be given in any letter case."""
         name = find_column(self.columns, column, self.name)
         if not self.is_json:
             return self.columns[name]
@@ -32,7 +32,10 @@ class WholeTable:
 
 
 def read_whole_table(lines: list[str], name: str, column: str) -> WholeTable:
-    """As `read_table`. Between tabs and in a single column, quotes are text unless they are a spreadsheet's."""
+    """Reads a table as `read_table` does, but into a list for each column.
+
+    In a tab-separated table or a single column, quotes are text unless a spreadsheet has added them.
+    """
     head = head_of(lines)
     if is_json(head) or not "".join(head).strip():
         rows = list(json_rows(lines, name))
@@ -47,7 +50,7 @@ def read_whole_table(lines: list[str], name: str, column: str) -> WholeTable:
 
 
 def _has_spreadsheet_quotes(lines: list[str], delimiter: str, word_place: int) -> bool:
-    """Whether every quote is a spreadsheet's: around a whole cell, and around just the words that need it."""
+    """Returns whether every quote is a spreadsheet's: around a whole cell, and around just the words that need it."""
     quoted_rows = [line.split(delimiter) for line in lines if '"' in line]
     if not quoted_rows or any('"' in cell and not _QUOTED_CELL.fullmatch(cell) for row in quoted_rows for cell in row):
         return False
@@ -61,7 +64,10 @@ def _has_spreadsheet_quotes(lines: list[str], delimiter: str, word_place: int) -
 
 
 def _if_regular(lines: list[str], name: str, header: Header) -> WholeTable | None:
-    """The table, if each line is one row of the header's width that keeps CSV's rules. Most tables are such."""
+    """Reads the table quickly if it is regular, as most are, and otherwise returns None.
+
+    In a regular table, each line is one row of the header's width that keeps CSV's rules.
+    """
     names = column_names(header, name)
     while lines and not lines[-1].strip():
         lines.pop()

@@ -1,4 +1,4 @@
-"""What a way of splitting offers. By itself, it splits at whitespace."""
+"""The base class of the splitters, which cut a line into tokens. By itself, it splits at whitespace."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -13,15 +13,15 @@ class Splitter:
     folds_case = False
 
     def split(self, line: str) -> list[str]:
-        """No token holds whitespace: vocab.txt has one a line."""
+        """Returns the line's tokens. No token may hold whitespace, because vocab.txt has one token a line."""
         return line.split()
 
     def spans(self, line: str) -> list[Span] | None:
-        """Each token's place, or None if the tokens are not parts of the line."""
+        """Returns each token's start and end in `line`, or None if the tokens are not parts of the line."""
         return spans_of(self.split(line), line)
 
     def join(self, tokens: Iterable[str]) -> Iterator[str]:
-        """The text that each token adds."""
+        """Yields the text that each token adds."""
         return spaced(tokens)
 
 
@@ -36,7 +36,7 @@ def spans_of(tokens: Iterable[str], line: str) -> list[Span]:
 
 
 def spaced(words: Iterable[str]) -> Iterator[str]:
-    """The words with spaces between them, and a line break for each <eos>."""
+    """Yields the words with spaces between them, and a line break for each <eos>."""
     previous = EOS
     for word in words:
         if word == EOS:

@@ -33,7 +33,7 @@ class PieceSplitter(Splitter):
         return tokens
 
     def spans(self, line: str) -> list[Span]:
-        """A piece that is only a space, or a character's first bytes, has an empty place."""
+        """Returns each piece's span in `line`. It is empty for a lone space, and for a character's first bytes."""
         spans = []
         start = 0
         for part in RESERVED_WORDS.split(line):
@@ -74,7 +74,7 @@ def starts_word(piece: str) -> bool:
 
 
 def vocabulary_of(model: bytes) -> Vocabulary:
-    """The pieces in the model's order, but with its end and its unknown first."""
+    """Returns a model's pieces as a vocabulary in the model's order, but with <eos> and <unk> first."""
     processor = PieceSplitter(model).processor
     numbers = [n for n in range(processor.get_piece_size()) if n not in (processor.eos_id(), processor.unk_id())]
     pieces = [piece for piece in processor.id_to_piece(numbers) if piece.split() == [piece]]
@@ -82,7 +82,7 @@ def vocabulary_of(model: bytes) -> Vocabulary:
 
 
 def without_origins(model: bytes) -> bytes:
-    """The same tokenizer, less the paths and the sample sentences that SentencePiece's trainer notes in its file."""
+    """Returns the same tokenizer without the paths and sample sentences that SentencePiece's trainer notes in it."""
     from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     parsed = ModelProto.FromString(model)
@@ -109,7 +109,7 @@ def read_model(path: Path) -> bytes:
 
 
 def train_model(text: Iterable[str], size: int | None, least_count: int = 1) -> bytes:
-    """A unigram model of at most `size` pieces. It changes no character, and spells rare ones in bytes."""
+    """Trains a unigram model of at most `size` pieces, which changes no character and spells rare ones in bytes."""
     size = size or _DEFAULT_SIZE
     if size < _SMALLEST_SIZE:
         raise UserError(f"sentencepiece needs 256 pieces for bytes alone; use data.max_vocab={_SMALLEST_SIZE} or more")
@@ -136,7 +136,7 @@ def train_model(text: Iterable[str], size: int | None, least_count: int = 1) -> 
 
 
 def _sample(text: Iterable[str]) -> list[str]:
-    """Sentences from across the text, in bounded memory."""
+    """Returns a sample of sentences from across the text, in bounded memory."""
     lines = (" ".join(line.split()) for piece in text for line in RESERVED_WORDS.sub("\n", piece).split("\n"))
     sentences = (stretch for line in lines for stretch in _STRETCH.findall(line))
     kept: list[str] = []
@@ -155,7 +155,7 @@ def _sample(text: Iterable[str]) -> list[str]:
 
 
 def _without_rare_characters(sentences: list[str], most: int, least_count: int) -> list[str]:
-    """Each character that the trainer sees takes up a piece."""
+    """Replaces rare characters with spaces, because each character that the trainer sees takes up a piece."""
     ranked = enumerate(Counter("".join(sentences)).most_common())
     to_spaces = {ord(character): " " for rank, (character, count) in ranked if rank >= most or count < least_count}
     return [sentence.translate(to_spaces) for sentence in sentences]

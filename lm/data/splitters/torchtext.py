@@ -12,7 +12,7 @@ _NEEDS = {"moses": "sacremoses", "toktok": "nltk", "spacy": "spacy", "revtok": "
 
 
 class TorchtextSplitter(Splitter):
-    """It holds only a name, so that it can be pickled."""
+    """Splits with one of torchtext's tokenizers. It holds only the tokenizer's name, so that it can be pickled."""
 
     def __init__(self, name: str) -> None:
         self._name = name

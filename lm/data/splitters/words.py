@@ -41,7 +41,7 @@ class WordSplitter(Splitter):
         return spans_of(self.split(line), straighten_quotes(line))
 
     def join(self, tokens: Iterable[str]) -> Iterator[str]:
-        """Tokens hold no spacing, so it follows the usual rules of English and Chinese."""
+        """Yields the text that each token adds. Tokens hold no spacing, so it is set as in English and Chinese."""
         previous = EOS
         open_quotes: set[str] = set()
         for token in tokens:
