@@ -102,7 +102,7 @@ def check_machine(config: Config, corpus: Corpus) -> None:
 
 def check_callbacks(callbacks: Sequence[Callback], config: Config, options: TrainerOptions) -> None:
     """Refuses the callbacks that Lightning would refuse only once the run has started."""
-    refuse_unsupported(callbacks)
+    refuse_unsupported(callbacks, config.model)
     has_logger = options.logger and any(config.logger.values())
     for callback in callbacks:
         if not isinstance(callback, Callback):

@@ -28,7 +28,7 @@ def conf_folder() -> Path:
 
 def read_conf(name: str) -> Settings:
     """Returns the settings that a file such as `trainer/bf16` sets by itself, without Hydra's own keys."""
-    settings: Settings = yaml.safe_load((conf_folder() / f"{name}.yaml").read_bytes()) or {}
+    settings: Settings = yaml.load((conf_folder() / f"{name}.yaml").read_bytes(), _LOADER) or {}
     settings.pop("defaults", None)
     settings.pop("hydra", None)
     return settings

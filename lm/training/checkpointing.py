@@ -4,8 +4,10 @@ A full checkpoint's `state_dict` has the weights that training goes on from, and
 average, if any. A checkpoint of the weights alone has those that validate: the average, if there is one.
 """
 
+import copy
 import dataclasses
 import inspect
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,7 @@ from lm.runs.settings import saved_settings, with_defaults
 from lm.system import schema
 from lm.system.errors import UserError
 from lm.training import loop_state
-from lm.training.config import Config
+from lm.training.config import Config, Recipe
 from lm.training.datamodule import TextDataModule
 from lm.training.ledger import Ledger
 from lm.training.optim.averaging import AVERAGE, AVERAGED_STEPS
@@ -89,19 +91,19 @@ def put_weights_in_place(checkpoint: Checkpoint, module: LightningModule, update
     saves_optimizer = "optimizer_states" in checkpoint and updates.optimizer in optimizers
     if not saves_optimizer:
         if not updates.holds_average:
-            _replace_weights(checkpoint, module, held)
+            _replace_weights(checkpoint["state_dict"], module, held)
     elif updates.holds_average:
-        _replace_weights(checkpoint, module, held)
+        _replace_weights(checkpoint["state_dict"], module, held)
         saved = checkpoint["optimizer_states"][optimizers.index(updates.optimizer)]
         for index, weight in enumerate(weights_of(updates.optimizer)):
             if weight in held:  # a new dictionary, because the old one is the live optimizer's own
                 saved["state"][index] = saved["state"][index] | {AVERAGE: weight.detach()}
 
 
-def _replace_weights(checkpoint: Checkpoint, module: LightningModule, value_of: dict[Tensor, Tensor]) -> None:
+def _replace_weights(state_dict: dict[str, Tensor], module: LightningModule, value_of: dict[Tensor, Tensor]) -> None:
     for name, weight in module.named_parameters(remove_duplicate=False):  # a tied weight has two names
         if weight in value_of:
-            checkpoint["state_dict"][name] = value_of[weight]
+            state_dict[name] = value_of[weight]
 
 
 def check_vocabulary(checkpoint: Checkpoint, corpus: Corpus) -> None:
@@ -113,19 +115,43 @@ def check_vocabulary(checkpoint: Checkpoint, corpus: Corpus) -> None:
         )
 
 
-def choose_validated_weights(checkpoint: Checkpoint, module: LightningModule) -> None:
-    """Makes Lightning load the average, if the checkpoint has one."""
+def validated_state_dict(checkpoint: Checkpoint, module: LightningModule) -> dict[str, Tensor]:
+    """Returns the checkpoint's weights that validate: the average, if it has one."""
+    averages = {}
+    for saved, groups in zip(checkpoint.get("optimizer_states", []), saved_groups(checkpoint, module), strict=True):
+        for saved_group, weights in zip(saved["param_groups"], groups, strict=True):
+            for index, weight in zip(saved_group["params"], weights, strict=False):
+                state = saved["state"].get(index, {})
+                if weight is not None and saved_group.get(AVERAGED_STEPS) and AVERAGE in state:
+                    averages[weight] = state[AVERAGE]
+    state_dict: dict[str, Tensor] = copy.copy(checkpoint["state_dict"])
+    _replace_weights(state_dict, module, averages)
+    return state_dict
+
+
+def saved_groups(checkpoint: Checkpoint, module: LightningModule) -> list[list[list[Tensor | None]]]:
+    """Returns the module's weights in each group of each saved optimizer, with None for one that it lacks."""
     name_of = saved_names(module)
     weight_named = {name: weight for weight, name in name_of.items()}
-    names = iter(checkpoint["wordlm"]["trained"] or [name_of[weight] for weight in trainable_weights(module)])
-    averages = {}
+    names = checkpoint["wordlm"]["trained"] or [name_of[weight] for weight in trainable_weights(module)]
+    weights = map(weight_named.get, names)
+    optimizers = []
     for saved in checkpoint.get("optimizer_states", []):
-        for group in saved["param_groups"]:
-            for index, name in zip(group["params"], names, strict=False):
-                state = saved["state"].get(index, {})
-                if group.get(AVERAGED_STEPS) and AVERAGE in state and name in weight_named:
-                    averages[weight_named[name]] = state[AVERAGE]
-    _replace_weights(checkpoint, module, averages)
+        optimizers.append([list(islice(weights, len(group["params"]))) for group in saved["param_groups"]])
+    return optimizers
+
+
+def _drop_overridden_options(checkpoint: Checkpoint, recipe: Recipe) -> None:
+    """Lets our optimizer take the recipe's decay and betas, where these are not the ones that the run began with."""
+    before = (checkpoint["wordlm"]["config"] or {}).get("model", {})
+    for saved in checkpoint.get("optimizer_states", []):
+        group = saved["param_groups"][0]
+        if "steps" not in group:  # one of torch's
+            continue
+        if before.get("weight_decay") != recipe.weight_decay:
+            group.pop("weight_decay", None)
+        if (before.get("beta1"), before.get("beta2")) != (recipe.beta1, recipe.beta2):
+            group.pop("betas", None)
 
 
 def resume(checkpoint: Checkpoint, ledger: Ledger) -> State:
@@ -146,6 +172,7 @@ def resume(checkpoint: Checkpoint, ledger: Ledger) -> State:
         for loss, tokens in zip(accumulated["losses"], accumulated["tokens"], strict=True):
             ledger.steps.windows.append(WindowLoss(tokens, None if loss is None else loss.to(device)))
         ledger.resumed_gradients = accumulated["gradients"]
+    _drop_overridden_options(checkpoint, ledger.recipe)
     checkpoint["loops"] = {"fit_loop": loop_state.fit_loop_state(ledger.progress, saved["valid_ppl"] is not None)}
     return [part.chunk(trainer.world_size, dim=1)[trainer.global_rank].to(device) for part in saved["state"]]
 

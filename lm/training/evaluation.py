@@ -14,9 +14,11 @@ class LossTotal:
     def __init__(self, device: torch.device | None = None) -> None:
         self.sums = torch.zeros(2, dtype=torch.float64, device=device)  # the loss and the tokens
         self.unknown_sums = torch.zeros_like(self.sums)  # those of the <unk> targets
+        self.has_read = False  # it stays so under a subclass's own `validation_step` or `test_step`
         self._state: State | None = None
 
     def read(self, model: LanguageModel, window: Window) -> None:
+        self.has_read = True
         if window.inputs.numel() == 0:  # there are more processes than streams
             return
         losses, _, self._state = read_window(model, window, self._state)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
-from pytorch_lightning.callbacks import BatchSizeFinder, LearningRateFinder, ModelPruning
+from pytorch_lightning.callbacks import BatchSizeFinder, LearningRateFinder, ModelPruning, WeightAveraging
 
 from lm.data.batches import Window
 from lm.model.perplexity import known_perplexity, perplexity
@@ -17,7 +17,7 @@ from lm.rnn.masks import Masks
 from lm.system import hardware
 from lm.system.errors import UserError
 from lm.training import loop_state
-from lm.training.config import Config
+from lm.training.config import Config, Recipe
 from lm.training.evaluation import LossTotal
 from lm.training.guard import check_perplexity
 from lm.training.ledger import Ledger
@@ -29,6 +29,7 @@ from lm.training.weights import checksum, network_of, optimized_weights
 
 _PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
 _STEPS_KEPT_WITHOUT_LOGGING = 50
+_VALID_TAG = "perplexity/valid"
 _UNSUPPORTED = {
     LearningRateFinder: "sets an attribute that the recipe does not read; sweep over model.lr instead",
     BatchSizeFinder: "changes a batch size that is part of the recipe; sweep over model.batch_size instead",
@@ -36,12 +37,16 @@ _UNSUPPORTED = {
 }
 
 
-def refuse_unsupported(callbacks: Iterable[Callback]) -> None:
+def refuse_unsupported(callbacks: Iterable[Callback], recipe: Recipe) -> None:
     """Raises a `UserError` for those of Lightning's callbacks that cannot work with this module."""
     for callback in callbacks:
         for kind, reason in _UNSUPPORTED.items():
             if isinstance(callback, kind):
                 raise UserError(f"{kind.__name__} {reason}")
+        if isinstance(callback, WeightAveraging) and recipe.average != "none":
+            raise UserError(
+                f"{type(callback).__name__} and the recipe both average the weights; use model.average=none"
+            )
 
 
 class Keeper(Callback):
@@ -80,8 +85,13 @@ class TrainingKeeper(Keeper):
             self._ledger.start_afresh()
             self._updates.forget_optimizer()
 
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._updates.restore_groups(trainer)
+
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         ledger = self._ledger
+        if math.isinf(trainer.num_training_batches):
+            raise UserError("the schedule needs the number of windows in an epoch; give the loader a __len__")
         if loop_state.loss_scaler(trainer) and any(each.defaults.get("fused") for each in trainer.optimizers):
             raise UserError("with 16-mixed, a fused optimizer's gradients cannot be clipped; drop its `fused` argument")
         if self._updates.follows_schedule(trainer):
@@ -108,7 +118,10 @@ class TrainingKeeper(Keeper):
             self._ledger.random_state = None
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, window: Window, index: int) -> None:
+        if not isinstance(window, Window):
+            raise UserError(f"a batch is a {type(window).__name__}; give windows, as lm.training.TextDataModule does")
         self._prepare_to_train(module)
+        self._updates.adopt_new_weights(module)
         self._ledger.steps.begin_window(window.targets.numel() * trainer.world_size)
         self._updates.begin_window(self._ledger)
         self._runner.begin_window(module, window, starts_epoch=index == 0)
@@ -117,6 +130,8 @@ class TrainingKeeper(Keeper):
         self, trainer: Trainer, module: LightningModule, optimizer: torch.optim.Optimizer
     ) -> None:
         self._updates.begin_step(self._ledger)
+        if not module.automatic_optimization or self._runner.overrides(module, "configure_gradient_clipping"):
+            self._updates.decay(optimizer)  # which `clip_and_decay` may never be called to do
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, _: Any, window: Window, index: int) -> None:
         ledger = self._ledger
@@ -164,13 +179,11 @@ class TrainingKeeper(Keeper):
         ledger.random_state = ledger.random_state or RandomState.of(module.device)
         self._runner.release(module)
         self._updates.hold_average(True)
-        if ledger.validated_checksum is None:  # the run was resumed, and has not validated since
-            ledger.validated_checksum = checksum(module)
 
     def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
-        ledger = self._ledger
-        if stage == "fit" and ledger.validated_checksum not in (None, checksum(module)):
-            ledger.valid_ppl = None  # a callback, such as StochasticWeightAveraging, has put in other weights
+        self._updates.hold_average(True)  # a resumed run may have had nothing left to train
+        if self._ledger.valid_ppl is not None and self._ledger.validated_checksum != checksum(module):
+            self._ledger.valid_ppl = None  # a callback, such as StochasticWeightAveraging, has put in other weights
 
 
 class EvaluationKeeper(Keeper):
@@ -190,7 +203,7 @@ class EvaluationKeeper(Keeper):
     def on_validation_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         ledger = self._ledger
         loss, tokens = ledger.sum_over_processes(ledger.total.sums).tolist()
-        if trainer.sanity_checking or not tokens:  # a subclass's own `validation_step` counts none
+        if trainer.sanity_checking or not ledger.total.has_read:
             return
         valid_ppl = perplexity(loss, tokens)
         ledger.valid_ppl = valid_ppl
@@ -204,8 +217,21 @@ class EvaluationKeeper(Keeper):
         if loop_state.validation_is_scheduled(trainer):
             self._pass_to_schedule(trainer, valid_ppl)
 
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        """Gives the schedule the perplexity that a subclass has measured by itself."""
+        if self._ledger.total.has_read or not loop_state.validation_is_scheduled(trainer):
+            return
+        recipe = self._ledger.recipe
+        logged = trainer.callback_metrics.get(_VALID_TAG)
+        if logged is not None:
+            self._pass_to_schedule(trainer, float(logged))
+        elif self._updates.follows_schedule(trainer) and (
+            recipe.schedule == "plateau" or recipe.average == "triggered"
+        ):
+            raise UserError(f"the recipe follows the validations, so your validation_step must log {_VALID_TAG}")
+
     def _log_validation(self, trainer: Trainer, module: LightningModule, valid_ppl: float) -> None:
-        tag = "perplexity/valid"
+        tag = _VALID_TAG
         fitting = loop_state.is_fitting(trainer)
         module.log(tag, valid_ppl, logger=False if fitting else None, prog_bar=True, sync_dist=True, reduce_fx="max")
         if fitting:  # where `module.log` would put it at the step before
@@ -224,7 +250,7 @@ class EvaluationKeeper(Keeper):
     def on_test_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         ledger = self._ledger
         loss, tokens = ledger.total.sums.tolist()
-        if not tokens:  # a subclass's own `test_step` counts none
+        if not ledger.total.has_read:
             return
         ledger.test_ppl = perplexity(loss, tokens)
         ledger.results["test_tokens"] = int(tokens)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -29,7 +30,7 @@ from lm.training.optim.schedule import TrainingProgress
 from lm.training.optim.updates import Updates
 from lm.training.random_state import RandomState
 from lm.training.step.runner import StepRunner
-from lm.training.weights import trainable_weights
+from lm.training.weights import checksum, trainable_weights
 
 
 class LanguageModelModule(LightningModule):
@@ -89,7 +90,7 @@ class LanguageModelModule(LightningModule):
 
     def configure_callbacks(self) -> list[Callback]:
         attached = loop_state.callbacks_of(self.trainer)
-        refuse_unsupported(attached)
+        refuse_unsupported(attached, self.recipe)
         return [keeper for keeper in self._keepers if keeper not in attached]
 
     def setup(self, stage: str) -> None:
@@ -138,11 +139,19 @@ class LanguageModelModule(LightningModule):
         checkpointing.check_vocabulary(checkpoint, self.corpus)
         self.updates.forget_optimizer()
         self.ledger.valid_ppl = checkpoint["wordlm"]["valid_ppl"]
-        self.ledger.validated_checksum = None
+        validated = checkpointing.validated_state_dict(checkpoint, self)
+        self.ledger.validated_checksum = checksum(self, validated)
         if loop_state.is_fitting(self._trainer):
             self.runner.state = checkpointing.resume(checkpoint, self.ledger)
+            self.updates.resumed_groups = checkpointing.saved_groups(checkpoint, self)
         else:
-            checkpointing.choose_validated_weights(checkpoint, self)
+            checkpoint["state_dict"] = validated
+
+    def save_hyperparameters(self, *args: Any, ignore: Any = None, frame: Any = None, logger: bool = True) -> None:
+        """Saves the constructor's arguments as Lightning does, except ours, which a checkpoint holds in its own way."""
+        ignored = [ignore] if isinstance(ignore, str) else list(ignore or [])
+        caller = frame or sys._getframe(1)
+        super().save_hyperparameters(*args, ignore=[*ignored, "config", "corpus", "model"], frame=caller, logger=logger)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]

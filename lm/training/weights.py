@@ -1,5 +1,6 @@
 """Finds a module's network and weights, and tells whether the weights have changed."""
 
+from collections.abc import Mapping
 from typing import cast
 
 import torch
@@ -48,7 +49,10 @@ def saved_names(module: nn.Module) -> dict[Tensor, str]:
     return names
 
 
-def checksum(module: nn.Module) -> int:
-    """Sums the bits of the network's weights. The sum is exact, so it is the same on every device."""
-    sums = [weight.detach().view(torch.int32).sum(dtype=torch.int32) for weight in network_of(module).parameters()]
-    return hash(tuple(torch.stack(sums).tolist()))
+def checksum(module: nn.Module, state_dict: Mapping[str, Tensor] | None = None) -> int:
+    """Sums the bits of the network's weights, or of their values in `state_dict`. Every device gives the same sum."""
+    sums = []
+    for name, weight in network_of(module).named_parameters():
+        value = weight if state_dict is None else state_dict.get(_NETWORK + name, weight)
+        sums.append(int(value.detach().view(torch.int32).sum(dtype=torch.int32)))
+    return hash(tuple(sums))

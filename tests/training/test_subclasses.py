@@ -9,14 +9,16 @@ from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import (
     BaseFinetuning,
     BatchSizeFinder,
+    EMAWeightAveraging,
     LearningRateFinder,
     ModelCheckpoint,
     ModelPruning,
     StochasticWeightAveraging,
 )
+from pytorch_lightning.loggers import CSVLogger
 from torch import nn
 from torch.nn import functional
-from torch.optim.lr_scheduler import ExponentialLR
+from torch.optim.lr_scheduler import ExponentialLR, OneCycleLR
 
 import lm
 from lm.callbacks.grad_norm import GradNorm
@@ -292,3 +294,111 @@ def test_a_network_with_a_swapped_head_is_not_saved_as_a_model(text, tmp_path):
     with pytest.raises(lm.UserError, match="the network's head is not the one"):
         module.save_model(tmp_path / "model")
     assert not (tmp_path / "model").exists()
+
+
+class Thaw(Callback):
+    def setup(self, trainer, module, stage):
+        module.model.embedding.requires_grad_(False)
+
+    def on_train_batch_start(self, trainer, module, *_):
+        module.model.embedding.requires_grad_(trainer.global_step >= 4)
+
+
+@pytest.mark.parametrize("overrides", OPTIMIZERS)
+def test_a_weight_that_is_only_unfrozen_trains_and_resumes(overrides, text, tmp_path):
+    before, _ = parts(LanguageModelModule, text, *overrides)
+    overrides = [*overrides, "model.average=exponential"]
+    after = assert_resumes_exactly(LanguageModelModule, text, tmp_path, *overrides, callbacks=lambda: [Thaw()])
+    assert not torch.equal(after.model.embedding.weight, before.model.embedding.weight)
+
+
+def test_a_weight_that_is_replaced_between_two_fits_trains(text):
+    module, data = parts(LanguageModelModule, text)
+    trainer = plain_trainer(max_epochs=1)
+    trainer.fit(module, data)
+    module.model.head.bias = nn.Parameter(torch.zeros(19))
+    trainer.fit_loop.max_epochs = 2
+    trainer.fit(module, data)
+    assert module.model.head.bias.abs().min() > 0
+
+
+def test_options_that_a_subclass_or_a_scheduler_sets_are_resumed(text, tmp_path):
+    class Cycled(LanguageModelModule):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            optimizer.param_groups[0]["weight_decay"] = 0.1
+            return [optimizer], [{"scheduler": OneCycleLR(optimizer, 0.02, total_steps=50), "interval": "step"}]
+
+    assert_resumes_exactly(Cycled, text, tmp_path, "model.optimizer=adamw")
+
+
+def test_a_groups_share_of_the_rate_outlasts_a_rate_of_zero(text):
+    module, data = parts(LanguageModelModule, text, "model.schedule=linear")
+    trainer = plain_trainer(max_epochs=2, callbacks=[Unfreeze()])
+    trainer.fit(module, data)
+    trainer.fit_loop.max_epochs = 4
+    module.updates.set_rate(module.ledger)
+    first, second = (group["lr"] for group in trainer.optimizers[0].param_groups)
+    assert (first, second) == pytest.approx((module.recipe.lr / 2, module.recipe.lr / 20))
+
+
+def test_weight_decay_applies_under_manual_optimization(text):
+    class Manual(LanguageModelModule):
+        def training_step(self, window, batch_idx):
+            self.zero_grad()
+            self.manual_backward(super().training_step(window, batch_idx))
+            self.optimizers().step()
+
+    trained = []
+    for kind in (Manual, LanguageModelModule):
+        module, data = parts(kind, text, "model.optimizer=torch.optim.SGD", "model.weight_decay=0.1", "model.clip=null")
+        module.automatic_optimization = kind is not Manual
+        plain_trainer(max_steps=3).fit(module, data)
+        trained.append(weights(module))
+    assert torch.equal(*trained)
+
+
+def test_a_subclasss_own_validation_steers_the_schedule(text):
+    class Flat(LanguageModelModule):
+        tag = "perplexity/valid"
+
+        def validation_step(self, window, batch_idx):
+            self.log(self.tag, 10.0, batch_size=1)
+
+    overrides = ["model.schedule=plateau", "model.decay=0.5", "model.lr=1"]
+    trainer = plain_trainer(max_epochs=3)
+    trainer.fit(*parts(Flat, text, *overrides))
+    assert trainer.optimizers[0].param_groups[0]["lr"] == 0.25
+
+    Flat.tag = "other"
+    with pytest.raises(lm.UserError, match="must log perplexity/valid"):
+        plain_trainer(max_epochs=1).fit(*parts(Flat, text, *overrides))
+
+
+class WithAlpha(LanguageModelModule):
+    def __init__(self, config, alpha, **parts):
+        super().__init__(config, **parts)
+        self.save_hyperparameters()
+
+
+def test_a_subclasss_hyperparameters_are_logged_and_loaded(text, tmp_path):
+    module, data = parts(lambda config: WithAlpha(config, 0.3), text)
+    trainer = plain_trainer(max_steps=1, logger=CSVLogger(tmp_path))
+    trainer.fit(module, data)
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    assert WithAlpha.load_from_checkpoint(tmp_path / "a.ckpt").hparams.alpha == 0.3
+
+
+def test_saving_a_finished_run_again_gives_no_figure_of_other_weights(text, tmp_path):
+    run = tmp_path / "run"
+    lm.fit(*arguments(run, text, "model.keep=last"), callbacks=[EMAWeightAveraging(decay=0.99)])
+    results = lm.fit(f"resume={run}", callbacks=[EMAWeightAveraging(decay=0.99)])
+    assert results["valid_ppl"] is None
+    assert results["test_ppl"] == pytest.approx(lm.load(run).perplexity(text / "test.txt"))
+
+
+def test_two_averages_are_refused(text):
+    with pytest.raises(lm.UserError, match=r"use model\.average=none"):
+        plain_trainer(callbacks=[EMAWeightAveraging()]).fit(
+            *parts(LanguageModelModule, text, "model.average=exponential")
+        )

@@ -46,9 +46,10 @@ class Optimizer(torch.optim.Optimizer):
         return super().__getstate__() | own
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads the state, but keeps the recipe's options, so that overrides work on resuming."""
+        """Loads the state. The recipe gives the options that the state lacks."""
         super().load_state_dict(state_dict)
-        self.param_groups[0].update(self._recipes_options())
+        for group in self.param_groups:
+            group.update(self._recipes_options() | group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         steps = self.param_groups[0]["steps"]

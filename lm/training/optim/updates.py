@@ -4,7 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 import torch
-from pytorch_lightning import Trainer
+from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor
 
 from lm.ops.update import gradient_norm
@@ -16,9 +16,10 @@ from lm.training.optim import averaging
 from lm.training.optim.building import build_optimizer, imports_other_code
 from lm.training.optim.fused import Optimizer, weight_decay_of
 from lm.training.optim.schedule import learning_rate
-from lm.training.weights import weights_of
+from lm.training.weights import trainable_weights, weights_of
 
-_SCHEDULED_RATE = "scheduled_lr"  # in each group of parameters: the rate that the schedule last gave
+_SCHEDULED_RATE = "scheduled_lr"  # in the first group of parameters: the rate that the schedule last gave
+_SHARE_OF_RATE = "share_of_lr"  # a group's ratio to the schedule, kept while the schedule is at zero
 
 
 class TakenStep(NamedTuple):
@@ -36,6 +37,8 @@ class Updates:
         self._rates: list[float] | None = None  # of each group, before any scaling, while a step is being taken
         self._norms: Tensor | None = None
         self._weights_with_norms: list[Tensor] = []
+        self._has_decayed = False
+        self.resumed_groups: list[list[list[Tensor | None]]] = []  # the weights of each saved optimizer's groups
         self.forget_optimizer()
 
     def forget_optimizer(self) -> None:
@@ -51,6 +54,31 @@ class Updates:
             self.optimizer = build_optimizer(weights, self._recipe, fused)
             self.optimizer.param_groups[0][_SCHEDULED_RATE] = self._recipe.lr
         return self.optimizer
+
+    def adopt_new_weights(self, module: LightningModule) -> None:
+        """Adds to the recipe's optimizer the weights that have been unfrozen or replaced since it was built."""
+        optimizer = self.optimizer
+        if optimizer is None or module.trainer.optimizers != [optimizer]:
+            return
+        known = set(weights_of(optimizer))
+        new = [weight for weight in trainable_weights(module) if weight not in known]
+        if not new:
+            return
+        gone = known - set(module.parameters())
+        for group in optimizer.param_groups:
+            group["params"] = [weight for weight in group["params"] if weight not in gone]
+        for weight in gone:
+            optimizer.state.pop(weight, None)
+        optimizer.param_groups[0]["params"] += new
+
+    def restore_groups(self, trainer: Trainer) -> None:
+        """Gives the recipe's optimizer the groups that it was saved with, so that Lightning can load its state."""
+        saved, self.resumed_groups = self.resumed_groups, []
+        if self.optimizer is None or trainer.optimizers != [self.optimizer] or len(saved) != 1:
+            return
+        self.optimizer.param_groups.clear()
+        for weights in saved[0]:
+            self.optimizer.add_param_group({"params": [weight for weight in weights if weight is not None]})
 
     # The rate
 
@@ -69,10 +97,10 @@ class Updates:
         previous = first_group.get(_SCHEDULED_RATE, first_group["lr"])
         first_group[_SCHEDULED_RATE] = rate
         for group in self.optimizer.param_groups:
-            if group["lr"] == previous or previous == 0:
-                group["lr"] = rate
-            else:
-                group["lr"] *= rate / previous
+            share = group["lr"] / previous if previous else group.pop(_SHARE_OF_RATE, 1.0)
+            group["lr"] = rate * share
+            if rate == 0:
+                group[_SHARE_OF_RATE] = share
 
     def _scales_rate(self, ledger: Ledger) -> bool:
         """Whether the rate follows the window's length. Without that, a short window's tokens would weigh more."""
@@ -83,6 +111,7 @@ class Updates:
     def begin_window(self, ledger: Ledger) -> None:
         self._rates = None
         self._norms = None
+        self._has_decayed = False
         if isinstance(self.optimizer, Optimizer):
             self.optimizer.averaging = self._averages(ledger)
             self.optimizer.norms = None
@@ -118,10 +147,15 @@ class Updates:
             return
         if self._recipe.clip is not None:
             torch.nn.utils.clip_grads_with_norm_(weights, self._recipe.clip, total)
-        if is_first and optimizer is self.optimizer and self._recipe.weight_decay:
-            self._decay(optimizer)
+        self.decay(optimizer)
 
-    def _decay(self, optimizer: torch.optim.Optimizer) -> None:
+    @torch.no_grad()
+    def decay(self, optimizer: torch.optim.Optimizer) -> None:
+        """Applies `model.weight_decay` once in a step, if this is the recipe's optimizer and one of torch's."""
+        is_due = optimizer is self.optimizer and self._recipe.weight_decay and not self._has_decayed
+        if not is_due or isinstance(optimizer, Optimizer):
+            return
+        self._has_decayed = True
         for group in optimizer.param_groups:
             for weight in group["params"]:
                 if weight.grad is not None:

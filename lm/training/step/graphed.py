@@ -48,7 +48,7 @@ class GraphedPasses(ReplayedPasses):
         self.loss_scale = torch.ones((), device=model.device)  # for float16
         self._gradients: Sequence[Tensor] = ()
         self._graph: torch.cuda.CUDAGraph | None = None
-        self._fixed_rule: tuple[object, ...] = ()
+        self._captured_with: tuple[object, ...] = ()  # all of the optimizer that is fixed in the graph
 
     @property
     def is_captured(self) -> bool:
@@ -97,9 +97,9 @@ class GraphedPasses(ReplayedPasses):
             group = optimizer.param_groups[0]
             rule = optimizer.next_rule(group)
             fixed_rule = (rule.clip, rule.beta1, rule.beta2, rule.average_share > 0, group["weight_decay"])
-        if self._graph is None or fixed_rule != self._fixed_rule:
+        if self._graph is None or (fixed_rule, self._state_addresses()) != self._captured_with:
             self._graph = self._capture_or_explain(rule)
-            self._fixed_rule = fixed_rule
+            self._captured_with = (fixed_rule, self._state_addresses())
         if optimizer is None or rule is None:
             self._graph.replay()
             return
@@ -108,6 +108,12 @@ class GraphedPasses(ReplayedPasses):
         optimizer.norms = self._norms.clone()
         optimizer.weights_with_norms = self._weights
         torch.autograd.graph.increment_version(self._weights)
+
+    def _state_addresses(self) -> list[int]:
+        """Returns where the optimizer keeps its state. That changes if someone clears or reloads it."""
+        if self._optimizer is None:
+            return []
+        return [part.data_ptr() for state in self._optimizer.state.values() for part in state.values()]
 
     def _capture_or_explain(self, rule: Rule | None) -> torch.cuda.CUDAGraph:
         try:

@@ -70,7 +70,8 @@ def choose_plan(
         module.print(f"Training without a CUDA graph, which is slower, because {obstacle}.")
         return Plan()
     scaler = loop_state.loss_scaler(trainer)
-    holds_update = kernel is not None and scaler is None and len(kernel.param_groups) == 1
+    has_fixed_options = not trainer.lr_scheduler_configs  # a scheduler may change the betas, which a graph holds
+    holds_update = kernel is not None and scaler is None and len(kernel.param_groups) == 1 and has_fixed_options
     return Plan(
         replayed_length=config.model.bptt,
         every_length=config.model.vary_bptt,

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from pytorch_lightning import LightningModule
+from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from lm.data.batches import Window
@@ -44,6 +45,10 @@ class StepRunner:
         if self._plan is None:
             self._plan = choose_plan(module, self._base, self._config, self._updates.optimizer)
             model.sparse_gradients = self._plan.sparse_gradients
+
+    def overrides(self, module: LightningModule, hook: str) -> bool:
+        """Whether the module is of a subclass that has its own version of this hook."""
+        return is_overridden(hook, module, self._base)
 
     def forward(self, model: LanguageModel, objective: Objective, window: Window) -> Tensor:
         """Returns the value to pass to `backward`, and notes the window's loss in the ledger."""
