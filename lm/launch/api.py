@@ -10,7 +10,7 @@ from pytorch_lightning import Callback
 from lm.cluster.signals import Interrupted
 from lm.launch.requests import settings_for, settings_of
 from lm.launch.run import train
-from lm.settings import origins
+from lm.settings import attempts
 from lm.settings.composing import compose_request
 from lm.training import Config
 from lm.training.optim.building import try_optimizer
@@ -25,9 +25,9 @@ def compose(overrides: Sequence[str]) -> Config:
 
 def fit(overrides: Sequence[str], callbacks: Sequence[Callback], started: float) -> dict[str, Any]:
     request = compose_request(overrides)
-    origin = None if request.composed.resume else origins.job_origin(request.overrides)
-    earlier = origins.earlier_attempt(request.folder, origin)
-    if earlier is not None and origins.announce_if_over(earlier):
+    origin = None if request.composed.resume else attempts.job_origin(request.overrides)
+    earlier = attempts.earlier_attempt(request.folder, origin)
+    if earlier is not None and attempts.announce_if_over(earlier):
         return earlier.results
     try:
         settings = settings_of(request, started, continues=earlier is not None)

@@ -15,10 +15,10 @@ from pytorch_lightning.loggers.logger import DummyLogger
 from lm.cluster import processes
 from lm.cluster.signals import Interrupted, SignalTrap
 from lm.cluster.workers import Work
-from lm.launch import record
+from lm.launch import reporting
 from lm.launch.checkpoint_io import AtomicCheckpointIO
 from lm.launch.components import open_loggers, tell_results
-from lm.launch.pacing import Pacer
+from lm.launch.loop_control import Pacer
 from lm.launch.prepare import check_callbacks, prepare
 from lm.launch.process_state import borrowed_process
 from lm.launch.saving import RunCheckpoints
@@ -68,9 +68,9 @@ def train(
         trap.arm()
         if is_first:
             folder.on_report = functools.partial(tell_results, loggers, settings)
-            stack.enter_context(record.recording(folder, settings, run.module))
-            record.report_start(folder, run.module, options, run.device, run.notes)
-        on_stuck = functools.partial(record.report_failure, folder) if is_first else None
+            stack.enter_context(reporting.recording(folder, settings, run.module))
+            reporting.report_start(folder, run.module, options, run.device, run.notes)
+        on_stuck = functools.partial(reporting.report_failure, folder) if is_first else None
         with processes.worker_processes(options, Work(_train_as_worker, settings, path), trap, on_stuck), own_errors():
             wait_for_all()
             run.train_and_test(loggers)
@@ -210,4 +210,4 @@ class _AssembledRun:
 
     def _report(self, **figures: Any) -> None:
         if self.module.trainer.is_global_zero:
-            record.report_progress(self.folder, self.module, **figures)
+            reporting.report_progress(self.folder, self.module, **figures)

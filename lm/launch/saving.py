@@ -10,7 +10,7 @@ from pytorch_lightning.callbacks import Checkpoint
 from torch import Tensor
 
 from lm.cluster.signals import Interrupted
-from lm.launch.pacing import Pacer
+from lm.launch.loop_control import Pacer
 from lm.runs.checkpoints import read_checkpoint
 from lm.tracking.loggers.relay import Relay
 from lm.training import LanguageModelModule, loop_state

@@ -18,7 +18,7 @@ from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from lm.cluster.signals import Interrupted
-from lm.launch.pacing import LogAtLastStep, ProcessTimer, ValidateAtEpochEnd
+from lm.launch.loop_control import LogAtLastStep, ProcessTimer, ValidateAtEpochEnd
 from lm.runs.settings import Settings
 from lm.system.errors import UserError
 from lm.training import TextDataModule

@@ -16,7 +16,7 @@ from lm.cluster.slurm import is_first_process
 from lm.runs import migrations
 from lm.runs.finding import is_sweep
 from lm.runs.settings import Settings, conf_folder, may_change
-from lm.settings import arguments, idle_keys, origins
+from lm.settings import arguments, attempts, unused_keys
 from lm.system import credentials
 from lm.system.errors import UserError
 
@@ -24,7 +24,7 @@ from lm.system.errors import UserError
 def register_resolvers() -> None:
     OmegaConf.register_new_resolver("label", arguments.label, replace=True)
     OmegaConf.register_new_resolver("short_label", arguments.short_label, replace=True)
-    OmegaConf.register_new_resolver("new_folder", origins.new_folder, replace=True, use_cache=True)
+    OmegaConf.register_new_resolver("new_folder", attempts.new_folder, replace=True, use_cache=True)
 
 
 @contextmanager
@@ -121,7 +121,7 @@ def run_settings(request: Request, continues: bool = False) -> Settings:
     else:
         cells.import_cell(settings["model"])
     if is_first_process():
-        idle_keys.warn_of(overridden, settings)
+        unused_keys.warn_of(overridden, settings)
     hidden: Settings = credentials.hide("", settings)
     return hidden
 

@@ -19,7 +19,7 @@ from lm.cluster.slurm import is_first_process
 from lm.runs.finding import Run
 from lm.runs.folder import RunFolder
 from lm.runs.settings import Settings
-from lm.settings import arguments, composing, origins
+from lm.settings import arguments, attempts, composing
 from lm.sweeps import parallel, studies
 from lm.system import startup
 from lm.system.errors import explain, one_line_errors
@@ -39,14 +39,14 @@ def job(composed: DictConfig) -> float:
     measure = studies.measure_for(varied_keys)
 
     # A resumed sweep or a requeued job may have been here before.
-    earlier = None if composed.get("resume") else origins.earlier_attempt(request.folder, origin)
+    earlier = None if composed.get("resume") else attempts.earlier_attempt(request.folder, origin)
     if earlier is not None:
         figure = _final_figure(earlier, measure, is_search)
         if figure is not None:
             return figure
-    continues = earlier is not None and not origins.was_refused(earlier)
+    continues = earlier is not None and not attempts.was_refused(earlier)
     if earlier is not None and not continues and is_first_process():
-        origins.forget(earlier)
+        attempts.forget(earlier)
 
     with parallel.trial_is_running:
         results = _attempt(request, started, origin and origin.name, continues, sweeping)
@@ -64,13 +64,13 @@ def _start_of_process() -> float:
 
 def _request_and_origin(
     composed: DictConfig, context: HydraConf, sweeping: bool
-) -> tuple[composing.Request, origins.Origin | None]:
+) -> tuple[composing.Request, attempts.Origin | None]:
     unresolved: Any = OmegaConf.to_container(context, resolve=False)  # a path may contain ${
     folder = Path(unresolved["runtime"]["output_dir"])
     request = composing.Request(composed, unresolved["overrides"]["task"], folder)
     if sweeping:
-        return request, origins.trial_origin(context.job.num, unresolved["job"]["override_dirname"])
-    return request, origins.job_origin(request.overrides)
+        return request, attempts.trial_origin(context.job.num, unresolved["job"]["override_dirname"])
+    return request, attempts.job_origin(request.overrides)
 
 
 def _varied_keys(request: composing.Request, context: HydraConf) -> list[str]:
@@ -83,7 +83,7 @@ def _final_figure(earlier: Run, measure: str, is_search: bool) -> float | None:
     told = studies.told_figure(earlier.path) if is_search else None
     if told is not None:
         return told
-    if origins.announce_if_over(earlier, is_search):
+    if attempts.announce_if_over(earlier, is_search):
         return studies.objective(earlier.results, measure)
     return None
 

@@ -17,7 +17,7 @@ from lm.cluster.slurm import is_first_process
 from lm.runs import migrations
 from lm.runs.finding import HYDRAS_RECORD, SWEEP_RECORD, is_being_written, is_sweep, run_folders
 from lm.runs.settings import may_change
-from lm.settings import arguments, origins
+from lm.settings import arguments, attempts
 from lm.settings.arguments import key_of
 from lm.sweeps import studies
 from lm.system import atomic
@@ -135,7 +135,7 @@ class SweepRecord(Callback):
             return
         folder = Path(config.hydra.sweep.dir)
         overrides: Any = OmegaConf.to_container(config.hydra.overrides, resolve=False)
-        origin = origins.job_origin(overrides["task"])
+        origin = attempts.job_origin(overrides["task"])
         job = None if origin is None else origin.name
         with one_line_errors():  # Hydra would turn an exception into a warning
             studies.connect_storage(config.hydra.sweeper)
@@ -149,7 +149,7 @@ class SweepRecord(Callback):
             atomic.write_text(folder / SWEEP_RECORD, text)
 
     def _check_may_continue(self, folder: Path, is_same_job: bool) -> None:
-        if not self._resumed and not (is_same_job and origins.is_taken_up_again(folder)):
+        if not self._resumed and not (is_same_job and attempts.is_taken_up_again(folder)):
             raise UserError(f"{folder} already holds a sweep; use resume={folder}, or another hydra.sweep.dir")
         live = [trial for trial in run_folders(folder) if is_being_written(trial)]
         if live:

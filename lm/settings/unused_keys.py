@@ -10,13 +10,13 @@ from lm.system.errors import warn
 def warn_of(typed: Iterable[str], settings: Settings) -> None:
     values = flatten(with_defaults(settings))
     defaults = flatten(with_defaults({}))
-    reasons = _idle_data_keys(values) | _idle_model_keys(values)
+    reasons = _unused_data_keys(values) | _unused_model_keys(values)
     for key in typed:
         if key in reasons and values[key] != defaults[key]:
             warn(f"{key} does nothing {reasons[key]}")
 
 
-def _idle_data_keys(values: dict[str, Any]) -> dict[str, str]:
+def _unused_data_keys(values: dict[str, Any]) -> dict[str, str]:
     reasons = {}
     if values.get("init_from") is None:
         reasons["data.grow_vocab"] = "without a model to add words to; give init_from=RUN"
@@ -33,7 +33,7 @@ def _idle_data_keys(values: dict[str, Any]) -> dict[str, str]:
     return reasons
 
 
-def _idle_model_keys(values: dict[str, Any]) -> dict[str, str]:
+def _unused_model_keys(values: dict[str, Any]) -> dict[str, str]:
     reasons = {}
     schedule = values.get("model.schedule")
     if values.get("model.optimizer") != "adamw":
