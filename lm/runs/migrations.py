@@ -1,4 +1,4 @@
-"""Upgrades older formats, which no other module knows about.
+"""Upgrades the settings, checkpoints, models and sweeps that older releases saved.
 
 Each function takes what a release saved, and returns what today's code would save.
 

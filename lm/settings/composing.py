@@ -86,10 +86,8 @@ def run_settings(request: Request, continues: bool = False) -> Settings:
 
     With `continues`, the same request has begun the run that is in its folder.
     """
-    from lm.settings import (
-        cells,
-        resuming,  # they import torch, which --help does not need
-    )
+    # These two import torch, which --help does not need.
+    from lm.settings import cells, resuming
 
     composed, overrides, folder = request
     with one_line_hydra_errors():
@@ -97,9 +95,8 @@ def run_settings(request: Request, continues: bool = False) -> Settings:
     settings: Settings = resolved
     _make_absolute(settings, "init_from")
     if isinstance(settings.get("data"), dict):
-        settings["data"] = migrations.data_section(
-            settings["data"]
-        )  # for an old run's config.yaml, given as the config
+        # The configuration may be an old run's config.yaml.
+        settings["data"] = migrations.data_section(settings["data"])
         _make_absolute(settings["data"], "path")
         _make_absolute(settings["data"], "tokenizer_model")
         if type(settings["data"].get("column")) is int:  # a column may be called 2024

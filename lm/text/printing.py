@@ -3,9 +3,8 @@
 import re
 from collections.abc import Sequence
 
-_NUMBER = re.compile(
-    r"[+-]\.?\d[\d.,]*([eE][+-]?\d+)?%?|[+-]inf|-[lr][rsc]b-", re.IGNORECASE
-)  # also matches a treebank's bracket, such as -LRB-
+# It also matches a treebank's brackets, such as -LRB-.
+_NUMBER = re.compile(r"[+-]\.?\d[\d.,]*([eE][+-]?\d+)?%?|[+-]inf|-[lr][rsc]b-", re.IGNORECASE)
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*<>|&~$\[\]]|(?<![^\W_])_|_(?![^\W_])")  # _ is harmless inside a word
 _LATEX_TEXT = str.maketrans(
     {

@@ -133,8 +133,10 @@ class Updates:
     @torch.no_grad()
     def clip_and_decay(self, optimizer: torch.optim.Optimizer) -> None:
         """Does for any other optimizer what ours does within its step. Gradients that are not finite are dropped."""
+        if isinstance(optimizer, Optimizer):
+            return
         weights = [weight for weight in weights_of(optimizer) if weight.grad is not None]
-        if isinstance(optimizer, Optimizer) or not weights:
+        if not weights:
             return
         norms = torch.stack([gradient_norm(weight.grad) for weight in weights if weight.grad is not None])
         total = torch.linalg.vector_norm(norms)
