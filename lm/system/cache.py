@@ -3,10 +3,8 @@
 import os
 from pathlib import Path
 
-import platformdirs
-
 
 def cache_folder() -> Path:
     if folder := os.environ.get("WORDLM_CACHE"):
         return Path(folder).expanduser()
-    return platformdirs.user_cache_path("wordlm", appauthor=False)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "wordlm"
