@@ -69,6 +69,7 @@ class TrainingKeeper(Keeper):
     def __init__(self, config: Config, ledger: Ledger, updates: Updates, runner: StepRunner) -> None:
         super().__init__(config, ledger, updates)
         self._runner = runner
+        self._may_skip_clipping = False  # whether a step can pass without `Updates.clip_and_decay`
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         super().setup(trainer, module, stage)
@@ -97,6 +98,8 @@ class TrainingKeeper(Keeper):
         if self._updates.follows_schedule(trainer):
             epoch_steps = math.ceil(ledger.windows / trainer.accumulate_grad_batches)
             check_schedule_lasts(ledger.recipe, trainer.max_epochs, trainer.max_steps, epoch_steps)
+        has_own_clipping = self._runner.overrides(module, "configure_gradient_clipping")
+        self._may_skip_clipping = has_own_clipping or not module.automatic_optimization
         self._updates.hold_average(False)
         self._updates.set_rate(ledger)
         for weight, gradient in zip(optimized_weights(trainer), ledger.resumed_gradients, strict=False):
@@ -130,8 +133,8 @@ class TrainingKeeper(Keeper):
         self, trainer: Trainer, module: LightningModule, optimizer: torch.optim.Optimizer
     ) -> None:
         self._updates.begin_step(self._ledger)
-        if not module.automatic_optimization or self._runner.overrides(module, "configure_gradient_clipping"):
-            self._updates.decay(optimizer)  # which `clip_and_decay` may never be called to do
+        if self._may_skip_clipping:
+            self._updates.decay(optimizer)
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, _: Any, window: Window, index: int) -> None:
         ledger = self._ledger

@@ -54,8 +54,9 @@ def choose_plan(
     alone = isinstance(trainer.strategy, SingleDeviceStrategy)  # DDP must see dense gradients arrive
     hook = _users_hook(module, base)
     passes_gradients_on = alone and trainer.accumulate_grad_batches == 1 and not trainer.gradient_clip_val and not hook
-    has_kernel = isinstance(optimizer, Optimizer) and optimizer.fused and trainer.optimizers == [optimizer]
-    kernel = optimizer if isinstance(optimizer, Optimizer) and has_kernel and passes_gradients_on else None
+    kernel = None  # our fused optimizer, if nothing else reads the gradients
+    if passes_gradients_on and isinstance(optimizer, Optimizer) and optimizer.fused:
+        kernel = optimizer if trainer.optimizers == [optimizer] else None
     obstacle = hook or _other_obstacle(module)
 
     if not module.on_gpu:
