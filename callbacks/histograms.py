@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lm.callbacks import board
-from lm.system.schema import Count, convert
+from lm.system.fields import Count
+from lm.system.validation import convert
 from lm.training import LanguageModelModule
 
 

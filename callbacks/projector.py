@@ -3,7 +3,8 @@
 from pytorch_lightning import Callback, Trainer
 
 from lm.callbacks import board
-from lm.system.schema import Count, convert
+from lm.system.fields import Count
+from lm.system.validation import convert
 from lm.training import LanguageModelModule
 
 

@@ -8,7 +8,8 @@ from pytorch_lightning import Callback, Trainer
 from lm.callbacks import board
 from lm.data.tokenizer import Tokenizer
 from lm.inference.generate import Sampling, generate
-from lm.system.schema import Count, convert
+from lm.system.fields import Count
+from lm.system.validation import convert
 from lm.training import LanguageModelModule
 
 _WIDTH = 80  # TensorBoard does not wrap a code block

@@ -8,7 +8,8 @@ from pytorch_lightning import Callback, Trainer
 
 from lm.data.batches import Window
 from lm.system import hardware, memory
-from lm.system.schema import Natural, convert
+from lm.system.fields import Natural
+from lm.system.validation import convert
 from lm.training import LanguageModelModule
 
 

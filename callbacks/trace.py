@@ -7,7 +7,8 @@ import torch
 from pytorch_lightning import Callback, Trainer
 
 from lm.callbacks import board
-from lm.system.schema import Count, Natural, convert
+from lm.system.fields import Count, Natural
+from lm.system.validation import convert
 from lm.training import LanguageModelModule
 
 

@@ -28,7 +28,7 @@ from lm.data.batches import Streams, Window
 from lm.data.corpus import load_corpus
 from lm.launch.requests import settings_for
 from lm.launch.run import train
-from lm.system import hardware, memory, schema
+from lm.system import hardware, memory, validation
 from lm.system.errors import explain
 from lm.training import Config, LanguageModelModule
 from lm.training.initialisation import initial_model
@@ -103,7 +103,7 @@ def _backend_of(name: str) -> str:
 def _serve(name: str, overrides: list[str], turns: Turns, folder: Path) -> None:
     settings = settings_for([*overrides, f"backend={_backend_of(name)}", f"trainer.accelerator={turns.device.type}"])
     if name in PLAIN or name == BARE:
-        _serve_loop(name, schema.parse(Config, settings), turns)
+        _serve_loop(name, validation.parse(Config, settings), turns)
     else:
         settings["trainer"] |= {"max_epochs": _ENDLESS_EPOCHS, "limit_val_batches": 0, "enable_checkpointing": False}
         train(settings, folder, callbacks=[TakeTurns(turns.step_done)])

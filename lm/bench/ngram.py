@@ -16,7 +16,7 @@ from lm.data.corpus import load_corpus
 from lm.data.vocabulary import EOS_ID
 from lm.inference.methods.ngram import build_ngram
 from lm.runs.settings import read_conf
-from lm.system import memory, schema
+from lm.system import memory, validation
 from lm.system.environment import environment_with
 from lm.text.printing import format_table
 
@@ -45,12 +45,12 @@ def _measure_random_text(tokens: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder, environment_with(WORDLM_CACHE=folder):
         path = Path(folder) / "corpus.txt"
         synthetic.write_text(path, tokens * 10 // 9 + 1000, min(_WORDS, tokens // 20 + 1))  # a tenth is held out
-        return _measure(schema.parse(DataConfig, read_conf("data/text") | {"path": str(path), "min_count": 1}))
+        return _measure(validation.parse(DataConfig, read_conf("data/text") | {"path": str(path), "min_count": 1}))
 
 
 def main(args: Namespace) -> None:
     rows = {
-        "Penn Treebank": _measure(schema.parse(DataConfig, read_conf("data/ptb"))),
+        "Penn Treebank": _measure(validation.parse(DataConfig, read_conf("data/ptb"))),
         "random, a tenth": _measure_random_text(args.tokens // 10),
         "random": _measure_random_text(args.tokens),
     }

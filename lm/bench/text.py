@@ -19,7 +19,7 @@ from lm.data.config import DataConfig
 from lm.data.corpus import load_corpus
 from lm.data.vocabulary import EOS_ID
 from lm.runs.settings import read_conf
-from lm.system import memory, schema
+from lm.system import memory, validation
 from lm.text.printing import format_table
 
 _WORDS = 500_000
@@ -41,7 +41,7 @@ def _tokenise(path: Path, prose: bool) -> dict[str, float]:
     idle_mib = memory.peak_mib()
     start = time.perf_counter()
     settings = read_conf("data/prose" if prose else "data/text") | {"path": str(path), "min_count": 1}
-    corpus = load_corpus(schema.parse(DataConfig, settings))
+    corpus = load_corpus(validation.parse(DataConfig, settings))
     seconds = time.perf_counter() - start
     tokens = sum(map(len, corpus.ids.values()))
     return {

@@ -14,7 +14,7 @@ from lm.bench import contenders, synthetic, timing
 from lm.bench.race import Figures, run_race
 from lm.launch.requests import settings_for
 from lm.rnn import BACKENDS
-from lm.system import hardware, schema
+from lm.system import hardware, validation
 from lm.system.errors import UserError
 from lm.system.outputs import Output
 from lm.text.printing import format_table
@@ -54,7 +54,7 @@ def _measure(preset: str, names: list[str], device: torch.device, args: Namespac
         f"trainer.precision={args.precision}",
         *args.set,
     ]
-    recipe = schema.parse(Config, settings_for(overrides)).model
+    recipe = validation.parse(Config, settings_for(overrides)).model
     dtypes = [torch.float32]
     if args.precision == "bf16-mixed" and hardware.has_bfloat16(device.type):
         dtypes.append(torch.bfloat16)

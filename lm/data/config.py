@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+from pydantic import Field, StrictInt
+
 from lm.system.errors import UserError
-from lm.system.schema import Count, Limit, setting
+from lm.system.fields import Count, setting
 
 SPLITS = ("train", "valid", "test")
-VocabularySize = Annotated[int, Limit("a whole number of 3 or more", lambda n: n >= 3)]
+VocabularySize = Annotated[StrictInt, Field(ge=3), "a whole number of 3 or more"]
 TokenizerName = Literal[
     "whitespace", "words", "sentencepiece", "basic_english", "moses", "toktok", "spacy", "revtok", "subword"
 ]

@@ -30,8 +30,9 @@ from lm.model import LanguageModel
 from lm.rnn.backends.building import build_kernels
 from lm.rnn.naming import CellLike
 from lm.runs import model_folder
-from lm.system import hardware, schema
+from lm.system import hardware, validation
 from lm.system.errors import ArgumentError, BuildError
+from lm.system.fields import Count, Natural
 from lm.text.files import TextFile
 from lm.text.layout import Layout
 from lm.text.misreading import ARGUMENTS
@@ -87,7 +88,7 @@ class TrainedModel:
         if place.type == "cuda":
             hardware.set_tf32(False)
         if backend:
-            backend = schema.convert(model_folder.BackendName, backend, "backend")
+            backend = validation.convert(model_folder.BackendName, backend, "backend")
         else:
             backend = _default_backend(description, place)
         model = model_folder.load_model(folder, description, len(vocabulary), backend)
@@ -123,7 +124,7 @@ class TrainedModel:
         """
         if isinstance(lines, str):
             return self.score([lines], batch_size, spell=spell, context=context)[0]
-        schema.convert(schema.Count, batch_size, "batch_size")
+        validation.convert(Count, batch_size, "batch_size")
         _check_text("context", context)
         before = read_context(self.model, self._prompt_ids(context))
         return self.score_with(lambda ids: self.score_ids(ids, batch_size, before), lines, spell)
@@ -174,7 +175,7 @@ class TrainedModel:
 
         Returns the log-probabilities [count, vocabulary] of the line's first token, and the state.
         """
-        return self._decoder.start(schema.convert(schema.Count, operator.index(count), "count"))
+        return self._decoder.start(validation.convert(Count, operator.index(count), "count"))
 
     def step(self, ids: Ids, state: DecoderState) -> tuple[Tensor, DecoderState]:
         """Feeds one id to each hypothesis. Returns the log-probabilities of what follows, and the new state."""
@@ -245,7 +246,7 @@ class TrainedModel:
 
     def continuation(self, prompt: str, words: int, sampling: Sampling) -> Iterator[str]:
         """Yields the next `words` tokens after the prompt, as they are drawn."""
-        schema.convert(schema.Natural, words, "words")
+        validation.convert(Natural, words, "words")
         ids = generate(self.model, self._prompt_ids(prompt), words, sampling)
         return (self.vocabulary.words[index] for index in ids)
 

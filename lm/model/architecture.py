@@ -4,19 +4,23 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any
 
+from annotated_types import Predicate
+
 from lm.rnn.backends import check_support
 from lm.rnn.cells import BUILT_IN
 from lm.rnn.definition import AnyCell
 from lm.rnn.naming import is_import_path, known_cell
 from lm.system.errors import UserError
-from lm.system.schema import Count, Limit, Rate, Share, setting
+from lm.system.fields import Count, Rate, Share, setting
 
 
 def _names_a_cell(name: str) -> bool:
     return name in BUILT_IN or is_import_path(name)
 
 
-CellName = Annotated[str, Limit(f"one of {', '.join(BUILT_IN)}, or an import path such as mycells.NAME", _names_a_cell)]
+CellName = Annotated[
+    str, Predicate(_names_a_cell), f"one of {', '.join(BUILT_IN)}, or an import path such as mycells.NAME"
+]
 
 
 @dataclass(frozen=True, kw_only=True)

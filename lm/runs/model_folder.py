@@ -24,7 +24,7 @@ from lm.rnn import naming
 from lm.rnn.definition import ModuleCell
 from lm.runs import migrations, text_paths
 from lm.runs.finding import named_folder
-from lm.system import atomic, memory, schema
+from lm.system import atomic, memory, validation
 from lm.system.errors import UserError, newer_format
 
 FORMAT_VERSION = 4
@@ -128,7 +128,7 @@ def describe(folder: Path) -> Description:
         values = json.loads(path.read_bytes())
         version = values["format_version"]
         if version <= FORMAT_VERSION:
-            description = schema.parse(Description, migrations.model_description(values))
+            description = validation.parse(Description, migrations.model_description(values))
             if description.architecture.cell_equations is not None:
                 naming.known_cell(description.architecture.cell, description.architecture.cell_equations)
             return description

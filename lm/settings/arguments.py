@@ -13,8 +13,8 @@ from hydra.errors import HydraException
 
 from lm.runs.finding import named_folder
 from lm.runs.settings import Settings, affects_learning, conf_folder, read_conf
-from lm.system import credentials, schema
-from lm.system.errors import UserError
+from lm.system import credentials
+from lm.system.errors import UserError, unknown_key
 
 PATH_KEYS = ("data.path", "data.tokenizer_model", "resume", "init_from", "hydra.run.dir", "hydra.sweep.dir")
 _SHORT_LABEL = 40
@@ -192,7 +192,7 @@ def _check(override: Override, multirun: bool) -> None:
     elif not override.is_add() and not override.is_force_add():
         known = _known_keys()
         if not any(name == key or name.startswith(f"{key}.") for name in known):
-            raise schema.unknown_key(key, known)
+            raise unknown_key(key, known)
 
 
 def _check_choices(override: Override) -> None:

@@ -1,11 +1,12 @@
 """Failures that the user can mend, and how commands report them."""
 
+import difflib
 import errno
 import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from lm.system.credentials import without_passwords
@@ -129,3 +130,15 @@ def one_line_errors(reword: Callable[[str], str] = str) -> Iterator[None]:
         if message is None:
             raise
         sys.exit(f"error: {reword(message)}")
+
+
+def unknown_key(key: str, known: Iterable[str]) -> UserError:
+    """Returns the error for an unknown key, with a guess and the valid keys. `known` holds dotted keys."""
+    known = list(known)
+    section, _, name = key.rpartition(".")
+    close = [k for k in known if k.rpartition(".")[2] == name] or difflib.get_close_matches(key, known, 1, 0.75)
+    prefix = f"{section}." if any(k.startswith(f"{section}.") for k in known) else ""
+    choices = dict.fromkeys(k.removeprefix(prefix).split(".")[0] for k in known if k.startswith(prefix))
+    guess = f" (did you mean {close[0]}?)" if close else ""
+    keys = f"the keys of {section}" if prefix else "the keys"
+    return UserError(f"unknown key {key}{guess}; {keys} are: {', '.join(choices)}")

@@ -21,7 +21,7 @@ from lm.model import State
 from lm.runs import model_folder
 from lm.runs.checkpoints import FORMAT_VERSION, Checkpoint, saved_vocabulary, vocabulary_entries
 from lm.runs.settings import saved_settings, with_defaults
-from lm.system import schema
+from lm.system import validation
 from lm.system.errors import UserError
 from lm.training import loop_state
 from lm.training.config import Config, Recipe
@@ -189,7 +189,7 @@ def saved_config(checkpoint: Checkpoint, path: Path) -> Config:
     settings = checkpoint["wordlm"]["config"]
     if settings is None:
         settings = saved_settings(_run_of(path))
-    return schema.parse(Config, with_defaults(settings))
+    return validation.parse(Config, with_defaults(settings))
 
 
 def saved_corpus(checkpoint: Checkpoint, path: Path, config: Config) -> Corpus:

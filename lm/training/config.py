@@ -4,10 +4,12 @@ The `model` section is flat. Each part of training takes only the class of setti
 """
 
 import dataclasses
-import math
 import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
+
+from annotated_types import Predicate
+from pydantic import Field
 
 from lm.data.config import DataConfig
 from lm.model import Architecture, Dropout
@@ -15,17 +17,17 @@ from lm.ops.update import OPTIMIZERS
 from lm.runs.model_folder import BackendName
 from lm.runs.settings import for_tables
 from lm.system.errors import UserError
-from lm.system.schema import Count, Finite, Limit, Natural, NonNegative, Positive, Rate, Share, setting
+from lm.system.fields import Count, Finite, Natural, NonNegative, Positive, Rate, Share, Whole, setting
 
 
 def _names_an_optimizer(name: str) -> bool:
     return name in OPTIMIZERS or re.fullmatch(r"\w+(\.\w+)+", name) is not None
 
 
-Minutes = Annotated[float, Limit("a finite number above 0", lambda x: 0 < x < math.inf)]
+Minutes = Annotated[Finite, Field(gt=0), "a finite number above 0"]
 ScheduleName = Literal["constant", "step", "plateau", "linear", "cosine"]
 OptimizerName = Annotated[
-    str, Limit(f"{', '.join(OPTIMIZERS)} or a class path such as torch.optim.RMSprop", _names_an_optimizer)
+    str, Predicate(_names_an_optimizer), f"{', '.join(OPTIMIZERS)} or a class path such as torch.optim.RMSprop"
 ]
 
 
@@ -115,7 +117,7 @@ class Recipe(ScheduleSettings, OptimizerSettings, LossSettings, BatchSettings, D
 @dataclass(frozen=True, kw_only=True)
 class Config:
     backend: BackendName = setting("what runs the layers: `fused`, `cudnn` or `unrolled`")
-    seed: int = setting("for the first weights, the masks and the windows", fixed=True)
+    seed: Whole = setting("for the first weights, the masks and the windows", fixed=True)
     resume: str | None = setting("a run or a sweep to continue, or `latest`")
     init_from: str | None = setting(
         "a run whose model gives the first weights, the shape and the vocabulary", fixed=True

@@ -7,12 +7,13 @@ from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, Literal
 
 import torch
+from pydantic import Field, StrictFloat
 from pytorch_lightning import Trainer
 
 from lm.runs.settings import Settings
-from lm.system import hardware, schema
-from lm.system.errors import UserError
-from lm.system.schema import Count, Limit, Natural, Positive, setting
+from lm.system import hardware, validation
+from lm.system.errors import UserError, unknown_key
+from lm.system.fields import Count, Natural, Positive, setting
 from lm.training.config import Config
 
 # The arguments that cannot be honoured. docs/training.md shows this table.
@@ -31,14 +32,10 @@ _OTHER_STRATEGIES = (
 )
 
 
-def _are_gpu_numbers(values: list[Any]) -> bool:
-    return bool(values) and all(type(value) is int and value >= 0 for value in values)
-
-
-Portion = Count | Annotated[float, Limit("a fraction above 0 and up to 1.0", lambda x: 0 < x <= 1)]
-Zero = Annotated[float, Limit("0", lambda x: x == 0)]
-GpuNumbers = Annotated[list, Limit("a list of GPUs such as [0,1]", _are_gpu_numbers)]
-ClockInterval = Annotated[str, Limit("DD:HH:MM:SS", lambda text: re.fullmatch(r"\d+(:\d+){3}", text) is not None)]
+Portion = Count | Annotated[StrictFloat, Field(gt=0, le=1), "a fraction above 0 and up to 1.0"]
+Zero = Annotated[StrictFloat, Field(ge=0, le=0), "0"]
+GpuNumbers = Annotated[list[Natural], Field(min_length=1), "a list of GPUs such as [0,1]"]
+ClockInterval = Annotated[str, Field(pattern=r"^\d+(:\d+){3}$"), "DD:HH:MM:SS"]
 
 # Lightning checks few of the arguments that go to it as they are, and a wrong one would fail in mid-run.
 _PASSED_ON: dict[str, Any] = {
@@ -170,10 +167,10 @@ def parse_trainer(section: dict[str, Any]) -> tuple[TrainerOptions, dict[str, An
         if key == "accelerator" and (value == "mps" or (value == "gpu" and torch.backends.mps.is_available())):
             raise hardware.no_mac_gpu("trainer.accelerator=cpu")
         if key not in known:
-            raise schema.unknown_key(f"trainer.{key}", [f"trainer.{name}" for name in sorted(known)])
+            raise unknown_key(f"trainer.{key}", [f"trainer.{name}" for name in sorted(known)])
         if key in _PASSED_ON:
-            schema.convert(_PASSED_ON[key], value, f"trainer.{key}")
-    options = schema.parse(TrainerOptions, {key: value for key, value in section.items() if key in own}, "trainer")
+            validation.convert(_PASSED_ON[key], value, f"trainer.{key}")
+    options = validation.parse(TrainerOptions, {key: value for key, value in section.items() if key in own}, "trainer")
     _seconds(options.max_time)
     _check_devices(options)
     return options, {key: value for key, value in section.items() if key not in own}
@@ -181,7 +178,7 @@ def parse_trainer(section: dict[str, Any]) -> tuple[TrainerOptions, dict[str, An
 
 def parse_config(settings: Settings) -> Config:
     """Checks all settings. It settles `precision=auto`, so that a saved run keeps its precision on another machine."""
-    config = schema.parse(Config, settings)
+    config = validation.parse(Config, settings)
     options, _ = parse_trainer(config.trainer)
     if options.precision != "auto":
         return config

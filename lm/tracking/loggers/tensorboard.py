@@ -11,7 +11,8 @@ from tensorboard.backend.event_processing.event_accumulator import SCALARS, Even
 from torch.utils.tensorboard import SummaryWriter
 
 from lm.runs.settings import Settings
-from lm.system.schema import Positive, convert
+from lm.system.fields import Positive
+from lm.system.validation import convert
 from lm.tracking import hparams
 
 _DEFAULTS: dict[str, Any] = {
