@@ -4,6 +4,7 @@ Separate processes give each its own peak memory, and let wordlm's side be the r
 """
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import itertools
@@ -26,9 +27,9 @@ from lm.bench import timing
 from lm.bench.plain import PlainTrainer
 from lm.data.batches import Streams, Window
 from lm.data.corpus import load_corpus
-from lm.launch.requests import settings_for
+from lm.launch.requests import config_for
 from lm.launch.run import train
-from lm.system import hardware, memory, validation
+from lm.system import hardware, memory
 from lm.system.errors import explain
 from lm.training import Config, LanguageModelModule
 from lm.training.initialisation import initial_model
@@ -101,18 +102,20 @@ def _backend_of(name: str) -> str:
 
 
 def _serve(name: str, overrides: list[str], turns: Turns, folder: Path) -> None:
-    settings = settings_for([*overrides, f"backend={_backend_of(name)}", f"trainer.accelerator={turns.device.type}"])
+    config = config_for([*overrides, f"backend={_backend_of(name)}", f"trainer.accelerator={turns.device.type}"])
     if name in PLAIN or name == BARE:
-        _serve_loop(name, validation.parse(Config, settings), turns)
-    else:
-        settings["trainer"] |= {"max_epochs": _ENDLESS_EPOCHS, "limit_val_batches": 0, "enable_checkpointing": False}
-        train(settings, folder, callbacks=[TakeTurns(turns.step_done)])
+        _serve_loop(name, config, turns)
+        return
+    endless = dataclasses.replace(
+        config.trainer, max_epochs=_ENDLESS_EPOCHS, limit_val_batches=0, enable_checkpointing=False
+    )
+    train(dataclasses.replace(config, trainer=endless), folder, callbacks=[TakeTurns(turns.step_done)])
 
 
 def _serve_loop(name: str, config: Config, turns: Turns) -> None:
     recipe = config.model
     corpus = load_corpus(config.data)
-    precision = config.trainer["precision"]
+    precision = config.trainer.precision_name
     hardware.set_tf32(config.tf32)
     streams = Streams(corpus.ids["train"], recipe.batch_size)
     streams.keep_on(turns.device)

@@ -12,14 +12,13 @@ from tqdm import tqdm
 
 from lm.bench import contenders, synthetic, timing
 from lm.bench.race import Figures, run_race
-from lm.launch.requests import settings_for
+from lm.launch.requests import config_for
 from lm.rnn import BACKENDS
-from lm.system import hardware, validation
+from lm.system import hardware
 from lm.system.errors import UserError
 from lm.system.outputs import Output
 from lm.text.printing import format_table
 from lm.tracking.plotting import plotting
-from lm.training.config import Config
 
 
 class _Row(TypedDict):
@@ -54,7 +53,7 @@ def _measure(preset: str, names: list[str], device: torch.device, args: Namespac
         f"trainer.precision={args.precision}",
         *args.set,
     ]
-    recipe = validation.parse(Config, settings_for(overrides)).model
+    recipe = config_for(overrides).model
     dtypes = [torch.float32]
     if args.precision == "bf16-mixed" and hardware.has_bfloat16(device.type):
         dtypes.append(torch.bfloat16)
@@ -159,7 +158,7 @@ def main(args: Namespace) -> None:
     hardware.set_tf32(True)
     names = _chosen_contenders(args.contenders, device)
     for preset in args.models:
-        settings_for([f"model={preset}", *args.set])  # refuses a bad setting before any timing
+        config_for([f"model={preset}", *args.set])  # refuses a bad setting before any timing
     if args.vocab_size < 3:
         raise UserError("--vocab-size must be 3 or more")
     with tempfile.TemporaryDirectory() as scratch:

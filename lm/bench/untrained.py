@@ -5,15 +5,14 @@ from pathlib import Path
 
 from lm.data.corpus import load_corpus
 from lm.inference.trained import TrainedModel
-from lm.launch.requests import settings_for
+from lm.launch.requests import config_for
 from lm.runs import model_folder
-from lm.system import validation
 from lm.training.config import Config
 from lm.training.initialisation import initial_model
 
 
 def preset_config(preset: str) -> Config:
-    return validation.parse(Config, settings_for([f"model={preset}"]))
+    return config_for([f"model={preset}"])
 
 
 def untrained_model(preset: str) -> TrainedModel:

@@ -8,17 +8,16 @@ from typing import Any
 from pytorch_lightning import Callback
 
 from lm.cluster.signals import Interrupted
-from lm.launch.requests import settings_for, settings_of
+from lm.launch.requests import config_for, run_config
 from lm.launch.run import train
 from lm.settings import attempts
-from lm.settings.composing import compose_request
+from lm.settings.composing import compose_request, run_settings
 from lm.training import Config
 from lm.training.optim.building import try_optimizer
-from lm.training.trainer_options import parse_config
 
 
 def compose(overrides: Sequence[str]) -> Config:
-    config = parse_config(settings_for(overrides))
+    config = config_for(overrides)
     try_optimizer(config.model)
     return config
 
@@ -30,8 +29,9 @@ def fit(overrides: Sequence[str], callbacks: Sequence[Callback], started: float)
     if earlier is not None and attempts.announce_if_over(earlier):
         return earlier.results
     try:
-        settings = settings_of(request, started, continues=earlier is not None)
-        results = train(settings, request.folder, started, callbacks, origin and origin.name)
+        settings = run_settings(request, continues=earlier is not None)
+        config = run_config(settings, request.overrides, started)
+        results = train(config, request.folder, started, callbacks, origin and origin.name)
     except Interrupted as interruption:
         if interruption.number == signal.SIGINT:
             raise KeyboardInterrupt from None

@@ -30,7 +30,6 @@ from lm.training.datamodule import check_batches
 from lm.training.initialisation import first_model, seeded_model, training_corpus
 from lm.training.keepers import refuse_unsupported
 from lm.training.optim.building import try_optimizer
-from lm.training.trainer_options import TrainerOptions, parse_trainer
 
 _AUTOCAST_TYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _MOSTLY_UNKNOWN = 0.5
@@ -46,24 +45,24 @@ class Prepared:
     notes: list[str]  # for the user
 
 
-def prepare(config: Config, options: TrainerOptions, folder: RunFolder, device: torch.device) -> Prepared:
+def prepare(config: Config, folder: RunFolder, device: torch.device) -> Prepared:
     """Checks the run and builds its parts. It leaves torch's generators as drawing the first weights left them."""
     callbacks = build_callbacks(config.callbacks)
-    check_callbacks(callbacks, config, options)
+    check_callbacks(callbacks, config)
     optimizer_copies = try_optimizer(config.model)
     checkpoint = _checkpoint_to_resume(config, folder)
     if checkpoint is not None:
-        _check_reaches_model(config, options, folder, checkpoint)
+        _check_reaches_model(config, folder, checkpoint)
 
     corpus = training_corpus(config) if checkpoint is None else _resumed_corpus(config, folder, checkpoint)
-    check_batches(config.model, corpus, options.world_size)
+    check_batches(config.model, corpus, config.trainer.world_size)
     if checkpoint is not None:
         _check_same_text(config, corpus, checkpoint)
     elif not config.data.has_first_rules:
         _check_vocabulary_suits(config, corpus)
-    _check_memory(config, options, len(corpus.vocabulary), optimizer_copies, device)
+    _check_memory(config, len(corpus.vocabulary), optimizer_copies, device)
 
-    notes = _check_backend(config, options, device)
+    notes = _check_backend(config, device)
     model = first_model(config, corpus) if checkpoint is None else seeded_model(config, corpus)
     if config.model.needs_users_code:
         _try_one_step(model)
@@ -94,20 +93,19 @@ def _check_vocabulary_suits(config: Config, corpus: Corpus) -> None:
 
 def check_machine(config: Config, corpus: Corpus) -> None:
     """Makes the checks for a model that is only timed, and builds the kernels."""
-    options, _ = parse_trainer(config.trainer)
-    device = own_device(options)
-    _check_memory(config, options, len(corpus.vocabulary), try_optimizer(config.model), device)
-    _check_backend(config, options, device)
+    device = own_device(config.trainer)
+    _check_memory(config, len(corpus.vocabulary), try_optimizer(config.model), device)
+    _check_backend(config, device)
 
 
-def check_callbacks(callbacks: Sequence[Callback], config: Config, options: TrainerOptions) -> None:
+def check_callbacks(callbacks: Sequence[Callback], config: Config) -> None:
     """Refuses the callbacks that Lightning would refuse only once the run has started."""
     refuse_unsupported(callbacks, config.model)
-    has_logger = options.logger and any(config.logger.values())
+    has_logger = config.trainer.logger and any(config.logger.values())
     for callback in callbacks:
         if not isinstance(callback, Callback):
             raise UserError(f"{callback!r} is not a callback; give an instance of a Lightning Callback")
-        if isinstance(callback, CheckpointCallback) and not options.enable_checkpointing:
+        if isinstance(callback, CheckpointCallback) and not config.trainer.enable_checkpointing:
             raise UserError(
                 "trainer.enable_checkpointing=false, but a callback writes checkpoints; drop one of the two"
             )
@@ -136,7 +134,7 @@ def _try_one_step(model: LanguageModel) -> None:
 def _checkpoint_to_resume(config: Config, folder: RunFolder) -> Checkpoint | None:
     if config.resume is None:
         return None
-    if config.trainer.get("fast_dev_run"):
+    if config.trainer.is_dry_run:
         raise UserError("trainer.fast_dev_run would replace the run's model and results; try it in a new run")
     last = folder.checkpoints / "last.ckpt"
     if not last.exists():
@@ -154,14 +152,14 @@ def _checkpoint_to_resume(config: Config, folder: RunFolder) -> Checkpoint | Non
     return checkpoint
 
 
-def _check_reaches_model(config: Config, options: TrainerOptions, folder: RunFolder, checkpoint: Checkpoint) -> None:
+def _check_reaches_model(config: Config, folder: RunFolder, checkpoint: Checkpoint) -> None:
     """Refuses to replace a model that is ahead of last.ckpt, as it is after training without checkpoints."""
     steps = folder.results["steps"]
     if not folder.model.exists() or steps <= checkpoint["wordlm"]["progress"]["step"]:
         return
-    fewer_steps = 0 < (options.max_steps or -1) < steps
-    fewer_epochs = 0 < (options.max_epochs or config.model.epochs) < folder.results["epochs"]
-    if fewer_steps or fewer_epochs or (options.seconds and folder.results["status"] == "finished"):
+    fewer_steps = 0 < (config.trainer.max_steps or -1) < steps
+    fewer_epochs = 0 < (config.trainer.max_epochs or config.model.epochs) < folder.results["epochs"]
+    if fewer_steps or fewer_epochs or (config.trainer.seconds and folder.results["status"] == "finished"):
         raise UserError(
             f"{folder.path} reached step {steps} without checkpoints, and this run could replace its model with an "
             f"earlier one; lift the trainer's limits, or use init_from={folder.path}"
@@ -194,15 +192,13 @@ def _check_same_text(config: Config, corpus: Corpus, checkpoint: Checkpoint) -> 
         )
 
 
-def _check_memory(
-    config: Config, options: TrainerOptions, vocab_size: int, optimizer_copies: int, device: torch.device
-) -> None:
+def _check_memory(config: Config, vocab_size: int, optimizer_copies: int, device: torch.device) -> None:
     recipe = config.model
     weights = recipe.weights(vocab_size)
     copies = 2 + optimizer_copies  # the weights and their gradients
     if recipe.average != "none":
         copies += 1
-    tokens = recipe.batch_size // options.world_size * recipe.bptt
+    tokens = recipe.batch_size // config.trainer.world_size * recipe.bptt
     cell = recipe.resolved_cell
     gates = cell.gates if isinstance(cell, DefinedCell) else _GATES_OF_A_MODULE
     activations = tokens * recipe.num_layers * recipe.hidden_size * (gates + cell.states + 3)
@@ -212,12 +208,12 @@ def _check_memory(
     if device.type == "cuda":
         memory.require(needed, what, cure, torch.cuda.mem_get_info(device)[0])
     else:
-        memory.require(needed * options.processes, what, cure)
+        memory.require(needed * config.trainer.processes, what, cure)
 
 
-def _check_backend(config: Config, options: TrainerOptions, device: torch.device) -> list[str]:
+def _check_backend(config: Config, device: torch.device) -> list[str]:
     notes: list[str] = []
-    bfloat16 = options.precision_name == "bf16-mixed"
+    bfloat16 = config.trainer.precision_name == "bf16-mixed"
     cell = config.model.resolved_cell
     if config.backend == "fused":
         build_kernels(cell, config.model.has_zoneout, device)
@@ -228,8 +224,8 @@ def _check_backend(config: Config, options: TrainerOptions, device: torch.device
     if device.type == "cuda":
         if bfloat16 and torch.cuda.get_device_capability(device) < (8, 0):
             raise UserError("this GPU has no bfloat16 products; use trainer.precision=16-mixed")
-        own_share = dataclasses.replace(config.model, batch_size=config.model.batch_size // options.world_size)
-        arithmetic = Arithmetic(_AUTOCAST_TYPES.get(options.precision_name), config.tf32)
+        own_share = dataclasses.replace(config.model, batch_size=config.model.batch_size // config.trainer.world_size)
+        arithmetic = Arithmetic(_AUTOCAST_TYPES.get(config.trainer.precision_name), config.tf32)
         check_backend(own_share, config.backend, device, config.cuda_graph, arithmetic)
         return notes
     if config.backend == "cudnn":

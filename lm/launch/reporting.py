@@ -16,7 +16,6 @@ from lm.system import hardware
 from lm.system.errors import explain
 from lm.training import LanguageModelModule
 from lm.training.guard import Diverged
-from lm.training.trainer_options import TrainerOptions
 
 
 @contextlib.contextmanager
@@ -40,9 +39,7 @@ def report_failure(folder: RunFolder, error: BaseException) -> None:
         log.error("Failed", exc_info=error)
 
 
-def report_start(
-    folder: RunFolder, module: LanguageModelModule, options: TrainerOptions, device: torch.device, notes: list[str]
-) -> None:
+def report_start(folder: RunFolder, module: LanguageModelModule, device: torch.device, notes: list[str]) -> None:
     config = module.config
     if config.init_from:  # for a checkpoint of format 1, which holds no vocabulary
         Vocabulary(module.corpus.vocabulary.words).save(folder.checkpoints / "vocab.txt")
@@ -51,13 +48,13 @@ def report_start(
         backend=config.backend,
         device=device.type,
         hardware=machine,
-        precision=options.precision_name,
+        precision=config.trainer.precision_name,
         train_ppl_is_estimate=module.objective.sampler is not None,
     )
     for line in module.corpus.summary() + notes:
         log.info(line)
     model = f"{config.model.name}: {module.results['parameters']:,} parameters"
-    log.info(f"{model}, backend {config.backend}, precision {options.precision_name}, {machine}")
+    log.info(f"{model}, backend {config.backend}, precision {config.trainer.precision_name}, {machine}")
     if config.minutes is not None and config.resume is None:
         log.info(f"To repeat this run, replace minutes={config.minutes:g} with: {planning.as_overrides(config)}")
     log.info(f"{'Resuming' if config.resume else 'Writing to'} {folder.path}")

@@ -1,22 +1,26 @@
-"""From a composed request to all the settings of its run, with those that `minutes=` chooses."""
+"""Turns a request's settings into the `Config` of its run, with what this machine and `minutes=` decide."""
 
+import dataclasses
 import time
 from collections.abc import Sequence
 
 from lm.launch.budget import planning
 from lm.runs.settings import Settings
 from lm.settings.arguments import key_of
-from lm.settings.composing import Request, compose_request, run_settings
+from lm.settings.composing import compose_request, run_settings
+from lm.training import Config
 
 
-def settings_of(request: Request, started: float, continues: bool = False) -> Settings:
-    """Returns the request's settings. A time budget runs from `started`, on the clock of `time.monotonic`."""
-    settings = run_settings(request, continues)
-    if settings.get("minutes") is not None and settings["resume"] is None:
-        planning.fit_to_minutes(settings, [key_of(override) for override in request.overrides], started)
-    return settings
+def run_config(settings: Settings, overrides: Sequence[str], started: float) -> Config:
+    """Parses the settings that `overrides` gave. A time budget runs from `started`, a reading of `time.monotonic`."""
+    config = Config.from_settings(settings)
+    config = dataclasses.replace(config, trainer=config.trainer.for_this_machine())
+    if config.minutes is None or config.resume is not None:
+        return config
+    return planning.fit_to_minutes(config, [key_of(override) for override in overrides], started)
 
 
-def settings_for(overrides: Sequence[str]) -> Settings:
-    """Returns the settings that train.py would use with these overrides."""
-    return settings_of(compose_request(overrides), time.monotonic())
+def config_for(overrides: Sequence[str]) -> Config:
+    """Returns the configuration that train.py would use with these overrides."""
+    request = compose_request(overrides)
+    return run_config(run_settings(request), request.overrides, time.monotonic())

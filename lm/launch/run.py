@@ -26,29 +26,26 @@ from lm.launch.trainer import build_trainer, leading_callbacks, loop_arguments, 
 from lm.rnn.backends import loop_choice
 from lm.runs import model_folder
 from lm.runs.folder import RunFolder, log
-from lm.runs.settings import Settings, saved_settings, with_defaults
+from lm.runs.settings import Settings, saved_settings
 from lm.settings.cells import confirm_saved_cell
 from lm.training import Config, LanguageModelModule, TextDataModule
 from lm.training.guard import check_perplexity
-from lm.training.trainer_options import TrainerOptions, parse_config, parse_trainer
 
 
 def train(
-    settings: Settings,
+    config: Config,
     path: Path,
     started: float | None = None,
     callbacks: Sequence[Callback] = (),
     origin: str | None = None,
 ) -> dict[str, Any]:
-    """Runs the resolved `settings` in the folder `path`, and returns what results.json holds.
+    """Runs `config` in the folder `path`, and returns what results.json holds.
 
     By `origin`, the sweep or the job that asks for the run will know it again.
     """
     started = time.monotonic() if started is None else started
-    settings = with_defaults(settings)
-    config = parse_config(settings)
-    settings["trainer"] = config.trainer
-    options, _ = parse_trainer(config.trainer)
+    settings = config.as_settings()
+    options = config.trainer
     processes.check_cluster(options)
     folder = RunFolder(path, origin)
     is_first = processes.rank(options) == 0
@@ -60,7 +57,7 @@ def train(
             stack.enter_context(folder.locked(resuming=True))
         elif is_first:
             folder.check_unused()
-        run = _AssembledRun(config, options, folder, started, callbacks, trap)
+        run = _AssembledRun(config, folder, started, callbacks, trap)
         wait_for_all()
         if is_first and not resuming:  # only now that nothing has refused it
             stack.enter_context(folder.locked(resuming=False))
@@ -69,7 +66,7 @@ def train(
         if is_first:
             folder.on_report = functools.partial(tell_results, loggers, settings)
             stack.enter_context(reporting.recording(folder, settings, run.module))
-            reporting.report_start(folder, run.module, options, run.device, run.notes)
+            reporting.report_start(folder, run.module, run.device, run.notes)
         on_stuck = functools.partial(reporting.report_failure, folder) if is_first else None
         with processes.worker_processes(options, Work(_train_as_worker, settings, path), trap, on_stuck), own_errors():
             wait_for_all()
@@ -81,7 +78,7 @@ def _train_as_worker(settings: Settings, path: Path) -> None:
     model = settings["model"]
     if model.get("cell_equations") is None:  # then the user has named the cell to the first process
         confirm_saved_cell(model, model["cell"], path)
-    train(settings, path)
+    train(Config.from_settings(settings), path)
 
 
 @contextlib.contextmanager
@@ -105,20 +102,19 @@ class _AssembledRun:
     def __init__(
         self,
         config: Config,
-        options: TrainerOptions,
         folder: RunFolder,
         started: float,
         extra: Sequence[Callback],
         trap: SignalTrap,
     ) -> None:
         self.config = config
-        self.options = options
+        options = self.options = config.trainer
         self.folder = folder
         self.device = processes.own_device(options)
-        check_callbacks(extra, config, options)
+        check_callbacks(extra, config)
         if config.resume is not None:
             loop_choice.keep_to(folder.results.get("time_loops", []))
-        prepared = prepare(config, options, folder, self.device)
+        prepared = prepare(config, folder, self.device)
         self.notes = prepared.notes
         self.module = LanguageModelModule(config, prepared.corpus, prepared.model)
         self.module.ledger.started = started
@@ -134,11 +130,10 @@ class _AssembledRun:
             self._note_position(prepared.checkpoint["wordlm"]["progress"])
 
         pacer = Pacer(trap, config.checkpoint_minutes)
-        self.is_dry_run = bool(config.trainer.get("fast_dev_run"))
-        write = options.enable_checkpointing and not self.is_dry_run
+        write = options.enable_checkpointing and not options.is_dry_run
         self.checkpoints = RunCheckpoints(pacer, folder.checkpoints, self._report, write)
         self.callbacks = [*leading_callbacks(options, self.loop), pacer, *prepared.callbacks, *extra, self.checkpoints]
-        build_trainer(config.trainer, self.loop, folder.path, self.callbacks)  # for Lightning's own checks
+        build_trainer(options, self.loop, folder.path, self.callbacks)  # for Lightning's own checks
 
     def _note_position(self, progress: dict[str, Any]) -> None:
         """Notes where a resumed run stands. With nothing left to train, it is restored and its model saved again."""
@@ -154,7 +149,7 @@ class _AssembledRun:
     def loggers(self, is_first: bool, trap: SignalTrap) -> Iterator[list[Logger]]:
         if not self.options.logger or not any(self.config.logger.values()):
             yield []
-        elif not is_first or self.is_dry_run:
+        elif not is_first or self.options.is_dry_run:
             yield [DummyLogger()]
         else:
             section = self.config.logger
@@ -164,9 +159,7 @@ class _AssembledRun:
 
     def train_and_test(self, loggers: list[Logger]) -> None:
         module = self.module
-        trainer = build_trainer(
-            self.config.trainer, self.loop, self.folder.path, self.callbacks, loggers, self.checkpoint_io
-        )
+        trainer = build_trainer(self.options, self.loop, self.folder.path, self.callbacks, loggers, self.checkpoint_io)
         gc.freeze()  # or each full collection walks every object of the imported libraries
         trainer.fit(module, self.data, ckpt_path=self.resumed_from)
         if module.valid_ppl is None and trainer.enable_validation:  # the run ended between two validations

@@ -23,7 +23,7 @@ from lm.runs.settings import Settings
 from lm.system.errors import UserError
 from lm.training import TextDataModule
 from lm.training.optim.schedule import check_schedule_lasts
-from lm.training.trainer_options import TrainerOptions, parse_trainer, portion
+from lm.training.trainer_options import TrainerOptions, portion
 
 
 def loop_arguments(options: TrainerOptions, data: TextDataModule, saved: Settings | None = None) -> dict[str, Any]:
@@ -84,14 +84,13 @@ def leading_callbacks(options: TrainerOptions, loop: dict[str, Any]) -> list[Cal
 
 
 def build_trainer(
-    section: dict[str, Any],
+    options: TrainerOptions,
     loop: dict[str, Any],
     folder: Path | None,
     callbacks: Sequence[Callback],
     loggers: Sequence[Logger] = (),
     checkpoint_io: CheckpointIO | None = None,
 ) -> Trainer:
-    options, passed_on = parse_trainer(section)
     if not options.enable_progress_bar:
         callbacks = [callback for callback in callbacks if not isinstance(callback, ProgressBar)]
     plugins: list[Any] = [] if checkpoint_io is None else [checkpoint_io]
@@ -114,7 +113,7 @@ def build_trainer(
         "inference_mode": False,
     }
     try:
-        return Trainer(**arguments | loop | passed_on)
+        return Trainer(**arguments | loop | options.passed_on)
     except Exception as error:  # its checks raise many kinds
         raise UserError(f"Lightning refuses the trainer section: {error}") from error
 

@@ -94,7 +94,7 @@ def _attempt(
     """Trains the run and returns its results. A sweep's trial that fails returns an empty dictionary."""
     is_first_trial = "lm.launch.run" not in sys.modules
     with startup.without_full_collections(), one_line_errors():
-        from lm.launch.requests import settings_of
+        from lm.launch.requests import run_config
         from lm.launch.run import train  # it imports Lightning, which --help does not need
 
         if is_first_trial:  # in a later trial, freezing would keep the previous trial's garbage
@@ -102,8 +102,9 @@ def _attempt(
 
     settings = None
     try:
-        settings = settings_of(request, started, continues)
-        return train(settings, request.folder, started, origin=origin)
+        settings = composing.run_settings(request, continues)
+        config = run_config(settings, request.overrides, started)
+        return train(config, request.folder, started, origin=origin)
     except Interrupted as interruption:
         sys.exit(interruption.exit_code)
     except Exception as error:

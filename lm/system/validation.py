@@ -54,7 +54,7 @@ def _valid_values(hint: Any) -> str:
     if origin in (Union, UnionType):
         return ", or ".join(map(_valid_values, parts))
     if origin is Annotated:
-        return str(parts[-1])
+        return parts[-1] if isinstance(parts[-1], str) else _valid_values(parts[0])
     if origin is Literal:
         return str(parts[0]) if len(parts) == 1 else "one of " + ", ".join(dict.fromkeys(map(str, parts)))
     return _NAMES.get(hint, "a mapping")

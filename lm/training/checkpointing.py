@@ -20,8 +20,7 @@ from lm.data.vocabulary import Vocabulary
 from lm.model import State
 from lm.runs import model_folder
 from lm.runs.checkpoints import FORMAT_VERSION, Checkpoint, saved_vocabulary, vocabulary_entries
-from lm.runs.settings import saved_settings, with_defaults
-from lm.system import validation
+from lm.runs.settings import saved_settings
 from lm.system.errors import UserError
 from lm.training import loop_state
 from lm.training.config import Config, Recipe
@@ -45,7 +44,7 @@ def add_run(checkpoint: Checkpoint, config: Config, corpus: Corpus, ledger: Ledg
     checkpoint["epoch"] = ledger.progress.epoch
     checkpoint["wordlm"] = {
         "format_version": FORMAT_VERSION,
-        "config": dataclasses.asdict(config) | {"resume": None},
+        "config": config.as_settings() | {"resume": None},
         **vocabulary_entries(corpus.vocabulary),
         "counts": torch.from_numpy(corpus.counts),
         "trained": [names.get(weight, "") for weight in optimized_weights(trainer)],
@@ -189,7 +188,7 @@ def saved_config(checkpoint: Checkpoint, path: Path) -> Config:
     settings = checkpoint["wordlm"]["config"]
     if settings is None:
         settings = saved_settings(_run_of(path))
-    return validation.parse(Config, with_defaults(settings))
+    return Config.from_settings(settings)
 
 
 def saved_corpus(checkpoint: Checkpoint, path: Path, config: Config) -> Corpus:

@@ -6,7 +6,7 @@ The `model` section is flat. Each part of training takes only the class of setti
 import dataclasses
 import re
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from annotated_types import Predicate
 from pydantic import Field
@@ -15,9 +15,11 @@ from lm.data.config import DataConfig
 from lm.model import Architecture, Dropout
 from lm.ops.update import OPTIMIZERS
 from lm.runs.model_folder import BackendName
-from lm.runs.settings import for_tables
+from lm.runs.settings import Settings, for_tables, with_defaults
+from lm.system import validation
 from lm.system.errors import UserError
 from lm.system.fields import Count, Finite, Natural, NonNegative, Positive, Rate, Share, Whole, setting
+from lm.training.trainer_options import TrainerOptions
 
 
 def _names_an_optimizer(name: str) -> bool:
@@ -116,6 +118,8 @@ class Recipe(ScheduleSettings, OptimizerSettings, LossSettings, BatchSettings, D
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
+    """Holds every setting of a run. Past `from_settings`, no part reads them in another form."""
+
     backend: BackendName = setting("what runs the layers: `fused`, `cudnn` or `unrolled`")
     seed: Whole = setting("for the first weights, the masks and the windows", fixed=True)
     resume: str | None = setting("a run or a sweep to continue, or `latest`")
@@ -128,7 +132,7 @@ class Config:
     checkpoint_minutes: Positive = setting("the time between two checkpoints within an epoch")
     model: Recipe
     data: DataConfig
-    trainer: dict[str, Any]
+    trainer: TrainerOptions
     callbacks: dict[str, Any] = setting("filled by its group: `default`, `minimal` or `detailed`")
     logger: dict[str, Any] = setting(
         "filled by its group: `tensorboard`, `csv`, `wandb`, `mlflow`, or a list of them", default_factory=dict
@@ -144,6 +148,19 @@ class Config:
                 "a bidirectional language model would see the words it predicts; use model.bidirectional=false"
             )
 
+    @classmethod
+    def from_settings(cls, settings: Settings) -> Self:
+        """Checks settings that are laid out as in config.yaml. A key that they lack has that file's value."""
+        settings = with_defaults(settings)
+        return validation.parse(cls, settings | {"trainer": TrainerOptions.from_section(settings["trainer"])})
+
+    def as_settings(self) -> Settings:
+        """Returns the settings as a run saves them, in the order of conf/config.yaml."""
+        settings = dataclasses.asdict(self) | {"trainer": self.trainer.as_section()}
+        if self.model.cell_equations is None:
+            del settings["model"]["cell_equations"]
+        return with_defaults(settings)
+
     @property
     def generator_seed(self) -> int:
         """The seed in the 64 bits that generators take. `seed` itself may be any integer."""
@@ -151,5 +168,5 @@ class Config:
 
     def hyperparameters(self) -> dict[str, Any]:
         """Returns the settings that decide the result in any Trainer, by dotted key."""
-        settings = dataclasses.asdict(self)
+        settings = self.as_settings()
         return for_tables({key: settings[key] for key in ("backend", "seed", "model", "data")})

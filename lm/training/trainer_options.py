@@ -1,20 +1,19 @@
-"""Checks the `trainer` section. Its keys are the arguments of Lightning's Trainer."""
+"""The `trainer` section of the settings. Its keys are the arguments of Lightning's Trainer."""
 
 import inspect
 import os
-import re
-from dataclasses import dataclass, fields, replace
-from typing import Annotated, Any, Literal
+from dataclasses import asdict, dataclass, field, fields, replace
+from datetime import timedelta
+from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import Field, StrictFloat
+from pydantic import Field, StrictBool, StrictFloat
 from pytorch_lightning import Trainer
 
 from lm.runs.settings import Settings
 from lm.system import hardware, validation
 from lm.system.errors import UserError, unknown_key
-from lm.system.fields import Count, Natural, Positive, setting
-from lm.training.config import Config
+from lm.system.fields import Count, Finite, Natural, Positive, setting
 
 # The arguments that cannot be honoured. docs/training.md shows this table.
 REFUSED = {
@@ -26,6 +25,7 @@ REFUSED = {
     "barebones": "the run folder needs callbacks; use callbacks=minimal and trainer.logger=false",
     "model_registry": "it would replace the run's own checkpoints; give it to a Trainer of your own",
 }
+_ARGUMENTS = set(inspect.signature(Trainer).parameters) - set(REFUSED)
 _OTHER_STRATEGIES = (
     "wordlm starts the processes itself, so that a sweep's trials each run once; use one of auto, ddp, "
     "or a Trainer of your own"
@@ -36,32 +36,33 @@ Portion = Count | Annotated[StrictFloat, Field(gt=0, le=1), "a fraction above 0 
 Zero = Annotated[StrictFloat, Field(ge=0, le=0), "0"]
 GpuNumbers = Annotated[list[Natural], Field(min_length=1), "a list of GPUs such as [0,1]"]
 ClockInterval = Annotated[str, Field(pattern=r"^\d+(:\d+){3}$"), "DD:HH:MM:SS"]
+ClockTime = Annotated[str, Field(pattern=r"^\d+(:\d+){2,3}$"), "HH:MM:SS or DD:HH:MM:SS"]
+TimeUnits = Annotated[dict[Literal["weeks", "days", "hours", "minutes", "seconds"], Finite], "units, as in {hours:2}"]
 
 # Lightning checks few of the arguments that go to it as they are, and a wrong one would fail in mid-run.
 _PASSED_ON: dict[str, Any] = {
     "min_epochs": Natural | None,
     "min_steps": Natural | None,
-    "fast_dev_run": bool | Natural,
+    "fast_dev_run": StrictBool | Natural,
     "overfit_batches": Portion | Zero,
     "profiler": str | None,
-    "deterministic": bool | Literal["warn"] | None,
-    "benchmark": bool | None,
-    "detect_anomaly": bool,
-    "inference_mode": bool,
-    "enable_model_summary": bool | None,
-    "enable_autolog_hparams": bool,
+    "deterministic": StrictBool | Literal["warn"] | None,
+    "benchmark": StrictBool | None,
+    "detect_anomaly": StrictBool,
+    "inference_mode": StrictBool,
+    "enable_model_summary": StrictBool | None,
+    "enable_autolog_hparams": StrictBool,
     "reload_dataloaders_every_n_epochs": Natural,
 }
-_SECONDS_IN = {"weeks": 604800, "days": 86400, "hours": 3600, "minutes": 60, "seconds": 1}
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerOptions:
-    """The arguments that the launcher must know before there is a Trainer."""
+    """Has a field for each argument that the launcher must know before there is a Trainer."""
 
     max_epochs: Count | Literal[-1] | None = setting("by default `model.epochs`; -1 for no limit")
     max_steps: Count | Literal[-1] | None = setting("stop after this many updates")
-    max_time: Positive | str | dict[str, float] | None = setting("seconds or HH:MM:SS of training in this process")
+    max_time: Positive | ClockTime | TimeUnits | None = setting("seconds or HH:MM:SS of training in this process")
     accelerator: Literal["auto", "cpu", "cuda", "gpu"] = setting("`auto`, `cpu` or `cuda`")
     devices: Count | GpuNumbers | Literal["auto", -1] = setting(
         "the number of processes on each machine, or a list of GPUs"
@@ -88,11 +89,41 @@ class TrainerOptions:
     enable_progress_bar: bool = setting("show the line of progress")
     enable_checkpointing: bool = setting("write last.ckpt and best.ckpt")
     logger: bool = setting("false turns all loggers off")
+    passed_on: dict[str, Any] = field(default_factory=dict, hash=False)  # Lightning's other arguments, as given
+
+    @classmethod
+    def from_section(cls, section: Any) -> Self:
+        """Checks a `trainer` section, in which the fields and Lightning's other arguments stand side by side."""
+        section = validation.convert(dict[str, Any], section, "trainer")
+        for key, value in section.items():
+            _check_argument(key, value)
+        names = {each.name for each in fields(cls)}
+        own = {key: value for key, value in section.items() if key in names}
+        passed_on = {key: value for key, value in section.items() if key not in names}
+        return validation.parse(cls, own | {"passed_on": passed_on}, "trainer")
+
+    def as_section(self) -> Settings:
+        section = asdict(self)
+        passed_on: Settings = section.pop("passed_on")
+        return section | passed_on
+
+    def for_this_machine(self) -> Self:
+        """Checks the devices, and settles `precision=auto`, so that a saved run keeps its precision elsewhere."""
+        _check_devices(self)
+        return replace(self, precision=self.precision_name) if self.precision == "auto" else self
+
+    @property
+    def is_dry_run(self) -> bool:
+        return bool(self.passed_on.get("fast_dev_run"))
 
     @property
     def seconds(self) -> float | None:
         """The length of `max_time` in seconds."""
-        return _seconds(self.max_time)
+        if isinstance(self.max_time, str):
+            return clock_seconds(self.max_time)
+        if isinstance(self.max_time, dict):
+            return sum(timedelta(**{unit: count}).total_seconds() for unit, count in self.max_time.items())
+        return self.max_time
 
     @property
     def device_type(self) -> str:
@@ -136,16 +167,6 @@ def clock_seconds(time: str) -> float:
     return sum(int(count) * size for count, size in zip(counts, (1, 60, 3600, 86400), strict=False))
 
 
-def _seconds(time: float | str | dict[str, float] | None) -> float | None:
-    if isinstance(time, str) and re.fullmatch(r"\d+(:\d+){2,3}", time):
-        return clock_seconds(time)
-    if isinstance(time, dict) and all(unit in _SECONDS_IN and type(n) in (int, float) for unit, n in time.items()):
-        return sum(_SECONDS_IN[unit] * count for unit, count in time.items())
-    if isinstance(time, str | dict):
-        raise UserError(f"trainer.max_time={time} is not valid; use seconds, HH:MM:SS or DD:HH:MM:SS")
-    return time
-
-
 def portion(value: int | float | None, total: int) -> int:
     """Applies a limit as Lightning does: an int is a count, and a float a fraction, which here gives at least 1."""
     if value is None:
@@ -155,37 +176,22 @@ def portion(value: int | float | None, total: int) -> int:
     return min(total, max(1, int(value * total)))
 
 
-def parse_trainer(section: dict[str, Any]) -> tuple[TrainerOptions, dict[str, Any]]:
-    """Splits the section into our options and the rest, which go to Lightning's Trainer as they are."""
-    own = {field.name for field in fields(TrainerOptions)}
-    known = set(inspect.signature(Trainer).parameters) - set(REFUSED)
-    for key, value in section.items():
-        if key in REFUSED:
-            raise UserError(f"trainer.{key} is not supported: {REFUSED[key]}")
-        if key == "strategy" and value not in ("auto", "ddp"):
-            raise UserError(f"trainer.strategy={value} is not supported: {_OTHER_STRATEGIES}")
-        if key == "accelerator" and (value == "mps" or (value == "gpu" and torch.backends.mps.is_available())):
-            raise hardware.no_mac_gpu("trainer.accelerator=cpu")
-        if key not in known:
-            raise unknown_key(f"trainer.{key}", [f"trainer.{name}" for name in sorted(known)])
-        if key in _PASSED_ON:
-            validation.convert(_PASSED_ON[key], value, f"trainer.{key}")
-    options = validation.parse(TrainerOptions, {key: value for key, value in section.items() if key in own}, "trainer")
-    _seconds(options.max_time)
-    _check_devices(options)
-    return options, {key: value for key, value in section.items() if key not in own}
-
-
-def parse_config(settings: Settings) -> Config:
-    """Checks all settings. It settles `precision=auto`, so that a saved run keeps its precision on another machine."""
-    config = validation.parse(Config, settings)
-    options, _ = parse_trainer(config.trainer)
-    if options.precision != "auto":
-        return config
-    return replace(config, trainer=config.trainer | {"precision": options.precision_name})
+def _check_argument(key: str, value: Any) -> None:
+    if key in REFUSED:
+        raise UserError(f"trainer.{key} is not supported: {REFUSED[key]}")
+    if key == "strategy" and value not in ("auto", "ddp"):
+        raise UserError(f"trainer.strategy={value} is not supported: {_OTHER_STRATEGIES}")
+    if key == "accelerator" and value == "mps":
+        raise hardware.no_mac_gpu("trainer.accelerator=cpu")
+    if key not in _ARGUMENTS:
+        raise unknown_key(f"trainer.{key}", [f"trainer.{name}" for name in sorted(_ARGUMENTS)])
+    if key in _PASSED_ON:
+        validation.convert(_PASSED_ON[key], value, f"trainer.{key}")
 
 
 def _check_devices(options: TrainerOptions) -> None:
+    if options.accelerator == "gpu" and torch.backends.mps.is_available():
+        raise hardware.no_mac_gpu("trainer.accelerator=cpu")
     if options.accelerator in ("cuda", "gpu") and not torch.cuda.is_available():
         raise UserError(
             f"trainer.accelerator={options.accelerator}, but torch sees no GPU; use trainer.accelerator=cpu"

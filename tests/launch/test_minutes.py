@@ -10,7 +10,6 @@ import lm
 from lm.launch.budget import planning, stopwatch
 from lm.launch.budget.stopwatch import Timing
 from lm.training.optim.schedule import TrainingProgress, learning_rate
-from lm.training.trainer_options import parse_trainer
 from tests.support import arguments, assert_same_weights, refusal, results, train
 
 PTB_WINDOWS = 908
@@ -29,8 +28,8 @@ def machine(monkeypatch):
 
 
 def minutes_of(config, windows=PTB_WINDOWS):
-    epochs = config.trainer["max_epochs"] or config.model.epochs
-    return timing_of(config.model).total(epochs, config.trainer["limit_train_batches"] or windows) / 60
+    epochs = config.trainer.max_epochs or config.model.epochs
+    return timing_of(config.model).total(epochs, config.trainer.limit_train_batches or windows) / 60
 
 
 def test_a_longer_budget_is_filled_by_a_wider_and_more_regularised_model(machine):
@@ -53,7 +52,7 @@ def test_a_longer_budget_is_filled_by_a_wider_and_more_regularised_model(machine
 )
 def test_keys_that_the_user_gave_stay(given, machine):
     config = lm.compose("minutes=3", *(f"{key}={value}" for key, value in given.items()))
-    assert {key: dataclasses.asdict(config)[key.split(".")[0]][key.split(".")[1]] for key in given} == given
+    assert {key: config.as_settings()[key.split(".")[0]][key.split(".")[1]] for key in given} == given
     assert 0.9 < minutes_of(config) / 3 < 1
 
 
@@ -66,8 +65,8 @@ def test_another_preset_keeps_its_recipe_and_its_schedule_ends_as_low(machine):
 
 @pytest.mark.parametrize("given", ["model.rotate=false", "trainer.val_check_interval=900"])
 def test_epochs_stay_whole_where_cutting_them_would_do_harm(given, machine):
-    assert lm.compose("minutes=0.6", "model.hidden_size=256").trainer["limit_train_batches"] is not None
-    assert lm.compose("minutes=0.6", "model.hidden_size=256", given).trainer["limit_train_batches"] is None
+    assert lm.compose("minutes=0.6", "model.hidden_size=256").trainer.limit_train_batches is not None
+    assert lm.compose("minutes=0.6", "model.hidden_size=256", given).trainer.limit_train_batches is None
 
 
 @pytest.mark.parametrize(
@@ -76,8 +75,7 @@ def test_epochs_stay_whole_where_cutting_them_would_do_harm(given, machine):
 )
 def test_every_validation_is_budgeted(interval, every, expected):
     config = lm.compose(f"trainer.val_check_interval={interval}", f"trainer.check_val_every_n_epoch={every}")
-    options, _ = parse_trainer(config.trainer)
-    assert stopwatch._validations_an_epoch(options, text_windows=100, seconds_a_window=0.5) == expected
+    assert stopwatch._validations_an_epoch(config.trainer, text_windows=100, seconds_a_window=0.5) == expected
 
 
 def test_too_small_a_budget_is_refused_with_one_that_would_do(machine):

@@ -147,7 +147,7 @@ def test_auto_precision_follows_the_hardware_and_the_run_keeps_it(has_it, chosen
     for preset, expected in {"quick": chosen, "strong": chosen, "medium": "32-true"}.items():
         for backend in ("fused", "cudnn", "unrolled"):
             config = lm.compose(f"model={preset}", f"backend={backend}", "trainer.accelerator=cpu")
-            assert config.trainer["precision"] == expected
+            assert config.trainer.precision == expected
     run = train(tmp_path / "run", text, "trainer.precision=auto", "trainer.max_steps=1")
     assert f"precision {chosen}" in (run / "train.log").read_text()
 

@@ -55,7 +55,7 @@ def test_a_saved_checkpoint_loads_as_a_module(saved, tmp_path):
 def test_naming_a_retuned_preset_again_keeps_the_saved_recipe_and_shape():
     resumed = lm.compose(f"resume={RUNS[0]}", "model=quick")
     assert resumed == lm.compose(f"resume={RUNS[0]}")
-    assert (resumed.model.rotate, resumed.model.adversarial, resumed.trainer["precision"]) == (False, 0, "32-true")
+    assert (resumed.model.rotate, resumed.model.adversarial, resumed.trainer.precision) == (False, 0, "32-true")
     assert lm.compose(f"init_from={RUNS[0]}", "model=quick").model.hidden_size == 8
 
 

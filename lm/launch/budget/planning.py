@@ -4,18 +4,20 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lm.data.corpus import Corpus
 from lm.launch.budget import scaling, stopwatch
 from lm.launch.budget.stopwatch import Timing
 from lm.launch.prepare import check_machine
-from lm.runs.settings import Settings, read_conf
+from lm.runs.settings import read_conf
 from lm.system.errors import UserError
 from lm.training import Config, TextDataModule
+from lm.training.config import Recipe
 from lm.training.datamodule import check_batches
 from lm.training.initialisation import training_corpus
-from lm.training.trainer_options import parse_config, parse_trainer, portion
+from lm.training.trainer_options import portion
 
 _SCALED_PRESET = "quick"
 _MOST_TIMINGS = 3
@@ -43,16 +45,17 @@ class _Work(NamedTuple):
     token: float  # floating-point operations for one token with the full softmax
 
 
-def fit_to_minutes(settings: Settings, overridden: Collection[str], started: float) -> None:
-    """Fits the run to its time budget by changing the keys of `settings` that the user has left open.
+def fit_to_minutes(config: Config, overridden: Collection[str], started: float) -> Config:
+    """Fits the run to its time budget by choosing the keys that the user has left open.
 
     The budget runs from `started`, a reading of `time.monotonic`.
     """
-    planner = _Planner(settings, overridden, started)
+    planner = _Planner(config, overridden, started)
     plan = planner.plan()
-    settings["model"] = planner.recipe(plan)
+    trainer = config.trainer
     if plan.windows < planner.epoch_windows:
-        settings["trainer"]["limit_train_batches"] = plan.windows
+        trainer = replace(trainer, limit_train_batches=plan.windows)
+    return replace(config, model=planner.recipe(plan), trainer=trainer)
 
 
 def as_overrides(config: Config) -> str:
@@ -61,42 +64,41 @@ def as_overrides(config: Config) -> str:
     if config.model.schedule == "step":
         keys += ("flat_epochs", "decay")
     values = {f"model.{key}": getattr(config.model, key) for key in keys}
-    values |= {f"trainer.{key}": config.trainer[key] for key in ("limit_train_batches", "precision")}
+    values |= {f"trainer.{key}": getattr(config.trainer, key) for key in ("limit_train_batches", "precision")}
     return " ".join(f"{key}={value}" for key, value in values.items() if value is not None)
 
 
-def _open_keys(settings: Settings, overridden: Collection[str]) -> set[str]:
+def _open_keys(config: Config, overridden: Collection[str]) -> set[str]:
     """Returns the `model` keys that the planner may choose, because the user has not set them.
 
     A preset other than `quick` counts as the user's choice as a whole, so only its length is open.
     """
-    model = settings["model"]
+    model = config.model
     keys = {"epochs"}
-    if model["name"] == _SCALED_PRESET:
+    if model.name == _SCALED_PRESET:
         preset = read_conf("config")["model"] | read_conf(f"model/{_SCALED_PRESET}")
-        keys = {key for key in scaling.KEYS if model[key] == preset[key]}
-    if model["schedule"] == "step":
+        keys = {key for key in scaling.KEYS if getattr(model, key) == preset[key]}
+    if model.schedule == "step":
         keys |= {"flat_epochs", "decay"}
-    if model["optimizer"] != "adamw":  # the rules for these are AdamW's
+    if model.optimizer != "adamw":  # the rules for these are AdamW's
         keys -= {"lr", "weight_decay"}
-    if settings["init_from"] is not None:
+    if config.init_from is not None:
         keys -= {"hidden_size", "embedding_size"}
-    if settings["trainer"]["max_epochs"] is not None:
+    if config.trainer.max_epochs is not None:
         keys -= {"epochs"}
     return {key for key in keys if f"model.{key}" not in overridden}
 
 
 class _Planner:
-    def __init__(self, settings: Settings, overridden: Collection[str], started: float) -> None:
-        config = parse_config(settings)
-        options, _ = parse_trainer(config.trainer)
+    def __init__(self, config: Config, overridden: Collection[str], started: float) -> None:
+        options = config.trainer
         assert config.minutes is not None
         if options.distributed:
             raise UserError("minutes= times one process; drop it or the other devices, and give model.epochs")
         if options.max_epochs == -1:
             raise UserError("minutes= ends the run, and trainer.max_epochs=-1 would not; drop one of the two")
-        self._settings = settings
-        self._open = _open_keys(settings, overridden)
+        self._given = config
+        self._open = _open_keys(config, overridden)
         self._minutes = config.minutes
         self._budget = 60 * config.minutes
         self._started = started
@@ -118,16 +120,16 @@ class _Planner:
     def _seconds_left(self) -> float:
         return _USED_SHARE * self._budget - (time.monotonic() - self._started)
 
-    def recipe(self, plan: _Plan) -> Settings:
-        """Returns the `model` section of the settings, with its open keys chosen for this plan."""
+    def recipe(self, plan: _Plan) -> Recipe:
+        """Returns the given recipe, with its open keys chosen for this plan."""
         width, epochs, windows = plan
-        model: Settings = self._settings["model"]
+        model = self._given.model
         chosen: dict[str, Any] = {"epochs": epochs, "lr": scaling.rate(width), **scaling.shape(width)}
-        lr = chosen["lr"] if "lr" in self._open else model["lr"]
+        lr = chosen["lr"] if "lr" in self._open else model.lr
         passes = epochs * windows / self._text_windows
         chosen |= scaling.regularisers(self._text_tokens, passes, self._text_windows / self._windows_in_step, lr)
         chosen |= _step_schedule(model, epochs)
-        return model | {key: value for key, value in chosen.items() if key in self._open}
+        return replace(model, **{key: value for key, value in chosen.items() if key in self._open})
 
     def plan(self) -> _Plan:
         seconds = min(_TIMED_SHARE * self._budget, _LONGEST_TIMING_SECONDS)
@@ -201,7 +203,7 @@ class _Planner:
 
     def _config(self, width: int) -> Config:
         plan = _Plan(width, self._wanted_epochs(width), self.epoch_windows)
-        return parse_config(self._settings | {"model": self.recipe(plan)})
+        return replace(self._given, model=self.recipe(plan))
 
     def _measure(self, width: int, seconds: float) -> Timing:
         config = self._config(width)
@@ -233,10 +235,10 @@ class _Planner:
         )
 
 
-def _step_schedule(model: Settings, epochs: int) -> dict[str, float]:
+def _step_schedule(model: Recipe, epochs: int) -> dict[str, float]:
     """Fits the step schedule to `epochs`, keeping the share of epochs at the full rate, and the last rate."""
-    falling = model["epochs"] - model["flat_epochs"]
+    falling = model.epochs - model.flat_epochs
     if falling <= 0:
         return {"flat_epochs": epochs}
-    flat = min(epochs - 1, round(model["flat_epochs"] * epochs / model["epochs"]))
-    return {"flat_epochs": flat, "decay": round(model["decay"] ** (falling / (epochs - flat)), 6)}
+    flat = min(epochs - 1, round(model.flat_epochs * epochs / model.epochs))
+    return {"flat_epochs": flat, "decay": round(model.decay ** (falling / (epochs - flat)), 6)}

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pytorch_lightning import Callback, Trainer
@@ -16,7 +16,7 @@ from lm.model import LanguageModel
 from lm.model.perplexity import read_window
 from lm.system import hardware
 from lm.training import Config, LanguageModelModule, TextDataModule
-from lm.training.trainer_options import TrainerOptions, clock_seconds, parse_trainer, portion
+from lm.training.trainer_options import TrainerOptions, clock_seconds, portion
 
 _WARMUP_WINDOWS = 3
 _FEWEST_WINDOWS = 4
@@ -60,18 +60,17 @@ class _TimeWindows(Callback):
 
 def measure(config: Config, corpus: Corpus, seconds: float) -> Timing:
     """Times the recipe by training a throwaway model for about `seconds`. It writes no files."""
-    options, _ = parse_trainer(config.trainer)
+    options = replace(config.trainer, passed_on={})
     clock = _TimeWindows(seconds)
     loop = {
         "max_epochs": _ENDLESS_EPOCHS,
         "limit_val_batches": 0,
         "accumulate_grad_batches": options.accumulate_grad_batches,
     }
-    own_keys = {key: value for key, value in config.trainer.items() if hasattr(options, key)}
     with borrowed_process(config.threads, options), own_errors():
         module = LanguageModelModule(config, corpus)
         data = TextDataModule(config, corpus)
-        trainer = build_trainer(own_keys, loop, None, [clock])
+        trainer = build_trainer(options, loop, None, [clock])
         trainer.fit(module, data)
         model = module.model.to(trainer.strategy.root_device).eval()
         valid = data.val_dataloader()
