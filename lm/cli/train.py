@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from unittest import mock
 
 import hydra
+from hydra._internal.hydra import Hydra
 
 from lm.runs.folder import removing_unused
 from lm.runs.settings import conf_folder
@@ -36,6 +37,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             _command_line([*line.flags, *line.overrides]),
             # From Python 3.14 argparse wants each help to be a string, and that of Hydra's --shell-completion is not.
             mock.patch.object(argparse.ArgumentParser, "_check_help", lambda parser, action: None, create=True),
+            _composing_once(line),
             environment_with(HYDRA_FULL_ERROR="1"),  # Hydra then raises errors, in place of printing them at length
             removing_unused(line.folder),  # Hydra makes it before a run can be refused
             composing.one_line_hydra_errors(),
@@ -52,3 +54,10 @@ def _command_line(words: list[str]) -> Iterator[None]:
         yield
     finally:
         sys.argv = original
+
+
+def _composing_once(line: arguments.CommandLine) -> contextlib.AbstractContextManager[object]:
+    """Spares Hydra a first composition, which only looks for `hydra.mode`, where nothing can have set that key."""
+    if line.may_set_mode:
+        return contextlib.nullcontext()
+    return mock.patch.object(Hydra, "get_mode", return_value=None)

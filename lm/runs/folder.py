@@ -1,5 +1,6 @@
 """A run folder: its lock, its log, and results.json."""
 
+import functools
 import importlib.metadata
 import logging
 import platform
@@ -143,12 +144,15 @@ def _logging_to(path: Path) -> Iterator[None]:
         file.close()
 
 
+@functools.cache
 def _versions() -> dict[str, str]:
     packages = {name: importlib.metadata.version(name) for name in ("torch", "pytorch-lightning", "hydra-core")}
     return {"wordlm": package.VERSION, "python": platform.python_version(), **packages}
 
 
+@functools.cache
 def _commit() -> str | None:
+    """Returns the checkout's commit. It is read once, since a process goes on with the code that it has loaded."""
     root = package.FOLDER.parent
     if not (root / ".git").exists():
         return None

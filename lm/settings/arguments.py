@@ -1,5 +1,6 @@
 """Prepares a command line for Hydra, and refuses unknown keys and choices in one line."""
 
+import functools
 import json
 import os
 import re
@@ -36,6 +37,15 @@ class CommandLine:
     def multirun(self) -> bool:
         return bool({"-m", "--multirun"} & set(self.flags))
 
+    @property
+    def names_other_config(self) -> bool:
+        return any(flag.startswith(_OTHER_CONFIG_FLAGS) for flag in self.flags)
+
+    @property
+    def may_set_mode(self) -> bool:
+        """Whether `hydra.mode` may ask for a sweep, as an override or in a file that is not ours."""
+        return self.names_other_config or any(key_of(override) == "hydra.mode" for override in self.overrides)
+
 
 def options_of(group: str) -> list[str]:
     return sorted(path.stem for path in (conf_folder() / group).glob("*.yaml"))
@@ -55,7 +65,7 @@ def prepare(argv: Sequence[str]) -> CommandLine:
     line = flags_first(argv)
     line.overrides = [_without_credential(_protect(override, line.multirun)) for override in line.overrides]
     parsed = [_parse(override) for override in line.overrides]
-    if not any(flag.startswith(_OTHER_CONFIG_FLAGS) for flag in line.flags):
+    if not line.names_other_config:
         for override in parsed:
             _check(override, line.multirun)
 
@@ -168,6 +178,7 @@ def path_given(key: str, overrides: Sequence[str]) -> Path | None:
     return None
 
 
+@functools.lru_cache
 def _parse(override: str) -> Override:
     try:
         return OverridesParser.create().parse_overrides([override])[0]
@@ -208,6 +219,7 @@ def _check_choices(override: Override) -> None:
                 raise UserError(f"{group}={name} is not valid; use one of {', '.join(options_of(group))}")
 
 
+@functools.cache
 def _known_keys() -> list[str]:
     settings = read_conf("config")
     for group in ("callbacks", "logger"):

@@ -200,3 +200,9 @@ def test_parallel_trials_save_and_end_with_their_sweep(send, text, tmp_path):
         parent.kill()
     assert [results(trial)["status"] for trial in tmp_path.glob("sweep/?_*")] == ["interrupted", "interrupted"]
     assert len(workers) >= 3 and "Traceback" not in screen
+
+
+def test_hydras_mode_asks_for_a_sweep_without_the_flag(text, tmp_path):
+    sweep = [f"hydra.sweep.dir={tmp_path / 'sweep'}", "hydra.mode=MULTIRUN", "trainer.max_steps=1"]
+    train(tmp_path / "unused", text, *sweep)
+    assert [run.results["steps"] for run in find_runs([tmp_path / "sweep"])] == [1]
