@@ -33,6 +33,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     name = _chosen_verb(words[:1])
     if name != "bench":  # its baselines must run as stock PyTorch does
         os.environ.update(startup.before_torch())
+    startup.skip_last_collection()
     with one_line_errors(), startup.without_full_collections():
         verb = importlib.import_module(f"lm.cli.{name}")
     if name == "train":  # Hydra reads its words

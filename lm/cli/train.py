@@ -1,9 +1,7 @@
 """`python train.py`: Hydra composes the settings, and hands them to `job`."""
 
 import argparse
-import atexit
 import contextlib
-import gc
 import logging
 import os
 import sys
@@ -25,8 +23,8 @@ from lm.system.errors import one_line_errors
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    atexit.register(gc.freeze)  # or Python's last collection adds a second to every run
     os.environ.update(startup.before_torch())
+    startup.skip_last_collection()
     with one_line_errors(), environment_with():  # which drops the credentials that are put there
         line = arguments.prepare(sweeps.expand_resume(sys.argv[1:] if argv is None else argv))
         composing.register_resolvers()

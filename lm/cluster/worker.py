@@ -10,7 +10,7 @@ import traceback
 from pathlib import Path
 
 from lm.cluster.signals import Interrupted
-from lm.system import atomic
+from lm.system import atomic, startup
 from lm.system.errors import explain, first_line
 from lm.system.lifetime import wait_until_ended
 
@@ -38,9 +38,11 @@ def main(function: str, run_folder: Path, mailbox: Path, first_process: int) -> 
     global _mailbox
     _mailbox = mailbox
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback for a Ctrl-C in start-up
+    startup.skip_last_collection()
     threading.Thread(target=_exit_with, args=[first_process], daemon=True).start()
     try:
-        train = pkgutil.resolve_name(function)  # it takes seconds, in which the first process may die
+        with startup.without_full_collections():
+            train = pkgutil.resolve_name(function)  # it takes seconds, in which the first process may die
         train(json.loads((mailbox / SETTINGS).read_bytes()), run_folder)
     except Interrupted as interruption:
         sys.exit(interruption.exit_code)

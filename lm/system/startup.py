@@ -1,5 +1,7 @@
 """What must be settled before torch and Lightning are imported."""
 
+import atexit
+import functools
 import gc
 import os
 import sys
@@ -37,3 +39,9 @@ def without_full_collections() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(young, middle, old)
+
+
+@functools.cache
+def skip_last_collection() -> None:
+    """Spares the process Python's garbage collection at exit, which takes up to a second once torch is loaded."""
+    atexit.register(gc.freeze)
