@@ -80,6 +80,8 @@ def write_lines(path, lines):
 def arguments(folder, text, *overrides):
     """A tiny run on `text`; with no text, the overrides alone."""
     tiny = [] if text is None else [*TINY, "data=text", f"data.path={text}", f"hydra.run.dir={folder}"]
+    if tiny and not any(override.lstrip("~").startswith(("callbacks=", "callbacks.sample")) for override in overrides):
+        tiny.append("callbacks.sample.words=3")
     return list({argument.partition("=")[0]: argument for argument in [*tiny, *overrides]}.values())
 
 

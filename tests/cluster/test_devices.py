@@ -5,7 +5,6 @@ import socket
 
 import pytest
 
-from lm.cluster.signals import NUMBERS
 from lm.cluster.worker import SETTINGS
 from tests.support import (
     ROOT,
@@ -52,7 +51,7 @@ def free_port():
 
 
 @pytest.mark.slow
-def test_two_processes_equal_one_and_resume_exactly_after_each_signal(alone, text, tmp_path, monkeypatch):
+def test_two_processes_equal_one_and_resume_exactly_after_a_signal_to_either(alone, text, tmp_path, monkeypatch):
     whole, cut = tmp_path / "whole", tmp_path / "cut"
     _, screen = finish(start(ROOT / "train.py", *arguments(whole, text, *RECIPE, "trainer=ddp")))
     assert all(line in (whole / "train.log").read_text() for line in screen.splitlines())
@@ -67,8 +66,8 @@ def test_two_processes_equal_one_and_resume_exactly_after_each_signal(alone, tex
     for name, value in {"SLURM_NTASKS": "2", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}.items():
         monkeypatch.setenv(name, value)
     command = arguments(cut, text, *RECIPE, "trainer.devices=2")
-    for turn, number in enumerate(NUMBERS):
-        step = 8 * turn + 7
+    for turn, number in enumerate((signal.SIGINT, signal.SIGTERM)):  # test_resume.py sends every kind to one process
+        step = 20 * turn + 7
         with pytest.raises(SystemExit, match=str(128 + number)):
             train(None, None, *command, *saboteur("Signal", number=number, step=step, rank=turn % 2))
         assert results(cut)["status"] == "interrupted" and step <= checkpoint(cut)["global_step"] <= step + 1

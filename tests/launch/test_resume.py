@@ -118,11 +118,8 @@ def test_checkpoints_are_written_by_the_clock_in_mid_epoch(whole, text, tmp_path
     assert_same_weights(whole, cut)
 
 
-def test_a_finished_run_can_be_saved_again_or_extended_on_another_backend(text, tmp_path):
-    whole, cut = (
-        train(tmp_path / "whole", text, *DROPOUT),
-        train(tmp_path / "cut", text, *DROPOUT, "trainer.max_epochs=1"),
-    )
+def test_a_finished_run_can_be_saved_again_or_extended_on_another_backend(whole, text, tmp_path):
+    cut = train(tmp_path / "cut", text, *DROPOUT, "trainer.max_epochs=1")
     before = results(cut)
     shutil.rmtree(cut / "model")
     train(cut, None, f"resume={cut}")

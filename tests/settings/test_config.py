@@ -24,6 +24,7 @@ ELSEWHERE = {
     "data=ptb",
     "logger=mlflow",
     "logger=wandb",
+    *("backend=fused", "callbacks=default", "data=text", "logger=tensorboard", "trainer=default"),  # as in model=small
 }
 
 
