@@ -27,7 +27,9 @@ def convert(hint: Any, value: Any, key: str) -> Any:
     try:
         return _adapter(hint).validate_python(value, extra="forbid")
     except ValidationError as error:
-        raise _in_one_line(error.errors()[0], hint, value, key) from None
+        complaint = error.errors()[0]
+    cause = complaint.get("ctx", {}).get("error")  # from a dataclass's own check
+    raise cause if isinstance(cause, UserError) else _in_one_line(complaint, hint, value, key)
 
 
 def _in_one_line(complaint: ErrorDetails, hint: Any, value: Any, key: str) -> UserError:
