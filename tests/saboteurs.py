@@ -1,5 +1,6 @@
 """Callbacks that end a run at a chosen step."""
 
+import atexit
 import os
 import signal
 from pathlib import Path
@@ -46,6 +47,10 @@ class FailingWorker(Callback):
         self.step = step
         if step is None and "1" in (os.environ.get("LOCAL_RANK"), os.environ.get("SLURM_LOCALID")):
             raise ValueError("not in this process")
+
+    def on_test_end(self, trainer, module):
+        if self.step == "end" and trainer.global_rank == 1:
+            atexit.register(os._exit, 7)
 
     def on_train_batch_end(self, trainer, module, *_):
         if module.progress.step == self.step and trainer.global_rank == 1:

@@ -143,6 +143,9 @@ def supervised_workers(
         done.set()
         for worker in workers:  # a user's callback may still have work to do
             worker.process.wait()
+        late_failure = _first_failure(workers)
+        if isinstance(late_failure, UserError):
+            raise late_failure
     except RuntimeError as error:
         done.set()
         failure = _awaited_failure(workers) if is_lost_peer(error) else None

@@ -76,7 +76,9 @@ def test_two_processes_equal_one_and_resume_exactly_after_a_signal_to_either(alo
     assert_same_weights(whole, cut)
 
 
-@pytest.mark.parametrize(("step", "words"), [("null", "not in this process"), (3, "killed by signal 9")])
+@pytest.mark.parametrize(
+    ("step", "words"), [("null", "not in this process"), (3, "killed by signal 9"), ("end", "status 7")]
+)
 @pytest.mark.slow
 def test_a_workers_failure_becomes_the_runs(step, words, text, tmp_path):
     run = tmp_path / "run"
