@@ -55,8 +55,8 @@ def _zero_state(session: InferenceSession, batch: int) -> dict[str, np.ndarray]:
 
 
 def _step_ours(trained: TrainedModel, words: np.ndarray) -> None:
-    _, state = trained.start(words.shape[1])
-    for ids in words:
+    _, state = trained.start(words.shape[1])  # this is the first step
+    for ids in words[1:]:
         _, state = trained.step(ids, state)
 
 
