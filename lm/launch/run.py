@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.callbacks import StochasticWeightAveraging, WeightAveraging
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.loggers.logger import DummyLogger
 
@@ -162,6 +163,8 @@ class _AssembledRun:
         trainer = build_trainer(self.options, self.loop, self.folder.path, self.callbacks, loggers, self.checkpoint_io)
         gc.freeze()  # or each full collection walks every object of the imported libraries
         trainer.fit(module, self.data, ckpt_path=self.resumed_from)
+        if module.progress.step == self.resumed_step:
+            self._adopt_callbacks_average(trainer)
         if module.valid_ppl is None and trainer.enable_validation:  # the run ended between two validations
             trainer.validate(module, self.data, verbose=False)
         if module.valid_ppl is None:
@@ -174,6 +177,13 @@ class _AssembledRun:
         if trainer.is_global_zero:
             self._report(status="finished")
             log.info(f"The model is in {self.folder.model}")
+
+    def _adopt_callbacks_average(self, trainer: Trainer) -> None:
+        """Puts in the average that one of Lightning's callbacks holds. With nothing to train, Lightning does not."""
+        for callback in self.callbacks:
+            if isinstance(callback, StochasticWeightAveraging | WeightAveraging):
+                callback.on_train_end(trainer, self.module)
+                self.module.ledger.valid_ppl = None
 
     def _save_model(self) -> None:
         """Saves the weights that the recipe keeps, and their figures."""

@@ -276,6 +276,16 @@ def test_the_results_describe_the_saved_model_whatever_a_callback_did(callback, 
     assert results["valid_ppl"] == pytest.approx(measured["perplexity/valid"])
 
 
+@pytest.mark.parametrize("callback", [lambda: StochasticWeightAveraging(0.5, 1), EMAWeightAveraging])
+def test_resuming_a_finished_run_keeps_a_callbacks_average(callback, text, tmp_path):
+    run = tmp_path / "run"
+    before = lm.fit(*arguments(run, text, "model.epochs=3"), callbacks=[callback()])
+    averaged = (run / "model/weights.safetensors").read_bytes()
+    after = lm.fit(f"resume={run}", callbacks=[callback()])
+    assert (run / "model/weights.safetensors").read_bytes() == averaged
+    assert after["valid_ppl"] == before["valid_ppl"]
+
+
 def module_with(model, text):
     module, _ = parts(LanguageModelModule, text)
     module.model.load_state_dict(model.model.state_dict())
