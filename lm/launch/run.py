@@ -97,6 +97,13 @@ def _requeueing(trap: SignalTrap, is_first: bool) -> Iterator[None]:
         raise
 
 
+def _holds_average(callback: Callback) -> bool:
+    """Whether this is one of Lightning's callbacks that average the weights, and has begun to."""
+    if isinstance(callback, StochasticWeightAveraging):
+        return bool(callback.state_dict()["latest_update_epoch"] >= 0)
+    return isinstance(callback, WeightAveraging) and callback.state_dict()["latest_update_step"] > 0
+
+
 class _AssembledRun:
     """Holds the parts of one run. Building it makes every check, and writes nothing."""
 
@@ -181,7 +188,7 @@ class _AssembledRun:
     def _adopt_callbacks_average(self, trainer: Trainer) -> None:
         """Puts in the average that one of Lightning's callbacks holds. With nothing to train, Lightning does not."""
         for callback in self.callbacks:
-            if isinstance(callback, StochasticWeightAveraging | WeightAveraging):
+            if _holds_average(callback):
                 callback.on_train_end(trainer, self.module)
                 self.module.ledger.valid_ppl = None
 

@@ -277,9 +277,10 @@ def test_the_results_describe_the_saved_model_whatever_a_callback_did(callback, 
 
 
 @pytest.mark.parametrize("callback", [lambda: StochasticWeightAveraging(0.5, 1), EMAWeightAveraging])
-def test_resuming_a_finished_run_keeps_a_callbacks_average(callback, text, tmp_path):
+@pytest.mark.parametrize("had_it", [True, False])
+def test_resuming_a_finished_run_with_an_averaging_callback_keeps_its_model(callback, had_it, text, tmp_path):
     run = tmp_path / "run"
-    before = lm.fit(*arguments(run, text, "model.epochs=3"), callbacks=[callback()])
+    before = lm.fit(*arguments(run, text, "model.epochs=3"), callbacks=[callback()] if had_it else [])
     averaged = (run / "model/weights.safetensors").read_bytes()
     after = lm.fit(f"resume={run}", callbacks=[callback()])
     assert (run / "model/weights.safetensors").read_bytes() == averaged
