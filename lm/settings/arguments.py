@@ -43,8 +43,8 @@ class CommandLine:
 
     @property
     def may_set_mode(self) -> bool:
-        """Whether `hydra.mode` may ask for a sweep, as an override or in a file that is not ours."""
-        return self.names_other_config or any(key_of(override) == "hydra.mode" for override in self.overrides)
+        """Whether `hydra.mode` may ask for a sweep, as an override or in a file of the user's."""
+        return self.names_other_config or bool({"hydra.mode", "experiment"} & set(map(key_of, self.overrides)))
 
 
 def options_of(group: str) -> list[str]:
