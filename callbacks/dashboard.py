@@ -1,7 +1,5 @@
 """Writes TensorBoard's custom chart layout, and the run's configuration as text."""
 
-import dataclasses
-
 import yaml
 from pytorch_lightning import Callback, Trainer
 
@@ -36,7 +34,7 @@ class Dashboard(Callback):
         if not board.has_board(trainer):
             return
         board.write(trainer, lambda writer: writer.add_custom_scalars(LAYOUT))
-        settings = yaml.safe_dump(dataclasses.asdict(module.config), sort_keys=False, allow_unicode=True)
+        settings = yaml.safe_dump(module.config.as_settings(), sort_keys=False, allow_unicode=True)
         board.write_text(trainer, "config", settings, module.progress.step)
 
         if not any(hasattr(logger, "log_results") for logger in trainer.loggers):  # a run's own logger writes this row
