@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import Field, StrictInt
+from pydantic import Field, StrictBool, StrictInt
 
 from lm.system.errors import UserError
 from lm.system.fields import Count, setting
@@ -29,15 +29,15 @@ class DataConfig:
     column: str | None = setting(
         "the text is this column of a CSV, TSV, JSON Lines or .xlsx file", default=None, fixed=True
     )
-    keyed: bool = setting("each line starts with an id, as in Kaldi's files", default=False, fixed=True)
+    keyed: StrictBool = setting("each line starts with an id, as in Kaldi's files", default=False, fixed=True)
     tokenizer: TokenizerName = setting(
         "`whitespace`, `words`, `sentencepiece`, or one of torchtext's", default="whitespace", fixed=True
     )
     tokenizer_model: str | None = setting(
         "a SentencePiece file; by default one of `max_vocab` pieces, or 8000, is trained", default=None, fixed=True
     )
-    lowercase: bool = setting("read every letter as lower case", default=False, fixed=True)
-    keep_blank_lines: bool = setting("count a blank line as one `<eos>`", default=False, fixed=True)
+    lowercase: StrictBool = setting("read every letter as lower case", default=False, fixed=True)
+    keep_blank_lines: StrictBool = setting("count a blank line as one `<eos>`", default=False, fixed=True)
     max_vocab: VocabularySize | None = setting(
         "the most words in the vocabulary, with `<eos>` and `<unk>`", default=None, fixed=True
     )
@@ -46,11 +46,13 @@ class DataConfig:
         default=None,
         fixed=True,
     )
-    grow_vocab: bool = setting("with `init_from`, add this text's words to that model's", default=False, fixed=True)
-    as_written: bool = setting(
+    grow_vocab: StrictBool = setting(
+        "with `init_from`, add this text's words to that model's", default=False, fixed=True
+    )
+    as_written: StrictBool = setting(
         "read every file as plain text, whatever it is called or looks like", default=False, fixed=True
     )
-    rules: Literal[1, 2] = setting(
+    rules: Annotated[StrictInt, Field(ge=1, le=2), "1 or 2"] = setting(
         "how text is tidied and split; runs of wordlm 0.2 and before keep 1", default=2, fixed=True
     )
 

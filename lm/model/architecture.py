@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Annotated, Any
 
 from annotated_types import Predicate
+from pydantic import StrictBool
 
 from lm.rnn.backends import check_support
 from lm.rnn.cells import BUILT_IN
@@ -36,11 +37,11 @@ class Architecture:
         "the width of the embedding; by default `hidden_size`", default=None, fixed=True
     )
     num_layers: Count = setting("the number of layers", fixed=True)
-    tied: bool = setting("the head uses the embedding's matrix", default=False, fixed=True)
-    projection: bool = setting(
+    tied: StrictBool = setting("the head uses the embedding's matrix", default=False, fixed=True)
+    projection: StrictBool = setting(
         "a linear map to the embedding's width; without it, tying narrows the last layer", default=False, fixed=True
     )
-    shortcut: bool = setting(
+    shortcut: StrictBool = setting(
         "adds a linear map of the present word's embedding to the head's input", default=False, fixed=True
     )
     zoneout_h: Share = setting("the chance that a unit of h keeps its last value", default=0.0)
@@ -120,7 +121,7 @@ class Dropout:
     input_dropout: Rate | None = setting("the rate on the embedding; by default `dropout`", default=None)
     hidden_dropout: Rate | None = setting("the rate between the layers; by default `dropout`", default=None)
     output_dropout: Rate | None = setting("the rate after the last layer; by default `dropout`", default=None)
-    locked_dropout: bool = setting("draw one mask for a whole window", default=False)
+    locked_dropout: StrictBool = setting("draw one mask for a whole window", default=False)
     word_dropout: Rate = setting("drops whole words from the embedding", default=0.0)
     weight_drop: Rate = setting("dropout on the recurrent matrices", default=0.0)
 

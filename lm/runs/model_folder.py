@@ -26,6 +26,7 @@ from lm.runs import migrations, text_paths
 from lm.runs.finding import named_folder
 from lm.system import atomic, memory, validation
 from lm.system.errors import UserError, newer_format
+from lm.system.fields import Count
 
 FORMAT_VERSION = 4
 _OWN_FILES = {"config.json", "weights.safetensors", "vocab.txt", *EXTRA_FILES}
@@ -36,7 +37,7 @@ BackendName = Literal["fused", "cudnn", "unrolled"]
 class Description:
     """The content of a saved model's config.json."""
 
-    format_version: int
+    format_version: Count
     architecture: Architecture
     data: DataConfig
     token_hashes: dict[str, str]  # of each split's ids, to notice text that has changed

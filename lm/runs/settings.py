@@ -51,8 +51,10 @@ def with_defaults(settings: Settings) -> Settings:
 
 def saved_settings(folder: Path) -> Settings:
     path = folder / "config.yaml"
+    content = path.read_bytes()
+    has_surrogates = b"\\uDC" in content  # from a path that is not UTF-8; the quick loader refuses them
     try:
-        saved = yaml.load(path.read_bytes(), _LOADER)
+        saved = yaml.load(content, yaml.SafeLoader if has_surrogates else _LOADER)
     except yaml.YAMLError:
         saved = None
     if not isinstance(saved, dict):

@@ -59,4 +59,4 @@ def _valid_values(hint: Any) -> str:
         return parts[-1] if isinstance(parts[-1], str) else _valid_values(parts[0])
     if origin is Literal:
         return str(parts[0]) if len(parts) == 1 else "one of " + ", ".join(dict.fromkeys(map(str, parts)))
-    return _NAMES.get(hint, "a mapping")
+    return _NAMES.get(hint, "a mapping from names to values")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from annotated_types import Predicate
-from pydantic import Field
+from pydantic import Field, StrictBool
 
 from lm.data.config import DataConfig
 from lm.model import Architecture, Dropout
@@ -37,8 +37,8 @@ OptimizerName = Annotated[
 class BatchSettings:
     batch_size: Count = setting("the streams of text that are read side by side, over all devices", fixed=True)
     bptt: Count = setting("the steps in a window", fixed=True)
-    vary_bptt: bool = setting("draw each window's length around `bptt`, and scale the rate to match", fixed=True)
-    rotate: bool = setting("start each stream at a new place in each epoch", default=False, fixed=True)
+    vary_bptt: StrictBool = setting("draw each window's length around `bptt`, and scale the rate to match", fixed=True)
+    rotate: StrictBool = setting("start each stream at a new place in each epoch", default=False, fixed=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +79,9 @@ class OptimizerSettings(AverageSettings, RateSettings):
     )
     clip: Positive | None = setting("the largest norm of all gradients together, or null")
     weight_decay: NonNegative = setting("each step multiplies the weights by 1 - lr x weight_decay")
-    decay_biases: bool = setting("false spares the biases, so the head's can keep the words' frequencies", default=True)
+    decay_biases: StrictBool = setting(
+        "false spares the biases, so the head's can keep the words' frequencies", default=True
+    )
     beta1: Rate = setting("for `adamw`: how slowly the gradients' mean changes")
     beta2: Rate = setting("for `adamw`: how slowly their variance changes")
 
@@ -101,15 +103,15 @@ class Recipe(ScheduleSettings, OptimizerSettings, LossSettings, BatchSettings, D
     """The `model` section: an architecture and how it is trained."""
 
     name: str = setting("the preset's name")
-    bidirectional: bool = setting("always false, because a language model must not see its targets")
-    recurrent_bias: bool = setting("false holds `bias_hh` at zero", fixed=True)
+    bidirectional: StrictBool = setting("always false, because a language model must not see its targets")
+    recurrent_bias: StrictBool = setting("false holds `bias_hh` at zero", fixed=True)
     init_range: Positive | None = setting(
         "draw all weights uniformly within this; by default PyTorch's range for the layers, 0.1 for words"
     )
     embedding_std: Positive | None = setting(
         "draw the embedding and the head from a normal distribution with this deviation"
     )
-    unigram_bias: bool = setting("start the head's bias at the words' log frequencies")
+    unigram_bias: StrictBool = setting("start the head's bias at the words' log frequencies")
     forget_bias: Finite = setting(
         "added to the first value of the forget gate's bias, in a cell that has one", default=0.0
     )
@@ -127,8 +129,8 @@ class Config:
         "a run whose model gives the first weights, the shape and the vocabulary", fixed=True
     )
     threads: Count | None = setting("for each process; by default the cores are shared out")
-    tf32: bool = setting("on a GPU, float32 products use TF32 on every backend")
-    cuda_graph: bool = setting("on a GPU, replay a step as a graph; on a CPU, replay its passes from a recording")
+    tf32: StrictBool = setting("on a GPU, float32 products use TF32 on every backend")
+    cuda_graph: StrictBool = setting("on a GPU, replay a step as a graph; on a CPU, replay its passes from a recording")
     checkpoint_minutes: Positive = setting("the time between two checkpoints within an epoch")
     model: Recipe
     data: DataConfig

@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import Field, StrictBool, StrictFloat
+from pydantic import Field, StrictBool, StrictFloat, StrictInt
 from pytorch_lightning import Trainer
 
 from lm.runs.settings import Settings
@@ -34,6 +34,7 @@ _OTHER_STRATEGIES = (
 
 Portion = Count | Annotated[StrictFloat, Field(gt=0, le=1), "a fraction above 0 and up to 1.0"]
 Zero = Annotated[StrictFloat, Field(ge=0, le=0), "0"]
+MinusOne = Annotated[StrictInt, Field(ge=-1, le=-1), "-1"]
 GpuNumbers = Annotated[list[Natural], Field(min_length=1), "a list of GPUs such as [0,1]"]
 ClockInterval = Annotated[str, Field(pattern=r"^\d+(:\d+){3}$"), "DD:HH:MM:SS"]
 ClockTime = Annotated[str, Field(pattern=r"^\d+(:\d+){2,3}$"), "HH:MM:SS or DD:HH:MM:SS"]
@@ -60,11 +61,11 @@ _PASSED_ON: dict[str, Any] = {
 class TrainerOptions:
     """Has a field for each argument that the launcher must know before there is a Trainer."""
 
-    max_epochs: Count | Literal[-1] | None = setting("by default `model.epochs`; -1 for no limit")
-    max_steps: Count | Literal[-1] | None = setting("stop after this many updates")
+    max_epochs: Count | MinusOne | None = setting("by default `model.epochs`; -1 for no limit")
+    max_steps: Count | MinusOne | None = setting("stop after this many updates")
     max_time: Positive | ClockTime | TimeUnits | None = setting("seconds or HH:MM:SS of training in this process")
     accelerator: Literal["auto", "cpu", "cuda", "gpu"] = setting("`auto`, `cpu` or `cuda`")
-    devices: Count | GpuNumbers | Literal["auto", -1] = setting(
+    devices: Count | GpuNumbers | Literal["auto"] | MinusOne = setting(
         "the number of processes on each machine, or a list of GPUs"
     )
     num_nodes: Count = setting("the number of machines")
@@ -85,10 +86,10 @@ class TrainerOptions:
     )
     limit_val_batches: Portion | Zero | None = setting("the same for validation; 0 turns it off")
     limit_test_batches: Portion | Zero | None = setting("the same for the test; 0 turns it off")
-    num_sanity_val_steps: Natural | Literal[-1] = setting("the windows of validation that are tried before training")
-    enable_progress_bar: bool = setting("show the line of progress")
-    enable_checkpointing: bool = setting("write last.ckpt and best.ckpt")
-    logger: bool = setting("false turns all loggers off")
+    num_sanity_val_steps: Natural | MinusOne = setting("the windows of validation that are tried before training")
+    enable_progress_bar: StrictBool = setting("show the line of progress")
+    enable_checkpointing: StrictBool = setting("write last.ckpt and best.ckpt")
+    logger: StrictBool = setting("false turns all loggers off")
     passed_on: dict[str, Any] = field(default_factory=dict, hash=False)  # Lightning's other arguments, as given
 
     @classmethod
@@ -122,7 +123,7 @@ class TrainerOptions:
         if isinstance(self.max_time, str):
             return clock_seconds(self.max_time)
         if isinstance(self.max_time, dict):
-            return sum(timedelta(**{unit: count}).total_seconds() for unit, count in self.max_time.items())
+            return sum(count * timedelta(**{unit: 1}).total_seconds() for unit, count in self.max_time.items())
         return self.max_time
 
     @property

@@ -56,6 +56,8 @@ def test_the_default_run_is_quick_on_penn_treebank_in_a_named_folder(tmp_path, m
         ("model=huge", "medium"),
         ("model.cell=rnn", "one of capped, coupled, gru"),
         ("model.hidden_size=1.5", "whole number"),
+        ("model.tied=n", "use true or false"),
+        ("data.rules=true", "use 1 or 2"),
         ("model.bidirectional=true", "would see"),
         ("model.hidden_size=3000000", "GiB is free"),
         ("model.bptt=500", "at least 2,000 tokens"),
@@ -93,6 +95,12 @@ def test_any_path_works(name, text, tmp_path, monkeypatch):
     train(f"{name}0", name, "trainer.max_steps=1")
     train(None, None, f"resume={name}0", "trainer.max_steps=2")
     assert results(tmp_path / f"{name}0")["steps"] == 2
+
+
+def test_a_run_on_a_path_that_is_not_utf8_resumes(text, tmp_path):
+    (tmp_path / "t\udcff").symlink_to(text)
+    run = train(tmp_path / "run", tmp_path / "t\udcff", "trainer.max_steps=1")
+    assert results(train(run, None, f"resume={run}", "trainer.max_steps=2"))["steps"] == 2
 
 
 def test_help_shows_groups_and_every_key(capsys):
