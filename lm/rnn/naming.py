@@ -1,8 +1,6 @@
 """Finds a cell by its name. Only `find_cell` imports, and it is given only what the user has typed."""
 
 import difflib
-import importlib
-import importlib.util
 import json
 import re
 from typing import Any
@@ -11,8 +9,8 @@ from torch import nn
 
 from lm.rnn.cells import BUILT_IN
 from lm.rnn.definition import AnyCell, DefinedCell, ModuleCell, cell_from_json
-from lm.system.errors import CellError, first_line, line_in
-from lm.system.imports import current_folder_searched
+from lm.system.errors import CellError, UserError
+from lm.system.imports import ModuleMissing, import_module_of
 
 # A cell, a one-step module's class, a built-in name or an import path.
 CellLike = AnyCell | type[nn.Module] | str
@@ -55,30 +53,18 @@ def _as_cell(found: object, name: str) -> AnyCell:
 def _import(path: str) -> object:
     module_name, _, name = path.rpartition(".")
     try:
-        with current_folder_searched(path):
-            module = importlib.import_module(module_name)
+        module = import_module_of(path)
     except CellError:
         raise
-    except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
-            cure = f"put {module_name.replace('.', '/')}.py in the current folder or on PYTHONPATH"
-            raise CellNotFound(f"cannot find the cell {path}; {cure}") from None
-        place = line_in(error, _file_of(module_name))
-        raise CellError(f"{place}importing {module_name} raised {first_line(error)}; mend that file") from error
+    except ModuleMissing as error:
+        raise CellNotFound(str(error).replace("cannot find", "cannot find the cell", 1)) from None
+    except UserError as error:
+        raise CellError(str(error)) from error
     if not hasattr(module, name):
         cells = [key for key, value in vars(module).items() if isinstance(value, DefinedCell)]
         cure = f"its cells are {', '.join(cells)}" if cells else "define it there"
         raise CellError(f"{module_name} has no cell {name}; {cure}")
     return getattr(module, name)
-
-
-def _file_of(module_name: str) -> str | None:
-    try:
-        with current_folder_searched(module_name):
-            spec = importlib.util.find_spec(module_name)
-    except Exception:  # a parent package of the module failed to import
-        return None
-    return None if spec is None else spec.origin
 
 
 def name_cell(name: str, cell: AnyCell) -> None:
