@@ -90,6 +90,8 @@ def _action(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], r
     compute = functools.partial(operator, *args, **kwargs)
     if operator._schema.is_mutable:
         return compute
+    if isinstance(result, tuple | list):
+        return functools.partial(_copy_each, compute, result)
     if not isinstance(result, Tensor):
         return functools.partial(_check_unchanged, compute, result)
     if operator.overloadpacket in _FILLS:
@@ -119,6 +121,12 @@ def _is_concatenation(a: Tensor, b: Tensor, total: Tensor) -> bool:
 def _concatenate(a: Tensor, b: Tensor, total: Tensor) -> None:
     torch.cat([a._indices(), b._indices()], dim=1, out=total._indices())
     torch.cat([a._values(), b._values()], out=total._values())
+
+
+def _copy_each(compute: functools.partial[Any], recorded: Sequence[object]) -> None:
+    for old, new in zip(recorded, compute(), strict=True):
+        if isinstance(old, Tensor):
+            old.copy_(new)
 
 
 def _check_unchanged(compute: functools.partial[Any], recorded: object) -> None:
