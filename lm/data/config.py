@@ -11,7 +11,16 @@ from lm.system.fields import Count, setting
 SPLITS = ("train", "valid", "test")
 VocabularySize = Annotated[StrictInt, Field(ge=3), "a whole number of 3 or more"]
 TokenizerName = Literal[
-    "whitespace", "words", "sentencepiece", "basic_english", "moses", "toktok", "spacy", "revtok", "subword"
+    "whitespace",
+    "words",
+    "characters",
+    "sentencepiece",
+    "basic_english",
+    "moses",
+    "toktok",
+    "spacy",
+    "revtok",
+    "subword",
 ]
 
 
@@ -31,7 +40,7 @@ class DataConfig:
     )
     keyed: StrictBool = setting("each line starts with an id, as in Kaldi's files", default=False, fixed=True)
     tokenizer: TokenizerName = setting(
-        "`whitespace`, `words`, `sentencepiece`, or one of torchtext's", default="whitespace", fixed=True
+        "`whitespace`, `words`, `characters`, `sentencepiece`, or one of torchtext's", default="whitespace", fixed=True
     )
     tokenizer_model: str | None = setting(
         "a SentencePiece file; by default one of `max_vocab` pieces, or 8000, is trained", default=None, fixed=True

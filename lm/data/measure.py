@@ -19,10 +19,16 @@ class TextMeasure:
     spelled: int = 0  # unknown tokens, other than a literal <unk>
     spelling_nats: float = 0.0
     hash: str = ""  # covers the tokens' characters, so tokenizers that lose none give the same hash
+    characters: int = 0  # counted as bytes are, and only for a model of characters
+
+    def _bits(self, perplexity: float) -> float:
+        return (self.tokens * math.log(perplexity) + self.spelling_nats) / math.log(2)
 
     def bits_per_byte(self, perplexity: float) -> float:
-        nats = self.tokens * math.log(perplexity) + self.spelling_nats
-        return nats / math.log(2) / max(self.bytes, 1)
+        return self._bits(perplexity) / max(self.bytes, 1)
+
+    def bits_per_character(self, perplexity: float) -> float | None:
+        return self._bits(perplexity) / self.characters if self.characters else None
 
 
 class TextMeter:
@@ -43,6 +49,8 @@ class TextMeter:
         for piece in pieces:
             words = piece.split()
             self.measure.bytes += len("".join(words).encode(errors="surrogatepass")) + len(words)
+            if self._tokenizer.has_characters:
+                self.measure.characters += sum(map(len, words)) + len(words)
             yield piece
 
     def _add(self, tokens: list[str]) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from lm.data.config import DataConfig
 from lm.data.splitters.base import Span, Splitter
+from lm.data.splitters.characters import CharacterSplitter
 from lm.data.splitters.pieces import PieceSplitter
 from lm.data.splitters.torchtext import TorchtextSplitter
 from lm.data.splitters.words import WordSplitter
@@ -16,6 +17,8 @@ def _splitter(name: str, model: bytes | None) -> Splitter:
         return Splitter()
     if name == "words":
         return WordSplitter()
+    if name == "characters":
+        return CharacterSplitter()
     if name == "sentencepiece":
         if model is None:
             raise ValueError("a sentencepiece tokenizer needs its vocabulary's tokenizer_model")
@@ -38,6 +41,7 @@ class Tokenizer:
         self._lowercase = config.lowercase
         self._keep_blank_lines = config.keep_blank_lines and not config.is_prose
         self._splitter = _splitter(config.tokenizer, model)
+        self.has_characters = config.tokenizer == "characters"
         self.folds_case = config.lowercase or self._splitter.folds_case
 
     def words(self, line: str) -> list[str]:
@@ -77,7 +81,7 @@ class Tokenizer:
                     tokens += words
                     tokens.append(EOS)
                 line_has_words = False
-            if words := split(unfinished):
+            if words := self._splitter.split_unfinished(unfinished):
                 tokens += words
                 line_has_words = True
             yield tokens

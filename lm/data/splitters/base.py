@@ -16,6 +16,10 @@ class Splitter:
         """Returns the line's tokens. No token may hold whitespace, because vocab.txt has one token a line."""
         return line.split()
 
+    def split_unfinished(self, start: str) -> list[str]:
+        """Returns the tokens of a line's start, which more of the line follows."""
+        return self.split(start)
+
     def spans(self, line: str) -> list[Span] | None:
         """Returns each token's start and end in `line`, or None if the tokens are not parts of the line."""
         return spans_of(self.split(line), line)
