@@ -284,7 +284,7 @@ def test_resuming_a_finished_run_with_an_averaging_callback_keeps_its_model(call
     averaged = (run / "model/weights.safetensors").read_bytes()
     after = lm.fit(f"resume={run}", callbacks=[callback()])
     assert (run / "model/weights.safetensors").read_bytes() == averaged
-    assert after["valid_ppl"] == before["valid_ppl"]
+    assert (after["valid_ppl"], after["test_ppl"]) == (before["valid_ppl"], before["test_ppl"])
 
 
 def module_with(model, text):
@@ -398,14 +398,6 @@ def test_a_subclasss_hyperparameters_are_logged_and_loaded(text, tmp_path):
     trainer.fit(module, data)
     trainer.save_checkpoint(tmp_path / "a.ckpt")
     assert WithAlpha.load_from_checkpoint(tmp_path / "a.ckpt").hparams.alpha == 0.3
-
-
-def test_saving_a_finished_run_again_gives_no_figure_of_other_weights(text, tmp_path):
-    run = tmp_path / "run"
-    lm.fit(*arguments(run, text, "model.keep=last"), callbacks=[EMAWeightAveraging(decay=0.99)])
-    results = lm.fit(f"resume={run}", callbacks=[EMAWeightAveraging(decay=0.99)])
-    assert results["valid_ppl"] is None
-    assert results["test_ppl"] == pytest.approx(lm.load(run).perplexity(text / "test.txt"))
 
 
 def test_two_averages_are_refused(text):
