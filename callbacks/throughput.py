@@ -7,6 +7,7 @@ import torch
 from pytorch_lightning import Callback, Trainer
 
 from lm.data.batches import Window
+from lm.model.sizes import training_flops
 from lm.system import hardware, memory
 from lm.system.fields import Natural
 from lm.system.validation import convert
@@ -62,16 +63,13 @@ class Throughput(Callback):
         rate = (self._words - self._logged_words) / (self._seconds - self._logged_seconds)
         self._logged_words = self._words
         self._logged_seconds = self._seconds
-        flops_per_word = module.recipe.training_flops(module.recipe.output_words(module.model.vocab_size))
         peak = torch.cuda.max_memory_allocated(module.device) / 2**20 if module.on_gpu else memory.peak_mib()
         module.results["peak_mib"] = peak
-        module.log_scalars(
-            {
-                "throughput/words_per_sec": rate,
-                "throughput/gflops": rate * flops_per_word / 1e9,
-                "memory/peak_mib": peak,
-            }
-        )
+        figures = {"throughput/words_per_sec": rate}
+        if not module.recipe.own_parts:  # whose products cannot be counted
+            flops_per_word = training_flops(module.model, module.recipe.output_words(module.model.vocab_size))
+            figures["throughput/gflops"] = rate * flops_per_word / 1e9
+        module.log_scalars(figures | {"memory/peak_mib": peak})
 
     def _stop_clock(self, module: LanguageModelModule) -> None:
         self._read_clock(module)

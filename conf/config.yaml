@@ -20,10 +20,20 @@ tf32: true
 cuda_graph: true
 checkpoint_minutes: 5
 logger: {}
+module: null
+extra: {}
 
 model:
   name: custom
   # Shape
+  layer: recurrent
+  layer_args: {}
+  block: plain
+  mlp: 0.0
+  conv: 0
+  head: softmax
+  head_args: {}
+  parameters: null
   cell: lstm
   hidden_size: 200
   embedding_size: null
@@ -141,6 +151,7 @@ hydra:
         python train.py                                   a good model in minutes
         python train.py minutes=10                        a recipe scaled to take that long
         python train.py backend=fused model=medium        a published recipe
+        python train.py model=transformer                 a Transformer of the same size
         python train.py data=prose data.path=book.txt     your own text, as it is
         python train.py data=text data.path=my.txt        your own text, with one sentence a line
         python train.py resume=outputs/RUN                continue a run or a sweep

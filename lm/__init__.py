@@ -27,12 +27,19 @@ if package.CONF_PARENT != package.FOLDER:  # so that a checkout has lm.conf and 
 
 
 def load(
-    run: str | os.PathLike[str], backend: str | None = None, device: str = "cpu", cell: CellLike | None = None
+    run: str | os.PathLike[str],
+    backend: str | None = None,
+    device: str = "cpu",
+    cell: CellLike | None = None,
+    imports: Sequence[str] = (),
 ) -> TrainedModel:
-    """Opens a run folder, or its `model/`, for scoring and generating. `cell` is for your own one-step module."""
+    """Opens a run folder, or its `model/`, for scoring and generating.
+
+    `imports` names the modules of your own layers and head, and `cell` your own one-step module.
+    """
     from lm.inference.trained import TrainedModel
 
-    return TrainedModel.open(run, backend, device, cell)
+    return TrainedModel.open(run, backend, device, cell, imports)
 
 
 def compose(*overrides: str) -> Config:

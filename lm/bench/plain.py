@@ -16,6 +16,8 @@ _State = Tensor | tuple[Tensor, ...]  # a GRU's, or an LSTM's
 
 
 def torch_class(recipe: Recipe) -> Callable[..., nn.Module]:
+    if not recipe.is_classic:
+        raise UserError("the plain trainer has only recurrent layers and a softmax; use --contenders fused unrolled")
     mode = recipe.resolved_cell.torch_mode
     if mode is None:
         raise UserError(f"PyTorch has no {recipe.cell} layer; use --contenders fused unrolled")

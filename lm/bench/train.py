@@ -13,6 +13,7 @@ from tqdm import tqdm
 from lm.bench import contenders, synthetic, timing
 from lm.bench.race import Figures, run_race
 from lm.launch.requests import config_for
+from lm.model import sizes
 from lm.rnn import BACKENDS
 from lm.system import hardware
 from lm.system.errors import UserError
@@ -63,7 +64,9 @@ def _measure(preset: str, names: list[str], device: torch.device, args: Namespac
     results = {}
     for name, turns in race.turns.items():
         words = args.vocab_size if name in contenders.PLAIN else recipe.output_words(args.vocab_size)
-        results[name] = _summarise(turns, recipe.training_flops(words), best_gflops)
+        results[name] = _summarise(
+            turns, sizes.training_flops(sizes.outline(recipe, args.vocab_size), words), best_gflops
+        )
         if bfloat16_products:
             results[name]["share_of_bfloat16_product"] = results[name]["gflops"] / max(bfloat16_products.values())
     if "plain" in results:

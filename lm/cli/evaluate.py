@@ -33,7 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     methods = _methods_named(args)
-    trained = TrainedModel.open(args.run, args.backend, args.device, args.cell)
+    trained = TrainedModel.open(args.run, args.backend, args.device, args.cell, args.imports)
     blocks, measure = _text_to_evaluate(trained, args)
     if len(methods) > 1:
         blocks = list(blocks)
@@ -83,4 +83,7 @@ def _format_evaluation(result: Evaluation) -> str:
         tuned = ", ".join(f"{name} {value:g}" for name, value in result.settings.items())
         label += f"; tuned on validation: {tuned}"
     figures = f"ppl {result.ppl:.2f}  tokens {result.tokens}  oov {result.oov} ({result.oov_rate:.2%})"
-    return f"{figures}  bits_per_byte {result.bits_per_byte:.3f}  [{label}]"
+    figures += f"  bits_per_byte {result.bits_per_byte:.3f}"
+    if result.bits_per_character is not None:
+        figures += f"  bits_per_character {result.bits_per_character:.3f}"
+    return f"{figures}  [{label}]"

@@ -31,6 +31,8 @@ def json(parser: argparse.ArgumentParser) -> None:
 def model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder, its model/, or latest")
     parser.add_argument("--cell", metavar="PATH", help="the model's one-step module, if it is your own")
+    summary = "a module that has the model's layers or head; repeat it for several"
+    parser.add_argument("--import", dest="imports", action="append", default=[], metavar="MODULE", help=summary)
 
 
 def model_and_backend(parser: argparse.ArgumentParser) -> None:

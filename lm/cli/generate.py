@@ -20,9 +20,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     sampling = Sampling(args.temperature, args.top_k, args.top_p, args.seed, args.no_unk)
-    trained = TrainedModel.open(args.run, args.backend, args.device, args.cell)
+    trained = TrainedModel.open(args.run, args.backend, args.device, args.cell, args.imports)
     pieces = trained.continuation_text(args.prompt, args.words, sampling)
     last = " ".join(args.prompt.split())
+    if last and args.prompt.endswith(" ") and trained.tokenizer.has_characters:  # the model has read that space
+        last += " "
     print(last, end="", flush=True)
     for piece in filter(None, pieces):
         print(piece, end="", flush=True)

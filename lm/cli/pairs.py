@@ -33,7 +33,7 @@ def run(args: Namespace) -> None:
     columns = SENTENCE_COLUMNS if args.good is None else [(args.good, args.bad)]
     files = [TextFile.from_argument(argument, args.encoding) for argument in args.files]
     pairs = [pair for file in files for pair in read_pairs(file, columns)]
-    trained = TrainedModel.open(args.run, args.backend, args.device, args.cell)
+    trained = TrainedModel.open(args.run, args.backend, args.device, args.cell, args.imports)
     by_paradigm = defaultdict(list)
     spellings: dict[str, str] = {}  # the first way in which each paradigm is written
     for pair, outcome in zip(pairs, judge(trained, pairs, args.spell), strict=True):

@@ -61,7 +61,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     _check_flags(args)
-    trained = TrainedModel.open(args.run, args.backend, args.device, args.cell)
+    trained = TrainedModel.open(args.run, args.backend, args.device, args.cell, args.imports)
     if args.word_column is None:
         _print_lines(trained, args)
         return

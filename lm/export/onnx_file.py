@@ -1,7 +1,8 @@
 """Writes one step of a model as an ONNX graph, with its state as input and output.
 
 Inputs: token [batch], and h0, c0, h1, ... [batch, width]. Outputs: log_probs [batch, vocabulary],
-and next_h0, next_c0, ... A cell with one state has no c.
+and next_h0, next_c0, ... A cell with one state has no c. A network of blocks, or with another head, has
+state0, state1, ... instead.
 """
 
 import json
@@ -13,6 +14,8 @@ from torch import Tensor
 from lm.data.config import DataConfig
 from lm.data.vocabulary import Vocabulary
 from lm.model import LanguageModel
+from lm.model.heads.softmax import Softmax
+from lm.model.sizes import count_weights
 from lm.rnn.definition import DefinedCell
 from lm.rnn.layers import Layers
 from lm.system import package
@@ -22,7 +25,7 @@ from lm.system.outputs import Kind, Output
 try:
     from onnx import ModelProto, TensorProto, ValueInfoProto, checker, helper
 
-    from lm.export import onnx_modules, sherpa
+    from lm.export import onnx_tracing, sherpa
     from lm.export.onnx_graph import Graph
 except ImportError as error:
     raise UserError("exporting needs the onnx package; run `pip install onnx`") from error
@@ -83,6 +86,7 @@ def _step_graph(model: LanguageModel, cell: DefinedCell) -> Graph:
         x = graph.linear(x, model.projection.weight)
     if model.shortcut is not None:
         x = graph.node("Add", x, graph.linear(embedded, model.shortcut.weight))
+    assert isinstance(model.head, Softmax)
     logits = graph.linear(x, model.head.weight, model.head.bias)
     graph.node("LogSoftmax", logits, name="log_probs", axis=1)
     return graph
@@ -106,6 +110,16 @@ def _write_step(model: LanguageModel, cell: DefinedCell) -> ModelProto:
     )
 
 
+def _one_step(model: LanguageModel) -> ModelProto:
+    """Traces the network. A classic one is written from its cell's equations instead, which is much quicker."""
+    if not model.architecture.is_classic:
+        return onnx_tracing.trace_step(model)
+    cell = model.architecture.resolved_cell
+    if isinstance(cell, DefinedCell):
+        return _write_step(model, cell)
+    return onnx_tracing.trace_step(model, list(_state_widths(model)))
+
+
 def export_onnx(
     model: LanguageModel,
     vocabulary: Vocabulary,
@@ -117,15 +131,13 @@ def export_onnx(
     output = Output(path, _EXPORT, force)
     if format not in _FORMATS:
         raise UserError(f"there is no format {format}; use one of {', '.join(_FORMATS)}")
-    if 4 * model.architecture.weights(len(vocabulary)) > _LARGEST_BYTES:
+    if 4 * count_weights(model) > _LARGEST_BYTES:
         raise UserError(
             "the model is over the 2 GiB that one ONNX file can hold; train one with a lower data.max_vocab"
         )
-    cell = model.architecture.resolved_cell
-    if isinstance(cell, DefinedCell):
-        exported = _write_step(model, cell)
-    else:
-        exported = onnx_modules.trace_step(model, _state_widths(model))
+    if format == "sherpa-online":
+        sherpa.check_online(model)
+    exported = _one_step(model)
     helper.set_model_props(exported, {"vocabulary": json.dumps(vocabulary.words)})
     if format == "sherpa-online":
         exported = sherpa.online(exported, model, vocabulary)

@@ -69,7 +69,12 @@ def _as_model(graph: GraphProto, step: ModelProto, metadata: dict[str, object]) 
     return model
 
 
-def _check_online(model: LanguageModel) -> None:
+def check_online(model: LanguageModel) -> None:
+    if not model.architecture.is_classic:
+        raise UserError(
+            "sherpa-online holds only the h and c of plain recurrent layers under a softmax; "
+            "use --format sherpa-offline or step"
+        )
     states = model.architecture.resolved_cell.states
     if states > 2:
         raise UserError(
@@ -88,7 +93,6 @@ def online(step: ModelProto, model: LanguageModel, vocabulary: Vocabulary) -> Mo
 
     x [N, 1], h0, c0 [layers, N, hidden] -> log_softmax [N, vocabulary], next_h0, next_c0.
     """
-    _check_online(model)
     tokens = _tokens_of(vocabulary)
     inner = _inner(step)
     token, *before = (port.name for port in inner.input)
@@ -157,7 +161,8 @@ def offline(step: ModelProto, vocabulary: Vocabulary) -> ModelProto:
     for port in inner.input[1:]:
         width = torch.tensor([port.type.tensor_type.shape.dim[1].dim_value])
         shape = graph.node("Concat", graph.node("Shape", "x_lens"), width, axis=0)
-        zero_states.append(graph.node("ConstantOfShape", shape))
+        zeros = graph.node("ConstantOfShape", shape)
+        zero_states.append(graph.node("Cast", zeros, to=port.type.tensor_type.elem_type))
     scanned = [inputs, graph.node("Unsqueeze", targets, torch.tensor([2]))]
     results = [*(f"last_{name}" for name in zero_states), "of_targets"]
     graph.nodes.append(

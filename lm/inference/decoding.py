@@ -11,35 +11,37 @@ from torch import Tensor
 from lm.data.vocabulary import EOS_ID
 from lm.inference.fused_decoder import FusedDecoder
 from lm.model import LanguageModel, State
+from lm.model.network import carried
 from lm.system.errors import ArgumentError
 
 Ids = Sequence[int] | Tensor | np.ndarray
 
 
 class DecoderState:
-    """Holds the recurrent state of each hypothesis.
+    """Holds what the network remembers of each hypothesis.
 
     `state[[0, 0, 2]]` picks rows as a tensor's index does. A step returns a new state and leaves this one unchanged.
     """
 
-    def __init__(self, rows: Tensor) -> None:
-        self.rows = rows  # [hypotheses, all widths]: layer after layer, each with its states side by side
+    def __init__(self, rows: Tensor, others: Sequence[Tensor] = ()) -> None:
+        self.rows = rows  # [hypotheses, all widths]: a classic network's parts side by side, or else one zero
+        self.others = list(others)  # any other network's parts
 
     def __len__(self) -> int:
         return self.rows.shape[0]
 
     def __getitem__(self, index: int | slice | Ids) -> "DecoderState":
         try:
-            rows = self.rows[index, :]
+            rows = torch.atleast_2d(self.rows[index, :])
         except (IndexError, TypeError, RuntimeError, ValueError):
             raise ArgumentError(
                 f"a state of {len(self)} hypotheses has no rows {index}; "
                 f"give numbers from 0 to {len(self) - 1} in a list"
             ) from None
-        return DecoderState(torch.atleast_2d(rows))
+        return DecoderState(rows, [part[index, ...].reshape(len(rows), *part.shape[1:]) for part in self.others])
 
     def __iter__(self) -> Iterator["DecoderState"]:
-        return map(DecoderState, self.rows.split(1))
+        return map(self.__getitem__, range(len(self)))
 
     def __repr__(self) -> str:
         return f"DecoderState({len(self)} hypotheses)"
@@ -49,9 +51,9 @@ class Decoder:
     def __init__(self, model: LanguageModel) -> None:
         self._model = model
         self._device = model.device
-        self._states = model.architecture.resolved_cell.states
-        self._widths = [stack.hidden_size for stack in model.stacks for _ in range(stack.num_layers)]
-        self._width = self._states * sum(self._widths)
+        first = model.initial_state(1)
+        self._widths = [part.shape[1] for part in first] if model.architecture.is_classic else []
+        self._form = _form_of(self._packed(first, 1))
         self._weights = list(model.parameters())
         self._fused: FusedDecoder | None = None
         self._packed_versions: list[int] = []
@@ -69,9 +71,8 @@ class Decoder:
         return self._fused
 
     def start(self, count: int) -> tuple[Tensor, DecoderState]:
-        zeros = torch.zeros(1, self._width, dtype=torch.float32, device=self._device)
-        log_probs, state = self.step([EOS_ID], DecoderState(zeros))
-        return log_probs.repeat(count, 1), DecoderState(state.rows.repeat(count, 1))
+        log_probs, state = self.step([EOS_ID], self._packed(self._model.initial_state(1), 1))
+        return log_probs.repeat(count, 1), state[[0] * count]
 
     def step(self, ids: Ids, state: DecoderState) -> tuple[Tensor, DecoderState]:
         words = self._checked_ids(ids)
@@ -79,17 +80,10 @@ class Decoder:
         if not words:
             return state.rows.new_empty(0, self._model.vocab_size), state
         fused = self._present_fused()
-        step = self._step_with_layers if fused is None else fused.step
-        log_probs, rows = step(words, state.rows)
+        if fused is None:
+            return self._step_with_layers(words, state)
+        log_probs, rows = fused.step(words, state.rows)
         return log_probs, DecoderState(rows)
-
-    def hidden_states(self, ids: list[int]) -> list[Tensor]:
-        _, state = self.start(1)
-        history = state.rows.new_empty(len(ids), self._width)
-        for place, word in enumerate(ids):
-            _, state = self.step([word], state)
-            history[place] = state.rows[0]
-        return [layer[:, 0].contiguous() for layer in self._by_layer(history)]
 
     def _checked_ids(self, ids: Ids) -> list[int]:
         try:
@@ -108,8 +102,7 @@ class Decoder:
         cure = "use one from this model's `start` or `step`"
         if not isinstance(state, DecoderState):
             raise ArgumentError(f"step: the state is a {type(state).__name__}; {cure}")
-        rows = state.rows
-        if rows.shape[1:] != (self._width,) or rows.dtype != torch.float32 or rows.device != self._device:
+        if _form_of(state) != self._form:
             raise ArgumentError(f"step: the state does not have this model's shape or device; {cure}")
         if len(state) != count:
             raise ArgumentError(
@@ -117,25 +110,18 @@ class Decoder:
                 "give one id for each, or index the state, as in state[[0, 0, 2]]"
             )
 
-    def _by_layer(self, rows: Tensor) -> list[Tensor]:
-        """Splits the rows of a state into one tensor [hypotheses, states, width] for each layer."""
-        layers = rows.split([self._states * width for width in self._widths], dim=1)
-        return [layer.unflatten(1, (self._states, -1)) for layer in layers]
+    def _packed(self, state: State, count: int) -> DecoderState:
+        if self._widths:
+            return DecoderState(torch.cat(state, dim=1))
+        return DecoderState(torch.zeros(count, 1, device=self._device), state)
 
     @torch.no_grad()
-    def _step_with_layers(self, ids: list[int], rows: Tensor) -> tuple[Tensor, Tensor]:
-        layers = iter(self._by_layer(rows))
-        state: State = []
-        for stack in self._model.stacks:
-            own = torch.stack([next(layers) for _ in range(stack.num_layers)])  # [layers, hypotheses, states, width]
-            state += [part.contiguous() for part in own.unbind(2)]
-        features = self._model(torch.tensor([ids], device=self._device), state)
-        return self._model.log_probabilities(features.head_input[0]), as_rows(features.state, self._states)
+    def _step_with_layers(self, ids: list[int], state: DecoderState) -> tuple[Tensor, DecoderState]:
+        before = list(state.rows.split(self._widths, dim=1)) if self._widths else state.others
+        features = self._model(torch.tensor([ids], device=self._device), before)
+        log_probs, after = self._model.log_probabilities(features)
+        return log_probs[0], self._packed(carried(after, before), len(ids))
 
 
-def as_rows(state: State, states_per_layer: int) -> Tensor:
-    """Converts a model's state to the layout of `DecoderState.rows`: [hypotheses, all widths]."""
-    layers: list[Tensor] = []
-    for first in range(0, len(state), states_per_layer):
-        layers += torch.cat(state[first : first + states_per_layer], dim=2).unbind(0)
-    return torch.cat(layers, dim=1)
+def _form_of(state: DecoderState) -> list[object]:
+    return [(part.shape[1:], part.dtype, part.device) for part in (state.rows, *state.others)]

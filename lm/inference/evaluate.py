@@ -27,6 +27,7 @@ class Evaluation:
     settings: dict[str, float] = field(default_factory=dict)  # as tuned on validation
     known_ppl: float | None = None  # of the tokens other than <unk>
     bits_per_byte: float | None = None  # with unknown words spelled
+    bits_per_character: float | None = None  # for a model of characters
 
 
 def evaluate(model: LanguageModel, blocks: Iterable[np.ndarray]) -> Evaluation:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from lm.kernels import abi, buffers, library
 from lm.model import LanguageModel
-from lm.model.network import Matrix
+from lm.model.heads.softmax import Softmax
+from lm.model.matrices import Linear
 from lm.ops.linear import product
 from lm.rnn.definition import DefinedCell
 from lm.rnn.layers import Layers
@@ -24,7 +25,7 @@ def _packed(weight: Tensor) -> Tensor:
     return packed
 
 
-def _packed_if_present(matrix: Matrix | None) -> Tensor | None:
+def _packed_if_present(matrix: Linear | None) -> Tensor | None:
     return None if matrix is None else _packed(matrix.weight)
 
 
@@ -47,13 +48,17 @@ def _layer_struct(cell: DefinedCell, stack: Layers, layer: int) -> ctypes.Struct
 
 
 class FusedDecoder:
+    """Steps a classic network. Its state is the network's, side by side in one tensor [hypotheses, all widths]."""
+
     @staticmethod
     def suits(model: LanguageModel) -> bool:
-        return model.fused and model.device.type == "cpu" and model.head.weight.dtype == torch.float32
+        is_float32_on_cpu = model.device.type == "cpu" and model.embedding.weight.dtype == torch.float32
+        return model.fused and model.architecture.is_classic and is_float32_on_cpu
 
     def __init__(self, model: LanguageModel) -> None:
         cell = model.architecture.resolved_cell
-        assert isinstance(cell, DefinedCell)
+        assert isinstance(cell, DefinedCell) and isinstance(model.head, Softmax)
+        self.head = model.head
         self._kernels = library.library_for(_CPU)
         self._model = model
         self._vocab_size = model.vocab_size

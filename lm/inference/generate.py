@@ -52,8 +52,11 @@ class Sampling:
 @torch.no_grad()
 def next_word(model: LanguageModel, ids: Sequence[int], state: State | None) -> tuple[Tensor, State]:
     """Reads `ids`, and returns the log-probability of every next word."""
-    features = model(torch.tensor(ids, device=model.device)[:, None], state)
-    return model.log_probabilities(features.head_input[-1])[0].cpu(), features.state
+    inputs = torch.tensor(ids, device=model.device)[:, None]
+    if len(inputs) > 1:
+        state = model.read(inputs[:-1], state)
+    log_probabilities, state = model.log_probabilities(model(inputs[-1:], state))
+    return log_probabilities[0, 0].cpu(), state
 
 
 def generate(model: LanguageModel, prompt: Sequence[int], count: int, sampling: Sampling) -> Iterator[int]:

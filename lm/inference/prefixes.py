@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lm.inference.decoding import as_rows
 from lm.inference.fused_decoder import FusedDecoder
 from lm.inference.score import Context, score_ids
 from lm.model import LanguageModel
+from lm.model.heads.softmax import Softmax
 
 _FEWEST_LINES = 256  # fewer lines would not repay the cost of packing the weights
 _LONGEST_LINE = 200  # the end of a longer line would be stepped through in a batch of one
@@ -58,14 +58,14 @@ def _score_tree(
     live = np.arange(len(lines))
     node_of_line = np.zeros(len(lines), np.int64)
     words = np.array([context.word])  # the last word of each node
-    state = as_rows(context.state or model.initial_state(1), model.rnn.cell.states)
+    state = torch.cat(context.state or model.initial_state(1), dim=1)
     for depth in range(lengths.max()):
         term_rows = torch.from_numpy(np.searchsorted(distinct, words))
         head_input, state = decoder.advance(torch.from_numpy(words), state, input_terms, term_rows)
         places = starts[live] + depth
         edges, edge_of_line = np.unique(node_of_line * model.vocab_size + ids[places], return_inverse=True)
         nodes, targets = np.divmod(edges, model.vocab_size)
-        scores[:, places] = _score_edges(model, head_input, nodes, targets)[:, edge_of_line]
+        scores[:, places] = _score_edges(decoder.head, head_input, nodes, targets)[:, edge_of_line]
 
         goes_on = lengths[live] > depth + 1
         live = live[goes_on]
@@ -75,24 +75,22 @@ def _score_tree(
     return np.split(scores, starts[1:], axis=1)
 
 
-def _score_edges(model: LanguageModel, head_input: Tensor, nodes: np.ndarray, targets: np.ndarray) -> np.ndarray:
+def _score_edges(head: Softmax, head_input: Tensor, nodes: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """Returns the surprisal and the entropy of each edge: [2, edges].
 
     The head scores only each node's first edge. The surprisal of another edge follows from the difference of logits.
     """
     is_first = np.diff(nodes, prepend=-1) > 0
     first_targets = targets[is_first]
-    losses, entropies = model.token_losses(head_input, torch.from_numpy(first_targets), entropy=True)
-    assert entropies is not None
-    scores = torch.stack([losses, entropies]).double().numpy()[:, nodes]
+    scores = head.losses_and_entropies(head_input, torch.from_numpy(first_targets)).T.double().numpy()[:, nodes]
 
     later = ~is_first
     x = head_input[nodes[later]].double()
-    own = _logits(model, x, targets[later])
-    of_first = _logits(model, x, first_targets[nodes[later]])
+    own = _logits(head, x, targets[later])
+    of_first = _logits(head, x, first_targets[nodes[later]])
     scores[0, later] = np.maximum(scores[0, later] + of_first - own, 0)
     return scores
 
 
-def _logits(model: LanguageModel, x: Tensor, words: np.ndarray) -> np.ndarray:
-    return ((x * model.head.weight[words]).sum(1) + model.head.bias[words]).numpy()
+def _logits(head: Softmax, x: Tensor, words: np.ndarray) -> np.ndarray:
+    return ((x * head.weight[words]).sum(1) + head.bias[words]).numpy()

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from lm.data.vocabulary import EOS, EOS_ID, UNK_ID
-from lm.model import LanguageModel, State
+from lm.model import Features, LanguageModel, State
 
 _WINDOW_TOKENS = 4096  # a longer batch is read a window at a time
-_PREDICTIONS_AT_ONCE = 256
 
 IdScorer = Callable[[list[list[int]]], list[np.ndarray]]  # like `score_ids`
 
@@ -70,7 +69,7 @@ def read_context(model: LanguageModel, ids: list[int]) -> Context:
     state = None
     for first in range(0, len(before), _WINDOW_TOKENS):
         window = torch.tensor(before[first : first + _WINDOW_TOKENS], device=model.device)
-        state = model(window[:, None], state).state
+        state = model.read(window[:, None], state)
     return Context(last, state)
 
 
@@ -107,11 +106,9 @@ def _room_for(ids: list[int], word_starts: Tensor | None) -> np.ndarray:
     return np.empty((2 if word_starts is None else 3, len(ids)))
 
 
-def _break_losses(model: LanguageModel, head_input: Tensor, targets: Tensor, word_starts: Tensor) -> Tensor:
-    losses = head_input.new_zeros(len(targets))
-    for places in word_starts[targets].nonzero().flatten().split(_PREDICTIONS_AT_ONCE):
-        losses[places] = -model.log_probabilities(head_input[places])[:, word_starts].logsumexp(1)
-    return losses
+def _break_losses(model: LanguageModel, features: Features, targets: Tensor, word_starts: Tensor) -> Tensor:
+    of_any_start = [part[..., word_starts].logsumexp(-1) for part in model.predictions(features)]
+    return torch.where(word_starts[targets], -torch.cat(of_any_start), 0)
 
 
 @torch.no_grad()
@@ -122,7 +119,7 @@ def _score_batch(
 
     The lines must be ordered from the longest, so that the unfinished ones are always the first.
     """
-    state = None if context.state is None else [part.repeat(1, len(lines), 1) for part in context.state]
+    state = None if context.state is None else [part.repeat_interleave(len(lines), dim=0) for part in context.state]
     start = 0
     longest = len(lines[0])
     while start < longest:
@@ -132,20 +129,18 @@ def _score_batch(
         lengths = [min(steps, len(line) - start) for line in unfinished]
         ids = _window_ids(unfinished, start, steps, context.word).to(model.device)
         if state is not None:
-            state = [part[:, :count] for part in state]
-        features = model(ids[:, :-1].T, state, torch.tensor(lengths))
+            state = [part[:count] for part in state]
+        features = model(ids[:, :-1].T, state)  # padding comes last, and no layer sees later words
 
-        live = (torch.arange(steps) < torch.tensor(lengths)[:, None]).to(model.device)  # [lines, steps]
-        head_input = features.head_input.transpose(0, 1)[live]  # [tokens, head width], line after line
-        targets = ids[:, 1:][live]
-        losses, entropies = model.token_losses(head_input, targets, entropy=True)
-        assert entropies is not None
-        breaks = [] if word_starts is None else [_break_losses(model, head_input, targets, word_starts)]
-        values = torch.stack([losses, entropies, *breaks]).cpu().numpy()
+        live = (torch.arange(steps)[:, None] < torch.tensor(lengths)).to(model.device)  # [steps, lines]
+        targets = ids[:, 1:].T
+        figures, state = model.token_scores(features, targets, live, entropy=True)  # [steps, lines, kinds]
+        if word_starts is not None:
+            figures = torch.cat([figures, _break_losses(model, features, targets, word_starts)[..., None]], dim=2)
+        values = figures.transpose(0, 1)[live.T].T.cpu().numpy()  # [kinds, tokens], line after line
         by_line = np.split(values, np.cumsum(lengths)[:-1], axis=1)
         for score, part in zip(scores, by_line, strict=False):
             score[:, start : start + part.shape[1]] = part
-        state = features.state
         start += steps
     return state
 

@@ -60,7 +60,9 @@ def _default_backend(description: model_folder.Description, device: torch.device
     if description.backend == "fused":
         architecture = description.architecture
         try:
-            build_kernels(architecture.resolved_cell, architecture.has_zoneout, device)
+            build_kernels(
+                architecture.resolved_cell if architecture.has_cell else None, architecture.has_zoneout, device
+            )
         except BuildError as error:
             print(f"Using the {error.instead} backend, which is slower, since {error.problem}.", file=sys.stderr)
             return error.instead
@@ -76,13 +78,19 @@ class TrainedModel:
 
     @classmethod
     def open(
-        cls, run: str | os.PathLike[str], backend: str | None = None, device: str = "cpu", cell: CellLike | None = None
+        cls,
+        run: str | os.PathLike[str],
+        backend: str | None = None,
+        device: str = "cpu",
+        cell: CellLike | None = None,
+        imports: Iterable[str] = (),
     ) -> "TrainedModel":
         """Opens the model on `backend`: by default the one that trained it, unless that cannot be built here."""
         hardware.use_one_thread_after_fork()
         folder = model_folder.locate(run)
         description = model_folder.describe(folder)
-        model_folder.supply_cell(folder, description.architecture, cell)
+        modules = [imports] if isinstance(imports, str) else list(imports)
+        model_folder.supply_code(folder, description.architecture, cell, modules)
         vocabulary = model_folder.load_vocabulary(folder, description)
         place = hardware.find_device(device)
         if place.type == "cuda":
@@ -126,7 +134,7 @@ class TrainedModel:
             return self.score([lines], batch_size, spell=spell, context=context)[0]
         validation.convert(Count, batch_size, "batch_size")
         _check_text("context", context)
-        before = read_context(self.model, self._prompt_ids(context))
+        before = read_context(self.model, self._prompt_ids(context + " "))  # a line starts with a word of its own
         return self.score_with(lambda ids: self.score_ids(ids, batch_size, before), lines, spell)
 
     def score_ids(self, lines: list[list[int]], batch_size: int, context: Context = NO_CONTEXT) -> list[np.ndarray]:
@@ -183,7 +191,8 @@ class TrainedModel:
 
     def hidden_states(self, text: str) -> list[Tensor]:
         """Returns each layer's output [tokens, width], with a row after each token of `ids(text)`."""
-        return self._decoder.hidden_states(self.ids(text))
+        ids = torch.tensor([EOS_ID, *self.ids(text)], device=self.model.device)
+        return [output[1:, 0] for output in self.model.layer_outputs(ids[:, None])]
 
     def next_word_probabilities(self, prompt: str = "") -> dict[str, float]:
         log_p, _ = next_word(self.model, [EOS_ID, *self._prompt_ids(prompt)], None)
@@ -214,6 +223,7 @@ class TrainedModel:
         """Evaluates blocks of ids, and adds bits per byte. `measure` need be complete only once `blocks` are read."""
         result = self.evaluate_ids(blocks, method)
         result.bits_per_byte = measure.bits_per_byte(result.ppl)
+        result.bits_per_character = measure.bits_per_character(result.ppl)
         return result
 
     def evaluate_ids(self, blocks: Iterable[np.ndarray], method: str) -> Evaluation:
@@ -262,7 +272,8 @@ class TrainedModel:
     ) -> str:
         """Samples the text that follows the prompt. Each <eos> counts as a word and becomes a line break."""
         sampling = Sampling(temperature, top_k, top_p, seed, no_unk)
-        return "".join(self.continuation_text(prompt, words, sampling)).removeprefix(" ")
+        text = "".join(self.continuation_text(prompt, words, sampling))
+        return text if self.tokenizer.has_characters else text.removeprefix(" ")
 
     def export_onnx(self, path: str | os.PathLike[str], format: str = "step", force: bool = False) -> None:
         """Writes the model to an ONNX file.

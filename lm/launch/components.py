@@ -1,4 +1,4 @@
-"""Builds the callbacks and the loggers that a configuration names by `_target_`."""
+"""Builds the module, the callbacks and the loggers that a configuration names."""
 
 import functools
 import inspect
@@ -13,12 +13,39 @@ from hydra.utils import instantiate
 from pytorch_lightning import Callback
 from pytorch_lightning.loggers import Logger
 
+from lm.data.corpus import Corpus
+from lm.model import LanguageModel
+from lm.model.parts import place_of
 from lm.runs.results import tagged_figures
 from lm.runs.settings import Settings
 from lm.system import credentials
-from lm.system.errors import UserError
-from lm.system.imports import current_folder_searched
+from lm.system.errors import UserError, explain, first_line
+from lm.system.imports import current_folder_searched, import_class
 from lm.tracking.loggers.relay import Relay
+from lm.training import Config, LanguageModelModule
+from lm.training.checkpointing import constructor_arguments
+
+
+def build_module(config: Config, corpus: Corpus, model: LanguageModel | None = None) -> LanguageModelModule:
+    """Builds our own module, or the subclass that `module=` names, with those of these arguments that it takes."""
+    if config.module is None:
+        return LanguageModelModule(config, corpus, model)
+    kind = import_class(config.module, LanguageModelModule)
+    try:
+        module = kind(**constructor_arguments(kind, {}, {"config": config, "corpus": corpus, "model": model}))
+    except Exception as error:  # the class is anyone's
+        if explain(error) is not None:
+            raise
+        raise UserError(
+            f"{place_of(error, kind)}{config.module}(config=...) raised {first_line(error)}; "
+            "mend it, or its +extra. keys"
+        ) from error
+    if (part := module.model.changed_part()) is not None:
+        raise UserError(
+            f"{config.module} changes the network's {part}, so its model could not be saved; "
+            "use model.layer= or model.head=, or keep that part beside `self.model`"
+        )
+    return module
 
 
 def build_callbacks(section: Settings) -> list[Callback]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lm.data.batches import Window
 from lm.model import State
+from lm.model.layers import RECURRENT
 from lm.rnn.backends import loop_choice
 from lm.system import hardware
 from lm.system.errors import UserError
@@ -86,7 +87,7 @@ def _two_steps(recipe: Recipe, backend: str, device: torch.device, graph: bool, 
 
 
 def relative_error(got: Tensor, want: Tensor) -> float:
-    return float((got - want).norm() / want.norm())
+    return float((got - want).norm() / want.norm().clamp(min=1e-30))
 
 
 def check_backend(
@@ -97,6 +98,7 @@ def check_backend(
     The small case can be judged closely. The second has the run's widths, batch and precision, which decide the time
     loop, so it takes the loop that the run will take. `recipe.batch_size` is this device's share.
     """
+    recipe = _without_own_parts(recipe)
     small = dataclasses.replace(
         recipe, **_PLAIN_TRAINING, hidden_size=33, embedding_size=17, num_layers=2, batch_size=3, init_range=0.3, lr=0.5
     )
@@ -109,6 +111,13 @@ def check_backend(
     )
     _compare(small, backend, device, graph, FLOAT32)
     _compare(own, backend, device, graph, arithmetic)
+
+
+def _without_own_parts(recipe: Recipe) -> Recipe:
+    """Leaves out the user's layers and head, which no backend runs, and which may not take the small case's sizes."""
+    layers = [name for name in dict.fromkeys(recipe.layer_names) if name not in recipe.own_parts]
+    head = "softmax" if recipe.head in recipe.own_parts else recipe.head
+    return dataclasses.replace(recipe, layer=layers or RECURRENT, head=head)
 
 
 def _compare(recipe: Recipe, backend: str, device: torch.device, graph: bool, arithmetic: Arithmetic) -> None:

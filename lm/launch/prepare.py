@@ -16,24 +16,23 @@ from lm.data.vocabulary import Vocabulary
 from lm.kernels import library
 from lm.launch.components import build_callbacks
 from lm.launch.gpu_check import Arithmetic, check_backend
+from lm.launch.memory_check import check_memory
 from lm.launch.saving import BestWeights
 from lm.model import LanguageModel
 from lm.rnn.backends.building import build_kernels
-from lm.rnn.definition import DefinedCell, ModuleCell
+from lm.rnn.definition import ModuleCell
 from lm.runs.checkpoints import Checkpoint, read_checkpoint, saved_vocabulary
 from lm.runs.folder import RunFolder
 from lm.runs.settings import saved_settings
-from lm.system import hardware, memory
+from lm.system import hardware
 from lm.system.errors import UserError, first_line, line_in
 from lm.training.config import Config
 from lm.training.datamodule import check_batches
-from lm.training.initialisation import first_model, seeded_model, training_corpus
+from lm.training.initialisation import check_parts, first_model, seeded_model, training_corpus
 from lm.training.keepers import refuse_unsupported
 from lm.training.optim.building import try_optimizer
 
-_AUTOCAST_TYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _MOSTLY_UNKNOWN = 0.5
-_GATES_OF_A_MODULE = 4  # a guess, for the estimate of memory
 
 
 @dataclass
@@ -60,12 +59,15 @@ def prepare(config: Config, folder: RunFolder, device: torch.device) -> Prepared
         _check_same_text(config, corpus, checkpoint)
     elif not config.data.has_first_rules:
         _check_vocabulary_suits(config, corpus)
-    _check_memory(config, len(corpus.vocabulary), optimizer_copies, device)
+    check_memory(config, len(corpus.vocabulary), optimizer_copies, device)
 
     notes = _check_backend(config, device)
+    check_parts(config, corpus, device)
     model = first_model(config, corpus) if checkpoint is None else seeded_model(config, corpus)
-    if config.model.needs_users_code:
+    if config.model.has_cell and config.model.has_module_cell:
         _try_one_step(model)
+    if not config.model.is_classic:
+        check_memory(config, len(corpus.vocabulary), optimizer_copies, device, model.to(device))
     return Prepared(corpus, model, callbacks, checkpoint, notes)
 
 
@@ -94,8 +96,9 @@ def _check_vocabulary_suits(config: Config, corpus: Corpus) -> None:
 def check_machine(config: Config, corpus: Corpus) -> None:
     """Makes the checks for a model that is only timed, and builds the kernels."""
     device = own_device(config.trainer)
-    _check_memory(config, len(corpus.vocabulary), try_optimizer(config.model), device)
+    check_memory(config, len(corpus.vocabulary), try_optimizer(config.model), device)
     _check_backend(config, device)
+    check_parts(config, corpus, device)
 
 
 def check_callbacks(callbacks: Sequence[Callback], config: Config) -> None:
@@ -192,43 +195,25 @@ def _check_same_text(config: Config, corpus: Corpus, checkpoint: Checkpoint) -> 
         )
 
 
-def _check_memory(config: Config, vocab_size: int, optimizer_copies: int, device: torch.device) -> None:
-    recipe = config.model
-    weights = recipe.weights(vocab_size)
-    copies = 2 + optimizer_copies  # the weights and their gradients
-    if recipe.average != "none":
-        copies += 1
-    tokens = recipe.batch_size // config.trainer.world_size * recipe.bptt
-    cell = recipe.resolved_cell
-    gates = cell.gates if isinstance(cell, DefinedCell) else _GATES_OF_A_MODULE
-    activations = tokens * recipe.num_layers * recipe.hidden_size * (gates + cell.states + 3)
-    needed = 4 * (weights * copies + activations)
-    what = f"training {weights:,} weights (a vocabulary of {vocab_size:,})"
-    cure = "lower model.hidden_size, model.batch_size or data.max_vocab"
-    if device.type == "cuda":
-        memory.require(needed, what, cure, torch.cuda.mem_get_info(device)[0])
-    else:
-        memory.require(needed * config.trainer.processes, what, cure)
-
-
 def _check_backend(config: Config, device: torch.device) -> list[str]:
     notes: list[str] = []
     bfloat16 = config.trainer.precision_name == "bf16-mixed"
     cell = config.model.resolved_cell
+    has_cell = config.model.has_cell
     if config.backend == "fused":
-        build_kernels(cell, config.model.has_zoneout, device)
-    if config.model.weight_drop and not config.model.has_recurrent_matrix:
+        build_kernels(cell if has_cell else None, config.model.has_zoneout, device)
+    if has_cell and config.model.weight_drop and not config.model.has_recurrent_matrix:
         notes.append(f"{config.model.cell} has no recurrent matrix weight_hh, so model.weight_drop drops nothing.")
-    if config.model.forget_bias and cell.forget_gate is None:
+    if has_cell and config.model.forget_bias and cell.forget_gate is None:
         notes.append(f"{config.model.cell} names no forget gate, so model.forget_bias adds nothing.")
     if device.type == "cuda":
         if bfloat16 and torch.cuda.get_device_capability(device) < (8, 0):
             raise UserError("this GPU has no bfloat16 products; use trainer.precision=16-mixed")
         own_share = dataclasses.replace(config.model, batch_size=config.model.batch_size // config.trainer.world_size)
-        arithmetic = Arithmetic(_AUTOCAST_TYPES.get(config.trainer.precision_name), config.tf32)
+        arithmetic = Arithmetic(config.trainer.autocast_type, config.tf32)
         check_backend(own_share, config.backend, device, config.cuda_graph, arithmetic)
         return notes
-    if config.backend == "cudnn":
+    if has_cell and config.backend == "cudnn":
         notes.append("There is no cuDNN on a CPU: backend=cudnn runs PyTorch's native RNN.")
     if bfloat16 and config.backend == "fused" and not library.has_fast_bfloat16():
         notes.append(

@@ -37,6 +37,7 @@ _MUTED_WARNINGS = (
     r"The number of training batches .* is smaller than the logging interval",  # steps count across epochs
     r"The `srun` command is available",  # the launcher decides how processes start
     r"`broadcast_buffers` is deprecated",  # older versions of torch have only this name
+    r".*find_unused_parameters=True was specified",  # a user's part may have some
     r"Be aware that when using `ckpt_path`, callbacks",  # a resumed run may drop a callback
 )
 

@@ -77,4 +77,6 @@ def report_progress(folder: RunFolder, module: LanguageModelModule, **figures: A
     for split, measure in module.corpus.measures.items():
         ppl = (folder.results | results).get(f"{split}_ppl")
         results[f"{split}_bits_per_byte"] = None if ppl is None else measure.bits_per_byte(ppl)
+        if measure.characters:
+            results[f"{split}_bits_per_character"] = None if ppl is None else measure.bits_per_character(ppl)
     folder.report(**results)

@@ -18,7 +18,7 @@ from lm.cluster.signals import Interrupted, SignalTrap
 from lm.cluster.workers import Work
 from lm.launch import reporting
 from lm.launch.checkpoint_io import AtomicCheckpointIO
-from lm.launch.components import open_loggers, tell_results
+from lm.launch.components import build_module, open_loggers, tell_results
 from lm.launch.loop_control import Pacer
 from lm.launch.prepare import check_callbacks, prepare
 from lm.launch.process_state import borrowed_process
@@ -28,8 +28,9 @@ from lm.rnn.backends import loop_choice
 from lm.runs import model_folder
 from lm.runs.folder import RunFolder, log
 from lm.runs.settings import Settings, saved_settings
+from lm.settings import own_code
 from lm.settings.cells import confirm_saved_cell
-from lm.training import Config, LanguageModelModule, TextDataModule
+from lm.training import Config, TextDataModule
 from lm.training.guard import check_perplexity
 
 
@@ -79,6 +80,7 @@ def _train_as_worker(settings: Settings, path: Path) -> None:
     model = settings["model"]
     if model.get("cell_equations") is None:  # then the user has named the cell to the first process
         confirm_saved_cell(model, model["cell"], path)
+    own_code.import_classes(settings, given=own_code.classes_named(settings))
     train(Config.from_settings(settings), path)
 
 
@@ -124,7 +126,7 @@ class _AssembledRun:
             loop_choice.keep_to(folder.results.get("time_loops", []))
         prepared = prepare(config, folder, self.device)
         self.notes = prepared.notes
-        self.module = LanguageModelModule(config, prepared.corpus, prepared.model)
+        self.module = build_module(config, prepared.corpus, prepared.model)
         self.module.ledger.started = started
         self.data = TextDataModule(config, prepared.corpus)
         saved_trainer = saved_settings(folder.path).get("trainer") if config.resume else None
@@ -167,7 +169,16 @@ class _AssembledRun:
 
     def train_and_test(self, loggers: list[Logger]) -> None:
         module = self.module
-        trainer = build_trainer(self.options, self.loop, self.folder.path, self.callbacks, loggers, self.checkpoint_io)
+        may_have_unused_weights = bool(self.config.module or self.config.model.own_parts)
+        trainer = build_trainer(
+            self.options,
+            self.loop,
+            self.folder.path,
+            self.callbacks,
+            loggers,
+            self.checkpoint_io,
+            may_have_unused_weights,
+        )
         gc.freeze()  # or each full collection walks every object of the imported libraries
         trainer.fit(module, self.data, ckpt_path=self.resumed_from)
         if module.progress.step == self.resumed_step:
@@ -208,12 +219,16 @@ class _AssembledRun:
     def _test(self, trainer: Trainer) -> None:
         module = self.module
         trainer.test(module, self.data, verbose=False)
+        if module.ledger.test_ppl is None:  # the module has a `test_step` of its own
+            return
         self._report(test_ppl=module.ledger.test_ppl)
         tokens = module.results["test_tokens"]
         log.info(
             f"Test perplexity {module.ledger.test_ppl:.2f} over {tokens:,} tokens, after {module.ledger.seconds:.0f} s"
         )
-        if trainer.is_global_zero and not self.config.data.is_published:
+        if (bits := self.folder.results.get("test_bits_per_character")) is not None:
+            log.info(f"That is {bits:.3f} bits per character")
+        elif trainer.is_global_zero and not self.config.data.is_published:
             bits = self.folder.results["test_bits_per_byte"]
             unknown = module.corpus.unknown_rates()["test"]
             log.info(f"That is {bits:.3f} bits per byte, with unknown words ({unknown:.1%} of the tokens) spelled")

@@ -90,17 +90,21 @@ def build_trainer(
     callbacks: Sequence[Callback],
     loggers: Sequence[Logger] = (),
     checkpoint_io: CheckpointIO | None = None,
+    may_have_unused_weights: bool = False,
 ) -> Trainer:
     if not options.enable_progress_bar:
         callbacks = [callback for callback in callbacks if not isinstance(callback, ProgressBar)]
     plugins: list[Any] = [] if checkpoint_io is None else [checkpoint_io]
     if "LOCAL_WORLD_SIZE" not in os.environ:  # torchrun's
         plugins.append(LightningEnvironment())  # Lightning's reading of Slurm takes any job for one of `srun`
+    strategy: DDPStrategy | str = "auto"
+    if options.distributed:
+        strategy = DDPStrategy(broadcast_buffers=False, find_unused_parameters=may_have_unused_weights)
     arguments: dict[str, Any] = {
         "accelerator": options.device_type,
         "devices": options.devices if isinstance(options.devices, list) else options.processes,
         "num_nodes": options.world_size // options.processes,
-        "strategy": DDPStrategy(broadcast_buffers=False) if options.distributed else "auto",
+        "strategy": strategy,
         "precision": options.precision_name,
         "logger": list(loggers),
         "callbacks": list(callbacks),

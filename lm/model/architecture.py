@@ -1,42 +1,69 @@
 """The settings of a model: its shape, and what is dropped in training."""
 
+import itertools
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from annotated_types import Predicate
-from pydantic import StrictBool
+from pydantic import Field, StrictBool
 
+from lm.model import heads, layers
+from lm.model.layers import RECURRENT
 from lm.rnn.backends import check_support
 from lm.rnn.cells import BUILT_IN
 from lm.rnn.definition import AnyCell
 from lm.rnn.naming import is_import_path, known_cell
 from lm.system.errors import UserError
-from lm.system.fields import Count, Rate, Share, setting
+from lm.system.fields import Count, Natural, NonNegative, Rate, Share, setting
 
 
-def _names_a_cell(name: str) -> bool:
-    return name in BUILT_IN or is_import_path(name)
+def _one_of(built_in: Collection[str], example: str) -> tuple[Predicate, str]:
+    """Returns the check and the description of a name that is built in, or else an import path."""
+    check = Predicate(lambda name: name in built_in or is_import_path(name))
+    return check, f"one of {', '.join(built_in)}, or an import path such as {example}"
 
 
-CellName = Annotated[
-    str, Predicate(_names_a_cell), f"one of {', '.join(BUILT_IN)}, or an import path such as mycells.NAME"
-]
+CellName = Annotated[str, *_one_of(BUILT_IN, "mycells.NAME")]
+LayerName = Annotated[str, *_one_of([RECURRENT, *layers.BUILT_IN], "mylayers.NAME")]
+LayerNames = Annotated[list[LayerName], Field(min_length=1), "a list of those"]
+HeadName = Annotated[str, *_one_of(heads.BUILT_IN, "myheads.NAME")]
+Depth = Annotated[Count, Field(le=1000), "a whole number from 1 to 1000"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     """The settings that decide what a set of weights computes."""
 
+    layer: LayerName | LayerNames = setting(
+        "`recurrent`, `attention`, an import path, or a list of these, repeated up to `num_layers`",
+        default=RECURRENT,
+        fixed=True,
+    )
+    layer_args: dict[str, Any] = setting(
+        "for the layers' constructors, as in `model.layer_args.heads=8`", default_factory=dict, fixed=True
+    )
+    block: Literal["plain", "prenorm"] = setting(
+        "`plain`, or `prenorm` for residual blocks, as any other layer, `mlp` or `conv` implies",
+        default="plain",
+        fixed=True,
+    )
+    mlp: NonNegative = setting("each block's MLP, as a multiple of the embedding's width", default=0.0, fixed=True)
+    conv: Natural = setting("the taps of a causal convolution before each block's layer", default=0, fixed=True)
+    head: HeadName = setting("`softmax`, `pointer` or an import path", default="softmax", fixed=True)
+    head_args: dict[str, Any] = setting(
+        "for the head's constructor, as in `model.head_args.window=100`", default_factory=dict, fixed=True
+    )
     cell: CellName = setting(
         "a built-in cell such as `gru`, or your own, as in `mycells.NAME`", default="lstm", fixed=True
     )
     cell_equations: dict[str, Any] | None = field(default=None, hash=False)  # those of a user's `define_cell`
-    hidden_size: Count = setting("the width of each layer", fixed=True)
+    hidden_size: Count = setting("the width of each recurrent layer", fixed=True)
     embedding_size: Count | None = setting(
-        "the width of the embedding; by default `hidden_size`", default=None, fixed=True
+        "the width of the embedding, and of the blocks; by default `hidden_size`", default=None, fixed=True
     )
-    num_layers: Count = setting("the number of layers", fixed=True)
+    num_layers: Depth = setting("the number of layers", fixed=True)
     tied: StrictBool = setting("the head uses the embedding's matrix", default=False, fixed=True)
     projection: StrictBool = setting(
         "a linear map to the embedding's width; without it, tying narrows the last layer", default=False, fixed=True
@@ -47,16 +74,44 @@ class Architecture:
     zoneout_h: Share = setting("the chance that a unit of h keeps its last value", default=0.0)
     zoneout_c: Share = setting("the same for every state after h", default=0.0)
 
+    def __post_init__(self) -> None:
+        """Settles the keys that others imply, so that a run saves what it really has."""
+        if isinstance(self.layer, list):
+            object.__setattr__(self, "num_layers", max(self.num_layers, len(self.layer)))
+        if self.mlp or self.conv or set(self.layer_names) != {RECURRENT}:
+            object.__setattr__(self, "block", "prenorm")
+
+    @property
+    def layer_names(self) -> list[str]:
+        """The name of each layer in turn."""
+        pattern = self.layer if isinstance(self.layer, list) else [self.layer]
+        return list(itertools.islice(itertools.cycle(pattern), self.num_layers))
+
+    @property
+    def has_blocks(self) -> bool:
+        return self.block == "prenorm"
+
+    @property
+    def has_cell(self) -> bool:
+        return RECURRENT in self.layer_names
+
+    @property
+    def is_classic(self) -> bool:
+        """Whether it is plain recurrent layers under a bare softmax: the shape that the fastest paths suit."""
+        return not self.has_blocks and self.head == "softmax" and self.head_args.get("temperature", 1) == 1
+
+    @cached_property
+    def own_parts(self) -> list[str]:
+        """The import paths of the user's own layers and head."""
+        return list(filter(is_import_path, dict.fromkeys([*self.layer_names, self.head])))
+
     @cached_property
     def resolved_cell(self) -> AnyCell:
         return known_cell(self.cell, self.cell_equations)
 
     @property
-    def needs_users_code(self) -> bool:
-        """Whether loading the model needs the user's code: true for a user's one-step module.
-
-        A one-step module cannot be saved as data.
-        """
+    def has_module_cell(self) -> bool:
+        """Whether the cell is a user's one-step module, which cannot be saved as data."""
         return self.cell not in BUILT_IN and self.cell_equations is None
 
     @property
@@ -65,11 +120,11 @@ class Architecture:
 
     @property
     def head_width(self) -> int:
-        return self.input_width if self.tied or self.projection else self.hidden_size
+        return self.input_width if self.tied or self.projection or self.has_blocks else self.hidden_size
 
     @property
     def last_width(self) -> int:
-        return self.hidden_size if self.projection else self.head_width
+        return self.hidden_size if self.projection and not self.has_blocks else self.head_width
 
     @property
     def has_recurrent_matrix(self) -> bool:
@@ -79,31 +134,9 @@ class Architecture:
     def has_zoneout(self) -> bool:
         return bool(self.zoneout_h or self.zoneout_c)
 
-    def body_weights(self) -> int:
-        """Counts the weights in the matrices between the embedding and the head."""
-        total = 0
-        inputs = self.input_width
-        if self.num_layers > 1:
-            total += self.resolved_cell.matrix_weights(inputs, self.hidden_size)
-            total += (self.num_layers - 2) * self.resolved_cell.matrix_weights(self.hidden_size, self.hidden_size)
-            inputs = self.hidden_size
-        total += self.resolved_cell.matrix_weights(inputs, self.last_width)
-        if self.projection:
-            total += self.hidden_size * self.head_width
-        if self.shortcut:
-            total += self.input_width * self.head_width
-        return total
-
-    def weights(self, vocab_size: int) -> int:
-        embedding = vocab_size * self.input_width
-        head = 0 if self.tied else vocab_size * self.head_width
-        return embedding + self.body_weights() + head
-
-    def training_flops(self, output_words: int) -> int:
-        """Returns the floating-point operations of the matrix products for one token, forward and backward."""
-        return 6 * (self.body_weights() + output_words * self.head_width)
-
     def check(self, backend: str) -> None:
+        if not self.has_cell:
+            return
         cell = self.resolved_cell
         if cell.states == 1 and self.zoneout_c:
             raise UserError(f"{self.cell} has no c, so model.zoneout_c must be 0; use model.zoneout_h")
@@ -119,7 +152,9 @@ class Dropout:
 
     dropout: Rate = setting("the rate on the embedding, between the layers and after the last", default=0.0)
     input_dropout: Rate | None = setting("the rate on the embedding; by default `dropout`", default=None)
-    hidden_dropout: Rate | None = setting("the rate between the layers; by default `dropout`", default=None)
+    hidden_dropout: Rate | None = setting(
+        "the rate between the layers, or on what a block adds; by default `dropout`", default=None
+    )
     output_dropout: Rate | None = setting("the rate after the last layer; by default `dropout`", default=None)
     locked_dropout: StrictBool = setting("draw one mask for a whole window", default=False)
     word_dropout: Rate = setting("drops whole words from the embedding", default=0.0)

@@ -23,14 +23,12 @@ def read_window(model: LanguageModel, window: Window, state: State | None) -> tu
     """Returns the losses of a window's real tokens, the head's inputs for them, and the next state."""
     with torch.autocast(model.device.type, enabled=False):
         features = model(window.inputs.to(model.device), state)
-        head_input = features.head_input.flatten(0, 1)  # [steps * streams, head width]
-        targets = window.targets.to(model.device).flatten()
-        if window.padded:
-            real = targets != PADDING
-            head_input = head_input[real]
-            targets = targets[real]
-        losses, _ = model.token_losses(head_input, targets)
-        return losses, head_input, features.state
+        targets = window.targets.to(model.device)
+        real = targets != PADDING if window.padded else None
+        losses, state = model.token_scores(features, targets, real)
+        if real is None:
+            return losses.flatten(), features.head_input.flatten(0, 1), state
+        return losses[real], features.head_input[real], state
 
 
 def read_windows(model: LanguageModel, windows: Iterable[Window]) -> Iterator[Reading]:

@@ -17,7 +17,7 @@ from lm.rnn.cells.lstm import lstm_with
 from lm.rnn.checks import check_choice, check_rate, check_size
 from lm.rnn.definition import AnyCell, DefinedCell
 from lm.rnn.masks import Masks
-from lm.system.errors import InputTypeError
+from lm.system.errors import CellError, InputTypeError, first_line
 
 WEIGHT_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr", "vectors")  # in PyTorch's order
 CELLS_WITH_ACTIVATIONS = {"lstm": lstm_with, "gru": gru_with}
@@ -98,13 +98,33 @@ class RecurrentBase(nn.Module):
         return {name: getattr(self, name + suffix, None) for name in WEIGHT_NAMES}
 
     def reset_parameters(self) -> None:
-        """Initialises the weights as PyTorch does, with the same random draws. A cell's vectors start at zero."""
+        """Initialises the weights as PyTorch does, with the same random draws."""
         bound = 1 / math.sqrt(self.hidden_size)
         for name, parameter in self.named_parameters():
             if name.startswith("vectors"):
                 nn.init.zeros_(parameter)
             else:
                 nn.init.uniform_(parameter, -bound, bound)
+        self.initialise_vectors()
+
+    @torch.no_grad()
+    def initialise_vectors(self) -> None:
+        """Applies the cell's `init`, if it has one. The draws that follow are the same with it and without."""
+        if not isinstance(self.cell, DefinedCell) or self.cell.init is None:
+            return
+        for name, vectors in self.named_parameters():
+            if not name.startswith("vectors") or vectors.is_meta:
+                continue
+            try:
+                with torch.random.fork_rng(devices=[]):
+                    values = self.cell.init(vectors.zero_())
+                if isinstance(values, Tensor) and values.untyped_storage() is not vectors.untyped_storage():
+                    vectors.copy_(values)
+            except Exception as error:  # the function is anyone's
+                raise CellError(
+                    f"the init of {self.cell.name} raised {first_line(error)}; "
+                    "it must take the vectors [vectors, hidden], and fill them or return their values"
+                ) from error
 
     @staticmethod
     def _check_like(name: str, value: object, shape: Sequence[int], weight: Tensor) -> None:

@@ -19,6 +19,8 @@ from lm.system.errors import CellError
 
 # (x, r, state, v) -> the new states
 CellFunction = Callable[[Tensors, Tensors, Tensors, Tensors], Tensor | Sequence[Tensor]]
+# Fills the learned vectors [vectors, hidden] in place, or returns their values.
+VectorInit = Callable[[Tensor], object]
 
 RECURRENT_MATRIX = "weight_hh"  # the recurrent matrix's attribute name in a one-step module
 
@@ -30,9 +32,15 @@ class DefinedCell:
     """
 
     def __init__(
-        self, name: str, equations: Equations, function: CellFunction | None = None, torch_mode: str | None = None
+        self,
+        name: str,
+        equations: Equations,
+        function: CellFunction | None = None,
+        torch_mode: str | None = None,
+        init: VectorInit | None = None,
     ) -> None:
         self.name = name
+        self.init = init  # it is not saved, since a saved model has its values
         self.equations = equations
         self.function = function or equations.evaluate
         if equations.chooses_between_numbers:
@@ -57,9 +65,6 @@ class DefinedCell:
 
     def has_recurrent_matrix(self, inputs: int, hidden: int) -> bool:
         return self.recurrent
-
-    def matrix_weights(self, inputs: int, hidden: int) -> int:
-        return self.gates * hidden * (inputs + hidden if self.recurrent else inputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles the cell as its equations.
@@ -110,11 +115,6 @@ class ModuleCell:
             module = self.build(inputs, hidden)
         return isinstance(getattr(module, RECURRENT_MATRIX, None), Tensor)
 
-    def matrix_weights(self, inputs: int, hidden: int) -> int:
-        with torch.device("meta"):
-            module = self.build(inputs, hidden)
-        return sum(weight.numel() for weight in module.parameters() if weight.dim() > 1)
-
     def __repr__(self) -> str:
         return f"<cell {self.name}>"
 
@@ -129,12 +129,14 @@ def define_cell(
     recurrent: bool = True,
     forget_gate: int | None = None,
     *,
+    init: VectorInit | None = None,
     torch_mode: str | None = None,
 ) -> Callable[[CellFunction], DefinedCell]:
     """Makes a cell of a function `(x, r, state, v)` that returns the new states, h first.
 
     The arguments are tuples of [batch, hidden] tensors: each gate's W_ih x + b_ih, each gate's W_hh h + b_hh
-    (none unless `recurrent`), the states, and the learned vectors. `torch_mode` is for the built-in cells.
+    (none unless `recurrent`), the states, and the learned vectors. `init` sets the vectors' first values, which are
+    otherwise zero. `torch_mode` is for the built-in cells.
     """
     if callable(gates):
         raise CellError("define_cell needs the cell's sizes; write @define_cell(gates=4, states=2)")
@@ -142,10 +144,12 @@ def define_cell(
         signature = Signature(gates, states, vectors, recurrent, forget_gate)
     except ValueError as error:
         raise CellError(f"define_cell: {error}") from None
+    if init is not None and not (callable(init) and vectors):
+        raise CellError("define_cell: init is a function that fills the learned vectors; give one, and vectors=N")
 
     def define(function: CellFunction) -> DefinedCell:
         equations = trace(function, signature)
-        return DefinedCell(function.__name__, equations, function, torch_mode)
+        return DefinedCell(function.__name__, equations, function, torch_mode, init)
 
     return define
 

@@ -15,7 +15,7 @@ from lm.data.vocabulary import EXTRA_FILES, Vocabulary
 from lm.runs import migrations
 from lm.system.errors import UserError, newer_format
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 Checkpoint = dict[str, Any]
 
@@ -38,11 +38,10 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 def upgrade(checkpoint: Checkpoint, path: Path = Path("the checkpoint")) -> None:
     """Adds the entries that an older format lacks."""
-    saved = checkpoint["wordlm"]
-    version = int(saved["format_version"])
+    version = int(checkpoint["wordlm"]["format_version"])
     if version > FORMAT_VERSION:
         raise newer_format(path, version, FORMAT_VERSION)
-    checkpoint["wordlm"] = migrations.checkpoint_entries(saved) | {"format_version": FORMAT_VERSION}
+    checkpoint["wordlm"] = migrations.checkpoint_entries(checkpoint) | {"format_version": FORMAT_VERSION}
 
 
 def saved_vocabulary(checkpoint: Checkpoint) -> Vocabulary | None:

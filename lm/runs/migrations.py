@@ -7,6 +7,7 @@ Each function takes what a release saved, and returns what today's code would sa
 | checkpoint, model | 1 | 0.1 | a checkpoint holds the settings and the vocabulary; a model, a cell's equations |
 | | 2 | before 0.2 | the vocabulary has extra files |
 | | 3 | 0.2 | `data.rules`; a model has no path and no spelling.txt |
+| | 4 | before 0.3 | layers and heads; a checkpoint's state has a part [batch, ...] for each layer and kind |
 | sweep | 1 | 0.2 | `data.rules` |
 
 config.yaml has no version: a key that it lacks tells its age.
@@ -19,10 +20,23 @@ Plain = dict[str, Any]
 
 # How runs behaved before each key existed. These never follow conf/config.yaml:
 # a new default would rewrite old runs.
+_ONLY_SHAPE: Plain = {
+    "layer": "recurrent",
+    "layer_args": {},
+    "block": "plain",
+    "mlp": 0.0,
+    "conv": 0,
+    "head": "softmax",
+    "head_args": {},
+    "shortcut": False,
+}
 _BEFORE_THE_KEY: Plain = {
+    "module": None,
+    "extra": {},
     "minutes": None,
     "logger": {"tensorboard": {"_target_": "lm.tracking.loggers.tensorboard.RunTensorBoardLogger"}},
-    "model": {"shortcut": False, "forget_bias": 0.0, "adversarial": 0.0, "decay_biases": True, "rotate": False},
+    "model": _ONLY_SHAPE
+    | {"parameters": None, "forget_bias": 0.0, "adversarial": 0.0, "decay_biases": True, "rotate": False},
     "data": {
         "column": None,
         "keyed": False,
@@ -59,12 +73,13 @@ def data_section(saved: Plain) -> Plain:
 
 def model_description(saved: Plain) -> Plain:
     """Upgrades a model's config.json."""
-    architecture = {"cell_equations": None, "shortcut": False} | saved["architecture"]
+    architecture = copy.deepcopy(_ONLY_SHAPE) | {"cell_equations": None} | saved["architecture"]
     return {"extra_files": {}} | saved | {"architecture": architecture, "data": data_section(saved["data"])}
 
 
-def checkpoint_entries(saved: Plain) -> Plain:
-    """Upgrades the entries that a checkpoint has under "wordlm"."""
+def checkpoint_entries(checkpoint: Plain) -> Plain:
+    """Returns the upgraded entries that a checkpoint has under "wordlm"."""
+    saved = checkpoint["wordlm"]
     version = int(saved["format_version"])
     upgraded = dict(saved)
     if version == 1:
@@ -74,9 +89,19 @@ def checkpoint_entries(saved: Plain) -> Plain:
         upgraded |= dict.fromkeys(["accumulated", "config", "words", "counts", "trained"])
     if version <= 2:
         upgraded["vocabulary_extras"] = {}
+    if version <= 4:
+        has_two_stacks = any(name.startswith("model.last_rnn.") for name in checkpoint["state_dict"])
+        upgraded["state"] = _state_by_layer(saved["state"], stacks=2 if has_two_stacks else 1)
     if upgraded["config"] is not None:
         upgraded["config"] = settings(upgraded["config"])
     return upgraded
+
+
+def _state_by_layer(state: list[Any], stacks: int) -> list[Any]:
+    """Reorders a state that had, for each stack of layers, a tensor [layers, batch, width] of each kind."""
+    kinds = max(1, len(state) // stacks)
+    by_stack = [state[first : first + kinds] for first in range(0, len(state), kinds)]
+    return [part for stack in by_stack for layer in zip(*stack, strict=True) for part in layer]
 
 
 def sweep_record(saved: Plain) -> Plain:

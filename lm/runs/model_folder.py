@@ -7,6 +7,7 @@ import dataclasses
 import json
 import os
 import shutil
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -19,7 +20,7 @@ from torch import Tensor
 from lm.data.config import DataConfig
 from lm.data.splitters import pieces
 from lm.data.vocabulary import EXTRA_FILES, TOKENIZER_FILE, Vocabulary
-from lm.model import Architecture, LanguageModel
+from lm.model import Architecture, LanguageModel, parts, sizes
 from lm.rnn import naming
 from lm.rnn.definition import ModuleCell
 from lm.runs import migrations, text_paths
@@ -28,7 +29,7 @@ from lm.system import atomic, memory, validation
 from lm.system.errors import UserError, newer_format
 from lm.system.fields import Count
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _OWN_FILES = {"config.json", "weights.safetensors", "vocab.txt", *EXTRA_FILES}
 BackendName = Literal["fused", "cudnn", "unrolled"]
 
@@ -47,8 +48,10 @@ class Description:
 
 
 def distinct_weights(model: LanguageModel) -> dict[str, Tensor]:
-    """Returns the model's weights by name. A tied matrix appears once, as the embedding."""
-    return {name: parameter.detach() for name, parameter in model.named_parameters()}
+    """Returns the model's weights and saved buffers by name. A tied matrix appears once, as the embedding."""
+    saved = model.state_dict()
+    tensors = [*model.named_parameters(), *model.named_buffers()]
+    return {name: tensor.detach() for name, tensor in tensors if name in saved}
 
 
 def save(
@@ -77,7 +80,9 @@ def save(
     old = folder.with_name(f".{folder.name}.old")
     try:
         # Copies, because cuDNN keeps a layer's weights in one buffer, which safetensors refuses.
-        weights = {name: weight.to("cpu", copy=weight.is_cuda) for name, weight in distinct_weights(model).items()}
+        weights = {
+            name: weight.to("cpu", copy=weight.is_cuda).contiguous() for name, weight in distinct_weights(model).items()
+        }
         with atomic.replacing(new / "weights.safetensors") as file:
             file.write(safetensors.torch.save(weights))
         vocabulary.save(new / "vocab.txt")
@@ -117,7 +122,9 @@ def _damaged(path: Path, why: str | Exception) -> UserError:
 
 
 def _mismatch(path: Path, description: Description, why: str) -> UserError:
-    if description.architecture.needs_users_code:
+    if own_parts := description.architecture.own_parts:
+        return UserError(f"{path} does not fit {', '.join(own_parts)} ({why}); restore that code as it was in training")
+    if description.architecture.has_module_cell:
         trained = description.architecture.cell
         return UserError(f"{path} does not fit the module that was named; name {trained}, as it was in training")
     return _damaged(path, why)
@@ -138,13 +145,35 @@ def describe(folder: Path) -> Description:
     raise newer_format(path, version, FORMAT_VERSION)
 
 
-def supply_cell(folder: Path, architecture: Architecture, given: naming.CellLike | None) -> None:
+def supply_code(
+    folder: Path, architecture: Architecture, cell: naming.CellLike | None, imports: Collection[str]
+) -> None:
+    """Imports the user's own classes that a saved model names, if each is in one of the modules of `imports`."""
+
+    def module_of(path: str) -> str:
+        return path.rpartition(".")[0]
+
+    if missing := [path for path in architecture.own_parts if module_of(path) not in imports]:
+        modules = list(dict.fromkeys(map(module_of, architecture.own_parts)))
+        flags = " ".join(f"--import {module}" for module in modules)
+        raise UserError(
+            f"{folder} uses {', '.join(missing)}, and a model cannot make wordlm import code; "
+            f"allow it with {flags}, or lm.load(RUN, imports={json.dumps(modules)})"
+        )
+    for path in architecture.own_parts:
+        parts.import_part(path)
+    if cell is None and architecture.has_module_cell and module_of(architecture.cell) in imports:
+        cell = architecture.cell
+    _supply_cell(folder, architecture, cell)
+
+
+def _supply_cell(folder: Path, architecture: Architecture, given: naming.CellLike | None) -> None:
     """Checks the cell that the user names for a saved model, and registers it if the model needs it.
 
     Only a one-step module of the user's own needs naming.
     """
     if given is None:
-        if architecture.needs_users_code:
+        if architecture.has_module_cell:
             name = architecture.cell
             raise UserError(
                 f"{folder} uses the one-step module {name}, and a model cannot make wordlm import code; "
@@ -152,9 +181,9 @@ def supply_cell(folder: Path, architecture: Architecture, given: naming.CellLike
             )
         return
     cell = naming.find_cell(given)
-    if architecture.needs_users_code and not isinstance(cell, ModuleCell):
+    if architecture.has_module_cell and not isinstance(cell, ModuleCell):
         raise UserError(f"{folder} uses the one-step module {architecture.cell}, not {cell.name}; name that module")
-    if architecture.needs_users_code:
+    if architecture.has_module_cell:
         naming.name_cell(architecture.cell, cell)
     elif not naming.are_same(cell, architecture.resolved_cell):
         raise UserError(f"{folder} holds its own cell, {architecture.cell}, and {cell.name} differs; give no cell")
@@ -180,7 +209,7 @@ def load_vocabulary(folder: Path, description: Description) -> Vocabulary:
 
 def load_model(folder: Path, description: Description, vocab_size: int, backend: str) -> LanguageModel:
     path = folder / "weights.safetensors"
-    weight_bytes = 4 * description.architecture.weights(vocab_size)
+    weight_bytes = 4 * sizes.count_weights(sizes.outline(description.architecture, vocab_size))
     try:
         if weight_bytes > path.stat().st_size:
             raise _mismatch(path, description, "it is too short for the model in config.json")
@@ -191,10 +220,11 @@ def load_model(folder: Path, description: Description, vocab_size: int, backend:
     with torch.random.fork_rng(devices=[]):
         model = LanguageModel(description.architecture, vocab_size, backend)
     own = distinct_weights(model)
+    learned = dict(model.named_parameters())
     for name in own | weights:
         if name not in own or name not in weights or own[name].shape != weights[name].shape:
             raise _mismatch(path, description, f"{name} does not match config.json")
-        if not weights[name].isfinite().all():
+        if name in learned and not weights[name].isfinite().all():  # a buffer may be a mask of infinities
             raise _damaged(path, f"{name} is not finite")
         own[name].copy_(weights[name])
     return model.eval()

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import glob
 import hashlib
 from pathlib import Path
 from typing import Any
@@ -26,9 +27,25 @@ def conf_folder() -> Path:
     return package.CONF_PARENT / "conf"
 
 
+def labs_conf_folder() -> Path | None:
+    """Returns the conf/ of the current folder, which adds to our groups, or None if there is no such other folder."""
+    folder = Path("conf").absolute()
+    return folder if folder.is_dir() and not folder.samefile(conf_folder()) else None
+
+
+def conf_files(pattern: str) -> list[Path]:
+    """Returns the files that a pattern such as `model/*` matches: ours first, as in Hydra's search, then the lab's."""
+    folders = filter(None, [conf_folder(), labs_conf_folder()])
+    return [path for folder in folders for path in sorted(folder.glob(f"{pattern}.yaml"))]
+
+
 def read_conf(name: str) -> Settings:
     """Returns the settings that a file such as `trainer/bf16` sets by itself, without Hydra's own keys."""
-    settings: Settings = yaml.load((conf_folder() / f"{name}.yaml").read_bytes(), _LOADER) or {}
+    path = conf_files(glob.escape(name))[0]
+    try:
+        settings: Settings = dict(yaml.load(path.read_bytes(), _LOADER) or {})
+    except (yaml.YAMLError, TypeError, ValueError) as error:
+        raise UserError(f"{path} is not a YAML mapping ({' '.join(str(error).split())}); mend it") from error
     settings.pop("defaults", None)
     settings.pop("hydra", None)
     return settings

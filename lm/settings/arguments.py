@@ -1,10 +1,11 @@
 """Prepares a command line for Hydra, and refuses unknown keys and choices in one line."""
 
 import functools
+import glob
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,8 +13,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 
-from lm.runs.finding import named_folder
-from lm.runs.settings import Settings, affects_learning, conf_folder, read_conf
+from lm.runs.finding import is_sweep, named_folder
+from lm.runs.settings import Settings, affects_learning, conf_files, labs_conf_folder, read_conf, with_defaults
 from lm.system import credentials
 from lm.system.errors import UserError, unknown_key
 
@@ -22,8 +23,8 @@ _SHORT_LABEL = 40
 _GROUPS = ("backend", "model", "data", "trainer", "callbacks", "logger", "experiment")
 _OTHER_CONFIG_FLAGS = ("--config-path", "-cp", "--config-name", "-cn", "--config-dir", "-cd")
 _FLAGS_WITH_VALUES = ("--cfg", "-c", "--package", "-p", *_OTHER_CONFIG_FLAGS)
-# Arguments of Lightning's Trainer, of an optimizer or of a logger. They need no +, and are checked later.
-_OPEN_KEY = re.compile(r"\+?(trainer\.\w+|model\.optimizer_args(\.\w+)?|logger\.\w+\.\w+)")
+# Arguments of Lightning's Trainer, or of an optimizer, layer, head or logger. They need no +, and are checked later.
+_OPEN_KEY = re.compile(r"\+?(trainer\.\w+|model\.(optimizer|layer|head)_args(\.\w+)?|logger\.\w+\.\w+)")
 _HYDRAS_INTERPOLATION = re.compile(r"\$\{(now:|oc\.env:|hydra\.|model\.|data\.|seed|backend)")
 
 
@@ -44,11 +45,13 @@ class CommandLine:
     @property
     def may_set_mode(self) -> bool:
         """Whether `hydra.mode` may ask for a sweep, as an override or in a file of the user's."""
-        return self.names_other_config or bool({"hydra.mode", "experiment"} & set(map(key_of, self.overrides)))
+        return self.names_other_config or bool(
+            {"hydra.mode", "hydra.searchpath", "experiment"} & set(map(key_of, self.overrides))
+        )
 
 
 def options_of(group: str) -> list[str]:
-    return sorted(path.stem for path in (conf_folder() / group).glob("*.yaml"))
+    return sorted({path.stem for path in conf_files(f"{group}/*")})
 
 
 def key_of(override: str) -> str:
@@ -76,6 +79,9 @@ def prepare(argv: Sequence[str]) -> CommandLine:
         resumed = _path_in(given["resume"])
         _check_resumable(resumed, line, names_folder="hydra.run.dir" in given)
         line.overrides.append(f"hydra.run.dir={quote(str(resumed))}")
+    labs_conf = labs_conf_folder()
+    if labs_conf is not None and "hydra.searchpath" not in given and not line.names_other_config:
+        line.overrides.append(f"hydra.searchpath=[{quote(f'file://{labs_conf}')}]")
     if line.multirun:  # trials are named by what varies
         fixed = ",".join(f"'{key}'" for key, override in given.items() if not override.is_sweep_override())
         line.overrides.append(f"hydra.job.config.override_dirname.exclude_keys=[{fixed}]")
@@ -101,7 +107,16 @@ def _path_in(override: Override) -> Path:
     return Path(str(override.value()).replace(r"\${", "${")).expanduser()
 
 
+def check_conf_is_outside(resumed: Path) -> None:
+    """Refuses to take a conf/ from within a run or a sweep, since such a file could name code to import."""
+    labs_conf = labs_conf_folder()
+    if labs_conf is not None and labs_conf.parent.resolve().is_relative_to(resumed.resolve()):
+        raise UserError(f"{labs_conf} is within a run or a sweep, and so is not trusted; resume from another folder")
+
+
 def _check_resumable(folder: Path, line: CommandLine, names_folder: bool) -> None:
+    parent = folder.resolve().parent
+    check_conf_is_outside(parent if is_sweep(parent) else folder)
     if not (folder / "config.yaml").is_file():
         raise UserError(f"resume={folder} is not a run folder: it has no config.yaml; give a run's or a sweep's")
     if line.multirun:
@@ -114,7 +129,7 @@ def _protect(override: str, multirun: bool) -> str:
     key, equals, value = override.partition("=")
     if key.lstrip("+") in PATH_KEYS and equals and value != "null":
         value = _quote_paths(key, value, multirun)
-    if _OPEN_KEY.fullmatch(key):
+    if _OPEN_KEY.fullmatch(key) or key.startswith("+extra."):  # a preset may have set it already
         key = f"++{key.lstrip('+')}"
     return key + equals + value
 
@@ -200,10 +215,14 @@ def _check(override: Override, multirun: bool) -> None:
         raise UserError(f"{given} gives several values; {cure}")
     if key in _GROUPS:
         _check_choices(override)
-    elif not override.is_add() and not override.is_force_add():
-        known = _known_keys()
-        if not any(name == key or name.startswith(f"{key}.") for name in known):
-            raise unknown_key(key, known)
+    elif not override.is_add() and not override.is_force_add() and not key.startswith("extra."):
+        is_plain_key = _is_among(key, _leaves(with_defaults({})))  # which needs no file of a group to be read
+        if not is_plain_key and not _is_among(key, _known_keys()):
+            raise unknown_key(key, _known_keys())
+
+
+def _is_among(key: str, known: Iterable[str]) -> bool:
+    return any(name == key or name.startswith(f"{key}.") for name in known)
 
 
 def _check_choices(override: Override) -> None:
@@ -217,11 +236,14 @@ def _check_choices(override: Override) -> None:
             name = choice.text if isinstance(choice, QuotedString) else choice
             if name not in options_of(group):
                 raise UserError(f"{group}={name} is not valid; use one of {', '.join(options_of(group))}")
+            found, *hidden = conf_files(f"{group}/{glob.escape(str(name))}")
+            if hidden and hidden[0].read_bytes() != found.read_bytes():
+                raise UserError(f"{group}={name} is both built in and {hidden[0]}; rename your file")
 
 
-@functools.cache
 def _known_keys() -> list[str]:
-    settings = read_conf("config")
+    """Returns the dotted keys of conf/config.yaml, and those of every callback and logger."""
+    settings = with_defaults({})
     for group in ("callbacks", "logger"):
         settings[group] = {}
         for option in options_of(group):

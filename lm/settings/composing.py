@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import hydra
+import yaml
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, open_dict
@@ -31,10 +32,14 @@ def register_resolvers() -> None:
 def one_line_hydra_errors() -> Iterator[None]:
     try:
         yield
+    except yaml.YAMLError as error:
+        raise UserError(f"a configuration file is not valid YAML: {' '.join(str(error).split())}; mend it") from error
     except (HydraException, OmegaConfBaseException) as error:
         first_line = str(error).strip().splitlines()[0]
         needs_plugin = "hydra/sweeper" in first_line or "hydra/launcher" in first_line
         cure = "install the `sweeps` extra" if needs_plugin else "see train.py --help"
+        if first_line.startswith("Could not override 'extra."):
+            cure = "add a key of your own with a +, as in +extra.NAME=1"
         raise UserError(f"{first_line}; {cure}") from error
 
 
@@ -86,8 +91,8 @@ def run_settings(request: Request, continues: bool = False) -> Settings:
 
     With `continues`, the same request has begun the run that is in its folder.
     """
-    # These two import torch, which --help does not need.
-    from lm.settings import cells, resuming
+    # These import torch, which --help does not need.
+    from lm.settings import cells, own_code, resuming
 
     composed, overrides, folder = request
     with one_line_hydra_errors():
@@ -105,6 +110,7 @@ def run_settings(request: Request, continues: bool = False) -> Settings:
     if not isinstance(settings.get("model"), dict):
         raise UserError("model must be a mapping of keys to values; choose a preset, as in model=small")
     given_cell = settings["model"].get("cell")
+    given_classes = own_code.classes_named(settings)
     if settings["resume"] is not None or continues:
         keys = resuming.keys_set_by(overrides)
         if settings["resume"] is None:
@@ -117,6 +123,7 @@ def run_settings(request: Request, continues: bool = False) -> Settings:
         cells.confirm_saved_cell(settings["model"], given_cell, settings["init_from"])
     else:
         cells.import_cell(settings["model"])
+    own_code.import_classes(settings, given_classes, settings["resume"] or settings["init_from"])
     if is_first_process():
         unused_keys.warn_of(overridden, settings)
     hidden: Settings = credentials.hide("", settings)

@@ -17,6 +17,7 @@ from lm.training.optim.building import imports_other_code
 _EQUATIONS = "model.cell_equations"  # always the saved ones: no override sets them
 _ARCHITECTURE = [f"model.{field.name}" for field in dataclasses.fields(Architecture)]
 _SHAPE = [key for key in _ARCHITECTURE if key not in ("model.zoneout_h", "model.zoneout_c", _EQUATIONS)]
+_IMPLIED = ("model.block", "model.layer_args", "model.head_args")  # a run may have settled its preset's otherwise
 _TOKENS = ["data.tokenizer", "data.lowercase"]
 # The last is an argument of Lightning's that has no field of ours.
 _FIXED_ON_RESUME = [*(name for name, key in declared_keys().items() if key.fixed), "trainer.overfit_batches"]
@@ -113,7 +114,10 @@ def adopt_architecture(settings: Settings, overridden: list[str]) -> None:
     for key in _SHAPE + _TOKENS:
         old = _get(source, key)
         new = _get(settings, key)
-        is_asked_for = key in overridden or (key in _SHAPE and asks_for_a_shape)
+        is_typed = key in overridden
+        if key.endswith("_args"):  # only those that are typed count
+            is_typed |= any(_get(source, name) != _get(settings, name) for name in overridden if name.startswith(key))
+        is_asked_for = is_typed or (key in _SHAPE and key not in _IMPLIED and asks_for_a_shape)
         if old != new and is_asked_for:
             raise UserError(f"init_from has {key}={old}, but this run asks for {new}; drop that override")
         _set(settings, key, old)

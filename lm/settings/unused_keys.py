@@ -48,6 +48,12 @@ def _unused_model_keys(values: dict[str, Any]) -> dict[str, str]:
         )
     if values.get("model.average") != "exponential":
         reasons["model.average_decay"] = "without model.average=exponential; add that, or drop it"
+    layers = values.get("model.layer")
+    if "recurrent" not in (layers if isinstance(layers, list) else [layers]):
+        for key in ("cell", "zoneout_h", "zoneout_c", "weight_drop", "forget_bias", "recurrent_bias"):
+            reasons[f"model.{key}"] = "without a recurrent layer; add one to model.layer, or drop it"
+        if values.get("model.embedding_size") is not None:
+            reasons["model.hidden_size"] = "without a recurrent layer; the blocks' width is model.embedding_size"
     if values.get("init_from") is not None:
         for key in ("init_range", "embedding_std", "unigram_bias", "forget_bias"):
             reasons[f"model.{key}"] = "beside init_from=, which brings the first weights; drop it"

@@ -27,10 +27,12 @@ FORMAT_VERSION = 2
 _NOT_RECORDED = (  # each start sets them anew
     "hydra.run.dir",
     "hydra.mode",
+    "hydra.searchpath",
     "hydra.sweep.dir",
     "hydra.callbacks.record.resumed",
     "hydra.job.config.override_dirname.exclude_keys",
 )
+_KEY_OF_A_CLASS = re.compile(r"(module|model\.(cell|layer|head|optimizer))(\..*)?")  # or of an item in its list
 # Hydra's other keys can import code, set variables or run a shell. A launcher's values go into a batch script.
 _PLAIN_HYDRA_OVERRIDE = re.compile(
     r"\+*(hydra/(launcher|sweeper|sweeper/sampler)=\w+"
@@ -54,6 +56,7 @@ def expand_resume(argv: Sequence[str]) -> list[str]:
         folder = folder.parent
     if not is_sweep(folder):
         return [*line.flags, *given, f"resume={arguments.quote(str(folder))}"]
+    arguments.check_conf_is_outside(folder)
     if any(key_of(override) in ("hydra.run.dir", "hydra.sweep.dir") for override in given):
         raise UserError("resume= continues in the sweep's own folder; drop hydra.run.dir and hydra.sweep.dir")
     overrides = _merged(_read_record(folder)["overrides"], given, folder)
@@ -99,7 +102,7 @@ def _may_name_code(override: str) -> bool:
         return True
     if key.startswith("hydra"):
         return _PLAIN_HYDRA_OVERRIDE.fullmatch(override) is None
-    if key in ("model.cell", "model.optimizer"):
+    if _KEY_OF_A_CLASS.fullmatch(key):
         return any(mark in value.replace("torch.optim.", "") for mark in ".:")
     return False
 

@@ -28,6 +28,8 @@ _STATUSES = {"finished": api_pb2.STATUS_SUCCESS, "failed": api_pb2.STATUS_FAILUR
 # A column cannot be sorted if it has both text and numbers. These keys can be text, so they are always written as text.
 _TEXT_KEYS = (
     "init_from",
+    "module",
+    "model.parameters",
     "data.path",
     "data.column",
     "data.tokenizer_model",

@@ -61,8 +61,8 @@ def add_run(checkpoint: Checkpoint, config: Config, corpus: Corpus, ledger: Ledg
 
 def _of_whole_batch(part: Tensor, trainer: Trainer) -> Tensor:
     if trainer.world_size > 1:
-        parts = trainer.strategy.all_gather(part.to(trainer.strategy.root_device))
-        part = parts.transpose(0, 1).flatten(1, 2)  # [ranks, layers, batch, width] -> [layers, whole batch, width]
+        parts = trainer.strategy.all_gather(part.to(trainer.strategy.root_device).contiguous())
+        part = parts.flatten(0, 1)  # [ranks, batch, ...] -> [whole batch, ...]
     return part.to("cpu", copy=True)
 
 
@@ -173,7 +173,7 @@ def resume(checkpoint: Checkpoint, ledger: Ledger) -> State:
         ledger.resumed_gradients = accumulated["gradients"]
     _drop_overridden_options(checkpoint, ledger.recipe)
     checkpoint["loops"] = {"fit_loop": loop_state.fit_loop_state(ledger.progress, saved["valid_ppl"] is not None)}
-    return [part.chunk(trainer.world_size, dim=1)[trainer.global_rank].to(device) for part in saved["state"]]
+    return [part.chunk(trainer.world_size)[trainer.global_rank].to(device) for part in saved["state"]]
 
 
 def constructor_arguments(kind: type, checkpoint: Checkpoint, parts: dict[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from pydantic import Field, StrictBool
 from lm.data.config import DataConfig
 from lm.model import Architecture, Dropout
 from lm.ops.update import OPTIMIZERS
+from lm.rnn.naming import is_import_path
 from lm.runs.model_folder import BackendName
 from lm.runs.settings import Settings, for_tables, with_defaults
 from lm.system import validation
@@ -27,6 +28,8 @@ def _names_an_optimizer(name: str) -> bool:
 
 
 Minutes = Annotated[Finite, Field(gt=0), "a finite number above 0"]
+Abbreviated = Annotated[str, Field(pattern=r"^\d+(\.\d+)?[kKMB]$"), "one such as 2.5M"]
+ImportPath = Annotated[str, Predicate(is_import_path), "an import path such as mylab.NAME"]
 ScheduleName = Literal["constant", "step", "plateau", "linear", "cosine"]
 OptimizerName = Annotated[
     str, Predicate(_names_an_optimizer), f"{', '.join(OPTIMIZERS)} or a class path such as torch.optim.RMSprop"
@@ -103,6 +106,11 @@ class Recipe(ScheduleSettings, OptimizerSettings, LossSettings, BatchSettings, D
     """The `model` section: an architecture and how it is trained."""
 
     name: str = setting("the preset's name")
+    parameters: Count | Positive | Abbreviated | None = setting(
+        "a count of weights such as `2.5M`, which chooses `hidden_size`, or without a cell `embedding_size`",
+        default=None,
+        fixed=True,
+    )
     bidirectional: StrictBool = setting("always false, because a language model must not see its targets")
     recurrent_bias: StrictBool = setting("false holds `bias_hh` at zero", fixed=True)
     init_range: Positive | None = setting(
@@ -139,6 +147,8 @@ class Config:
     logger: dict[str, Any] = setting(
         "filled by its group: `tensorboard`, `csv`, `wandb`, `mlflow`, or a list of them", default_factory=dict
     )
+    module: ImportPath | None = setting("a subclass of `LanguageModelModule` to train with", default=None, fixed=True)
+    extra: dict[str, Any] = setting("your own settings, as in `+extra.NAME=1`", default_factory=dict)
     minutes: Minutes | None = setting(
         "a budget for the whole run, which chooses the width, epochs, rate and regularisers", default=None, fixed=True
     )
@@ -171,4 +181,4 @@ class Config:
     def hyperparameters(self) -> dict[str, Any]:
         """Returns the settings that decide the result in any Trainer, by dotted key."""
         settings = self.as_settings()
-        return for_tables({key: settings[key] for key in ("backend", "seed", "model", "data")})
+        return for_tables({key: settings[key] for key in ("backend", "seed", "model", "data", "extra")})

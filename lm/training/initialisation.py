@@ -4,13 +4,16 @@ import dataclasses
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lm.data.choosing import grown_vocabulary
 from lm.data.corpus import Corpus, load_corpus
 from lm.data.vocabulary import UNK_ID
 from lm.model import LanguageModel
+from lm.model.checks import Conditions, check_own_parts
+from lm.model.heads.softmax import Softmax
 from lm.runs import model_folder
+from lm.system.errors import UserError
 from lm.training.config import Config, Recipe
 
 
@@ -29,6 +32,12 @@ def training_corpus(config: Config) -> Corpus:
     return load_corpus(config.data, vocabulary)
 
 
+def check_parts(config: Config, corpus: Corpus, device: torch.device) -> None:
+    """Tries the user's own layers and head as this run would call them."""
+    sizes = (len(corpus.vocabulary), config.model.bptt)
+    check_own_parts(config.model, Conditions(*sizes, config.backend, device, config.trainer.autocast_type))
+
+
 def seeded_model(config: Config, corpus: Corpus) -> LanguageModel:
     """Seeds torch's generators, and draws the weights from them."""
     torch.manual_seed(config.generator_seed)
@@ -42,35 +51,60 @@ def first_model(config: Config, corpus: Corpus) -> LanguageModel:
         folder = model_folder.locate(config.init_from)
         description = model_folder.describe(folder)
         old_size = len(model_folder.load_vocabulary(folder, description))
-        weights = model_folder.load_model(folder, description, old_size, "unrolled").state_dict()
-        model.load_state_dict(_with_new_words(weights, corpus.counts[old_size:], corpus.counts[UNK_ID]))
+        _take_weights(model, model_folder.load_model(folder, description, old_size, "unrolled"), corpus.counts)
     return model
 
 
-def _with_new_words(weights: dict[str, Tensor], counts: np.ndarray, still_unknown: int) -> dict[str, Tensor]:
-    """Adds the new words as copies of <unk>, which the model read them as. Each is made as much rarer as its word."""
-    grown = dict(weights)
-    for name in ("embedding.weight", "head.weight"):
-        grown[name] = torch.cat([weights[name], weights[name][UNK_ID].expand(len(counts), -1)])
-    log_shares = torch.from_numpy(np.log(np.maximum(counts, 1) / max(counts.sum() + still_unknown, 1))).float()
-    grown["head.bias"] = torch.cat([weights["head.bias"], weights["head.bias"][UNK_ID] + log_shares])
-    return grown
+@torch.no_grad()
+def _take_weights(model: LanguageModel, old: LanguageModel, counts: np.ndarray) -> None:
+    """Copies the old model's weights. New words become copies of <unk>, which that model read them as."""
+    ids = torch.arange(model.vocab_size)
+    ids[old.vocab_size :] = UNK_ID
+    weights = old.state_dict()
+    for name, new in model.state_dict().items():
+        for axis, sizes in enumerate(zip(weights[name].shape, new.shape, strict=True)):
+            if sizes == (old.vocab_size, model.vocab_size):
+                weights[name] = weights[name].index_select(axis, ids)
+        if weights[name].shape != new.shape:
+            raise UserError(f"{name} has no row for each word, so the vocabulary cannot grow; drop data.grow_vocab")
+    model.load_state_dict(weights)
+    if (bias := words_bias(model.head, model.vocab_size)) is not None:  # each is made as much rarer as its word
+        added = counts[old.vocab_size :]
+        shares = np.maximum(added, 1) / max(added.sum() + counts[UNK_ID], 1)
+        bias[old.vocab_size :] += torch.from_numpy(np.log(shares)).float()
+
+
+def words_bias(head: nn.Module, vocab_size: int) -> Tensor | None:
+    """Returns the head's `bias`, if that has a value for each word."""
+    bias = getattr(head, "bias", None)
+    return bias if isinstance(bias, Tensor) and bias.shape == (vocab_size,) else None
 
 
 @torch.no_grad()
 def initial_model(recipe: Recipe, counts: np.ndarray, backend: str) -> LanguageModel:
     model = LanguageModel(recipe, len(counts), backend, dropout=recipe)
-    for name, parameter in model.named_parameters():
-        if recipe.init_range is not None:
-            parameter.uniform_(-recipe.init_range, recipe.init_range)
-        if recipe.embedding_std is not None and name in ("embedding.weight", "head.weight"):
-            parameter.normal_(0, recipe.embedding_std)
-        if "bias_hh" in name and not recipe.recurrent_bias:
-            parameter.zero_().requires_grad_(False)
-    if recipe.forget_bias and recipe.resolved_cell.forget_gate is not None:
-        for stack in model.stacks:
+    _draw_weights(model, recipe)
+    for stack in model.stacks:
+        stack.initialise_vectors()
+        if recipe.forget_bias and stack.cell.forget_gate is not None:
             stack.add_forget_bias(recipe.forget_bias)
-    if recipe.unigram_bias:
+        for name, weight in stack.named_parameters():
+            if "bias_hh" in name and not recipe.recurrent_bias:
+                weight.zero_().requires_grad_(False)
+    if recipe.unigram_bias and (bias := words_bias(model.head, len(counts))) is not None:
         smoothed = counts + 0.5
-        model.head.bias.copy_(torch.from_numpy(np.log(smoothed / smoothed.sum())))
+        bias.copy_(torch.from_numpy(np.log(smoothed / smoothed.sum())))
     return model
+
+
+def _draw_weights(model: LanguageModel, recipe: Recipe) -> None:
+    """Applies `init_range` and `embedding_std`. The blocks' other weights, and a head's own, stay as built."""
+    softmaxes = [module for module in model.modules() if isinstance(module, Softmax)]
+    of_words = {model.embedding.weight, *(softmax.weight for softmax in softmaxes)}
+    holders = [model.embedding, *model.stacks, model.projection, model.shortcut, *softmaxes]
+    in_range = {weight for holder in holders if holder is not None for weight in holder.parameters()}
+    for weight in model.parameters():
+        if recipe.init_range is not None and weight in in_range:
+            weight.uniform_(-recipe.init_range, recipe.init_range)
+        if recipe.embedding_std is not None and weight in of_words:
+            weight.normal_(0, recipe.embedding_std)

@@ -22,7 +22,7 @@ from lm.training import checkpointing, loop_state
 from lm.training.config import Config, Recipe
 from lm.training.datamodule import TextDataModule
 from lm.training.guard import Step
-from lm.training.initialisation import first_model, seeded_model, training_corpus
+from lm.training.initialisation import check_parts, first_model, seeded_model, training_corpus
 from lm.training.keepers import EvaluationKeeper, TrainingKeeper, refuse_unsupported
 from lm.training.ledger import Ledger
 from lm.training.objective import Objective
@@ -43,6 +43,8 @@ class LanguageModelModule(LightningModule):
         super().__init__()
         self.config = config
         self.corpus = training_corpus(config) if corpus is None else corpus
+        if model is None:
+            check_parts(config, self.corpus, torch.device(config.trainer.device_type))
         with torch.random.fork_rng(devices=[]):
             self.model = first_model(config, self.corpus) if model is None else model
             random_state = RandomState(torch.get_rng_state())
@@ -64,6 +66,10 @@ class LanguageModelModule(LightningModule):
 
     def training_step(self, window: Window, batch_idx: int) -> Tensor:
         return self.runner.forward(self.model, self.objective, window)
+
+    def log_probabilities(self, window: Window) -> Tensor:
+        """Returns every word's log-probability [steps, streams, vocabulary], for a `training_step` of your own."""
+        return self.runner.log_probabilities(self.model, window)
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         self.runner.backward(loss, *args, **kwargs)

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from lm.data.batches import Window
 from lm.model import LanguageModel, State
+from lm.model.network import carried
 from lm.ops.penalties import mean_square, mean_square_change
 from lm.ops.sampling import Sampler
 from lm.training.config import LossSettings
@@ -28,10 +29,10 @@ class Objective(nn.Module):
         weight = steps if recipe.loss == "sum_over_time" else 1
         scale = weight / (steps * batch)
         candidates = None if self.sampler is None else self.sampler()
-        objective = model.loss(features.head_input, window.targets, scale, candidates, recipe.adversarial)
+        objective, final = model.loss(features, window.targets, scale, candidates, recipe.adversarial)
         loss = objective.detach() / weight
         if recipe.activation_penalty:
             objective = objective + weight * recipe.activation_penalty * mean_square(features.dropped.float())
         if recipe.temporal_penalty:
             objective = objective + weight * recipe.temporal_penalty * mean_square_change(features.raw.float())
-        return objective, loss, [part.detach().float() for part in features.state]
+        return objective, loss, carried(final, state)

@@ -141,6 +141,10 @@ class TrainerOptions:
         return "16-mixed"
 
     @property
+    def autocast_type(self) -> torch.dtype | None:
+        return {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(self.precision_name)
+
+    @property
     def processes(self) -> int:
         """The number of processes on this machine."""
         if "LOCAL_WORLD_SIZE" in os.environ:  # torchrun

@@ -34,6 +34,7 @@ def no_checks_of_values(monkeypatch, tmp_path):
     monkeypatch.setattr(loop_choice, "cache_folder", lambda: tmp_path)
     monkeypatch.setattr("lm.training.keepers.perplexity", lambda loss, tokens: 100.0)
     monkeypatch.setattr("lm.training.keepers.known_perplexity", lambda *sums: 100.0)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN finds no attention kernel for the null device
 
 
 def counts():
@@ -68,6 +69,12 @@ def fit(folder, *overrides, steps=4, callbacks=()):
 def test_every_preset_backend_and_precision_trains_in_a_graph(preset, backend, precision, tmp_path):
     _, _, replays = fit(tmp_path / "run", f"model={preset}", f"backend={backend}", f"trainer.precision={precision}")
     assert replays == 1
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_hybrid_with_a_pointer_trains_in_a_graph(precision, tmp_path):
+    shape = ["model.layer=[recurrent,attention]", "model.conv=3", "model.head=pointer"]
+    assert fit(tmp_path / "run", *shape, f"trainer.precision={precision}")[2] == 1
 
 
 @pytest.mark.parametrize("precision", PRECISIONS[:2])

@@ -104,8 +104,7 @@ def test_gradient_statistics_are_mean_squares_for_a_segment(run):
     model = lm.load(run, "unrolled").model
     ids = np.array([5, 0] * 200)  # twenty equal streams of one segment
     (segment,) = unbroken_windows([ids[:20]])
-    head_input = model(segment.inputs).head_input
-    chances = model.log_probabilities(head_input)[:, 0].exp()
+    chances = model.log_probabilities(model(segment.inputs))[0][:, 0].exp()
     of_bias = (chances - torch.nn.functional.one_hot(segment.targets[:, 0], model.vocab_size)).mean(0)
     torch.testing.assert_close(gradient_statistics(model, ids)[-1], (20 * of_bias) ** 2 / 20, rtol=1e-3, atol=1e-6)
 

@@ -44,7 +44,7 @@ def random_network(backend, vocab_size, **shape):
 def assert_steps_are_the_network(network, batch):
     ids = torch.randint(network.vocab_size, (4, batch))
     ids[0] = 0
-    expected = network.log_probabilities(network(ids).head_input)
+    expected, _ = network.log_probabilities(network(ids))
     decoder = Decoder(network)
     log_probs, state = decoder.start(batch)
     found = [log_probs]
@@ -149,8 +149,8 @@ def test_a_context_comes_before_each_line_with_no_eos_between(model, monkeypatch
 def test_hidden_states_are_each_layers_output_after_each_token(model):
     first, second = model.hidden_states("the cat sees")
     for count in (1, 2, 3):
-        h = model.model(torch.tensor([0, *model.ids("the cat sees")[:count]])[:, None]).state[0]
-        torch.testing.assert_close(torch.stack([first[count - 1], second[count - 1]]), h[:, 0])
+        h = model.model(torch.tensor([0, *model.ids("the cat sees")[:count]])[:, None]).state[::2]
+        torch.testing.assert_close(torch.stack([first[count - 1], second[count - 1]]), torch.cat(h))
     assert first.shape == (3, 16) and model.hidden_states("")[1].shape == (0, 16)
 
 

@@ -9,6 +9,7 @@ import pytest
 import lm
 from lm.launch.budget import planning, stopwatch
 from lm.launch.budget.stopwatch import Timing
+from lm.model import sizes
 from lm.training.optim.schedule import TrainingProgress, learning_rate
 from tests.support import arguments, assert_same_weights, refusal, results, train
 
@@ -16,7 +17,11 @@ PTB_WINDOWS = 908
 
 
 def timing_of(recipe):
-    work = recipe.training_flops(recipe.output_words(10_000)) * recipe.batch_size * recipe.bptt
+    work = (
+        sizes.training_flops(sizes.outline(recipe, 10_000), recipe.output_words(10_000))
+        * recipe.batch_size
+        * recipe.bptt
+    )
     return Timing(window=0.004 + work / 500e9, epoch_end=recipe.head_width / 200, test=recipe.head_width / 150)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from lm.data.batches import Streams, unbroken_windows
-from lm.model import Architecture, Dropout, LanguageModel
+from lm.model import Architecture, Dropout, LanguageModel, sizes
 from lm.model.perplexity import perplexity, total_loss
 
 
@@ -26,7 +26,9 @@ def test_every_shape_runs_and_counts_its_weights(cell, layers, tied, projection,
         shortcut=shortcut,
     )
     model = LanguageModel(shape, 11)
-    assert shape.weights(11) == sum(p.numel() for p in model.parameters() if p.dim() == 2)
+    assert sizes.count_weights(sizes.outline(shape, 11)) == sum(p.numel() for p in model.parameters())
+    matrices = [p for p in model.parameters() if p.dim() == 2 and (tied or p is not model.embedding.weight)]
+    assert sizes.training_flops(model, 11) == 6 * sum(p.numel() for p in matrices)
     ids = torch.randint(11, (6, 2))
     torch.testing.assert_close(model(ids[3:], model(ids[:3]).state).head_input, model(ids).head_input[3:])
     expected = {"embedding", "head", *(f"rnn_{n}" for n in range(layers))}

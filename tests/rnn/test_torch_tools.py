@@ -46,7 +46,7 @@ def test_make_fx_captures_a_whole_models_loss_and_gradients():
     model = LanguageModel(architecture, 300, dropout=Dropout(dropout=0.3))
 
     def gradients(ids):
-        loss = model.loss(model(ids[:-1]).head_input, ids[1:], 1.0)
+        loss, _ = model.loss(model(ids[:-1]), ids[1:], 1.0)
         return loss, torch.autograd.grad(loss, list(model.parameters()))
 
     graph = make_fx(gradients, _error_on_data_dependent_ops=False)(torch.randint(300, (11, 20)))

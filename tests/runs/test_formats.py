@@ -26,6 +26,7 @@ LAST_VALID_PPL = {
     "4": 13.477008611227673,
     "4-pieces": 23.426854066609955,
     "5": 13.477008718245232,
+    "6": 5.824169913718583,
 }
 
 
@@ -104,7 +105,7 @@ def test_a_saved_grid_runs_the_trial_that_it_lacks(text, tmp_path, monkeypatch):
 
 
 def test_an_older_run_or_sweep_keeps_the_first_rules():
-    assert [lm.compose(f"resume={run}").data.rules for run in RUNS] == [1, 1, 1, 1, 1, 2]
+    assert [lm.compose(f"resume={run}").data.rules for run in RUNS] == [1, 1, 1, 1, 1, 2, 2]
     assert [("data.rules=1" in sweeps.expand_resume([f"resume={FORMATS}/sweep-{n}"])) for n in (1, 2)] == [True, False]
 
 

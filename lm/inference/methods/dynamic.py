@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from lm.data.batches import Streams, Window, unbroken_windows
-from lm.model import LanguageModel, State
+from lm.model import Features, LanguageModel, State
 from lm.model.perplexity import Reading
 from lm.ops.update import OPTIMIZERS, Rule, Slot, update
 
@@ -42,13 +42,13 @@ def _learning_copy(model: LanguageModel) -> LanguageModel:
     return learner
 
 
-def _learn(learner: LanguageModel, window: Window, state: State | None) -> tuple[Sequence[Tensor], Tensor, State]:
-    """Returns the gradients of the summed loss divided by SEGMENT, the head's inputs, and the next state."""
+def _learn(learner: LanguageModel, window: Window, state: State | None) -> tuple[Sequence[Tensor], Features, State]:
+    """Returns the gradients of the summed loss divided by SEGMENT, the window's features, and the next state."""
     with torch.enable_grad():
         features = learner(window.inputs.to(learner.device), state)
-        loss = learner.loss(features.head_input, window.targets.to(learner.device), 1 / SEGMENT)
-        gradients = torch.autograd.grad(loss, list(learner.parameters()))
-    return gradients, features.head_input.detach().flatten(0, 1), [part.detach() for part in features.state]
+        loss, state = learner.loss(features, window.targets.to(learner.device), 1 / SEGMENT)
+        gradients = torch.autograd.grad(loss, list(learner.parameters()), materialize_grads=True)
+    return gradients, features, [part.detach() for part in state]
 
 
 def gradient_statistics(model: LanguageModel, training: np.ndarray) -> Statistics:
@@ -86,14 +86,14 @@ class _Adaptation:
 
     def read(self, segment: Window) -> tuple[Tensor, Tensor]:
         """Scores a segment and then learns from it. Returns the losses and the head's inputs from before the update."""
-        gradients, head_input, self._state = _learn(self._learner, segment, self._state)
-        losses, _ = self._learner.token_losses(head_input, segment.targets.to(head_input.device))
+        gradients, features, self._state = _learn(self._learner, segment, self._state)
+        losses, _ = self._learner.token_scores(features, segment.targets.to(self._learner.device))
         self._steps += 1
         slots = [Slot(*parts) for parts in zip(self._weights, gradients, self._means, self._squares, strict=True)]
         update(slots, self._rule(), self._learner.fused)
         if self._settings.decay and self._steps % _DECAY_EVERY == 0:
             self._draw_back()
-        return losses, head_input
+        return losses.flatten(), features.head_input.detach().flatten(0, 1)
 
     def _rule(self) -> Rule:
         return Rule(

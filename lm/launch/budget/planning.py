@@ -11,6 +11,7 @@ from lm.data.corpus import Corpus
 from lm.launch.budget import scaling, stopwatch
 from lm.launch.budget.stopwatch import Timing
 from lm.launch.prepare import check_machine
+from lm.model import sizes
 from lm.runs.settings import read_conf
 from lm.system.errors import UserError
 from lm.training import Config, TextDataModule
@@ -60,7 +61,7 @@ def fit_to_minutes(config: Config, overridden: Collection[str], started: float) 
 
 def as_overrides(config: Config) -> str:
     """Returns the overrides that repeat a planned run when they are given in place of `minutes=`."""
-    keys = scaling.KEYS if config.model.name == _SCALED_PRESET else ("epochs",)
+    keys = scaling.KEYS if _is_scaled(config.model) else ("epochs",)
     if config.model.schedule == "step":
         keys += ("flat_epochs", "decay")
     values = {f"model.{key}": getattr(config.model, key) for key in keys}
@@ -68,14 +69,19 @@ def as_overrides(config: Config) -> str:
     return " ".join(f"{key}={value}" for key, value in values.items() if value is not None)
 
 
+def _is_scaled(recipe: Recipe) -> bool:
+    """Whether the rules of `scaling` hold for it. They were fitted to `quick`'s own layers."""
+    return recipe.name == _SCALED_PRESET and not recipe.has_blocks and recipe.parameters is None
+
+
 def _open_keys(config: Config, overridden: Collection[str]) -> set[str]:
     """Returns the `model` keys that the planner may choose, because the user has not set them.
 
-    A preset other than `quick` counts as the user's choice as a whole, so only its length is open.
+    Any other recipe than `quick`'s counts as the user's choice as a whole, so only its length is open.
     """
     model = config.model
     keys = {"epochs"}
-    if model.name == _SCALED_PRESET:
+    if _is_scaled(model):
         preset = read_conf("config")["model"] | read_conf(f"model/{_SCALED_PRESET}")
         keys = {key for key in scaling.KEYS if getattr(model, key) == preset[key]}
     if model.schedule == "step":
@@ -219,9 +225,10 @@ class _Planner:
         if width not in self._works:
             recipe = self._config(width).model
             words = len(self._corpus.vocabulary)
-            products = self._window_tokens * recipe.training_flops(recipe.output_words(words))
-            window = products + _WORK_OF_AN_UPDATE * recipe.weights(words) + _WORK_OF_PYTHON
-            self._works[width] = _Work(window, token=recipe.training_flops(words))
+            network = sizes.outline(recipe, words)
+            products = self._window_tokens * sizes.training_flops(network, recipe.output_words(words))
+            window = products + _WORK_OF_AN_UPDATE * sizes.count_weights(network) + _WORK_OF_PYTHON
+            self._works[width] = _Work(window, token=sizes.training_flops(network, words))
         return self._works[width]
 
     def _check_suffices(self, plan: _Plan, timing: Timing) -> None:

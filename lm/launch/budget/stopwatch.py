@@ -10,6 +10,7 @@ from pytorch_lightning import Callback, Trainer
 
 from lm.data.batches import Window
 from lm.data.corpus import Corpus
+from lm.launch.components import build_module
 from lm.launch.process_state import borrowed_process
 from lm.launch.trainer import build_trainer, own_errors
 from lm.model import LanguageModel
@@ -68,7 +69,7 @@ def measure(config: Config, corpus: Corpus, seconds: float) -> Timing:
         "accumulate_grad_batches": options.accumulate_grad_batches,
     }
     with borrowed_process(config.threads, options), own_errors():
-        module = LanguageModelModule(config, corpus)
+        module = build_module(config, corpus)
         data = TextDataModule(config, corpus)
         trainer = build_trainer(options, loop, None, [clock])
         trainer.fit(module, data)

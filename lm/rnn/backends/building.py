@@ -4,20 +4,22 @@ import torch
 
 from lm.kernels import library
 from lm.rnn.backends import cudnn
-from lm.rnn.definition import AnyCell, DefinedCell
+from lm.rnn.definition import AnyCell, ModuleCell
 from lm.system.errors import BuildError
 
 
-def build_kernels(cell: AnyCell, zoneout: bool, device: torch.device) -> None:
-    """Builds what `fused` needs for this cell. A `BuildError` names the quickest other backend that can run it."""
-    if not isinstance(cell, DefinedCell):
+def build_kernels(cell: AnyCell | None, zoneout: bool, device: torch.device) -> None:
+    """Builds what `fused` needs, with this cell if any. A `BuildError` names the quickest other backend for it."""
+    if isinstance(cell, ModuleCell):
         return
     try:
         library.library_for(device)
-        library.cell_library_for(cell.source(), device)
+        if cell is not None:
+            library.cell_library_for(cell.source(), device)
     except BuildError as error:
         try:
-            cudnn.check(cell, zoneout)
+            if cell is not None:
+                cudnn.check(cell, zoneout)
         except ValueError:
             error.instead = "unrolled"
         raise

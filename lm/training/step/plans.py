@@ -9,6 +9,7 @@ from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch import nn
 
 from lm.model import LanguageModel
+from lm.model.sizes import training_flops
 from lm.training import loop_state
 from lm.training.config import Config, Recipe
 from lm.training.optim.fused import Optimizer
@@ -17,6 +18,7 @@ from lm.training.weights import network_of, trainable_weights, weights_of
 # Whoever has one of these may need a true loss to differentiate, or keep a gradient that a replay would overwrite.
 _GRADIENT_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
 _STEP_HOOKS = ("training_step", "backward", "configure_gradient_clipping", "optimizer_step", "optimizer_zero_grad")
+_TORCHS_IN_BLOCKS = (nn.ModuleList, nn.LayerNorm)
 _MOST_RECORDED_FLOPS = 30e9  # a recording holds every tensor of a step, which pays only where the step is short
 
 
@@ -62,8 +64,9 @@ def choose_plan(
     if not module.on_gpu:
         if kernel is None:
             return Plan()
-        records = config.cuda_graph and not obstacle and _recording_pays(config.model, network_of(module).vocab_size)
-        return Plan(sparse_gradients=True, replayed_length=config.model.bptt if records else None)
+        records = config.cuda_graph and not obstacle and _recording_pays(config.model, network_of(module))
+        sparse = config.model.head not in config.model.own_parts  # a user's head gives a tied matrix a dense one
+        return Plan(sparse_gradients=sparse, replayed_length=config.model.bptt if records else None)
 
     if not config.cuda_graph:
         return Plan()
@@ -82,8 +85,8 @@ def choose_plan(
     )
 
 
-def _recording_pays(recipe: Recipe, vocab_size: int) -> bool:
-    flops_per_word = recipe.training_flops(recipe.output_words(vocab_size))
+def _recording_pays(recipe: Recipe, network: LanguageModel) -> bool:
+    flops_per_word = training_flops(network, recipe.output_words(network.vocab_size))
     return not recipe.vary_bptt and flops_per_word * recipe.batch_size * recipe.bptt <= _MOST_RECORDED_FLOPS
 
 
@@ -111,7 +114,7 @@ def _other_obstacle(module: LightningModule) -> str | None:
 
 
 def _is_our_own(thing: object) -> bool:
-    return type(thing).__module__.startswith("lm.")
+    return type(thing).__module__.startswith("lm.") or type(thing) in _TORCHS_IN_BLOCKS
 
 
 def _has_replaced_method(part: nn.Module) -> bool:

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from lm.data.batches import Window
 from lm.model import LanguageModel, State
+from lm.model.network import carried
+from lm.model.predicting import losses_in
 from lm.system.errors import warn
 from lm.training.config import Config
 from lm.training.ledger import Ledger
@@ -63,6 +65,13 @@ class StepRunner:
             value, loss = self._replay(passes, window)
         self._ledger.steps.note_loss(loss)
         return value
+
+    def log_probabilities(self, model: LanguageModel, window: Window) -> Tensor:
+        """Runs the window as `forward` does, but returns the whole prediction. The ledger gets the ordinary loss."""
+        log_probabilities, state = model.log_probabilities(model(window.inputs, self._state_before))
+        self.state = carried(state, self._state_before)
+        self._ledger.steps.note_loss(losses_in(log_probabilities.detach(), window.targets).mean())
+        return log_probabilities
 
     def _replay(self, passes: ReplayedPasses, window: Window) -> tuple[Tensor, Tensor]:
         plan = self._plan

@@ -1,0 +1,13 @@
+"""The built-in layers, one file each. docs/architectures.md gives their interface.
+
+A saved model holds only the arguments that were given, so a constructor's defaults must never change.
+"""
+
+from torch import Tensor
+
+RECURRENT = "recurrent"  # the network builds this one from `model.cell` and its other keys
+BUILT_IN = {
+    "attention": "lm.model.layers.attention.Attention",
+}
+
+LayerState = tuple[Tensor, ...]  # each [batch, ...]
