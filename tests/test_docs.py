@@ -7,7 +7,6 @@ import os
 import pkgutil
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -48,14 +47,12 @@ def blocks_of(name):
 
 
 def test_the_examples_of_extending(text, tmp_path, monkeypatch):
-    shutil.copytree(ROOT / "conf", tmp_path / "conf")
-    monkeypatch.setattr("lm.system.package.CONF_PARENT", tmp_path)
     commands = []
     for language, code in blocks_of("extending.md"):
         if language == "sh":
             commands.append(shlex.split(code)[2:])
         else:
-            (tmp_path / code.splitlines()[0].removeprefix("# ")).write_text(code)
+            write_lines(tmp_path / code.splitlines()[0].removeprefix("# "), [code])
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])  # as the `wordlm` command has it
     optimizer, callback, logger, named_logger = (
@@ -124,6 +121,27 @@ def test_the_walk_from_a_papers_equations_to_a_sweep(text, tmp_path, monkeypatch
     given = [tuple(torch.randn(2, 3, 4))] * 2 + [(torch.randn(3, 4),), ()]
     torch.testing.assert_close(readme_cell["ugrnn"](*given), names["ugrnn"](*given))
     assert readme_cell["ugrnn"].forget_gate == names["ugrnn"].forget_gate
+
+
+def test_the_walk_from_a_papers_equations_to_a_table(text, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    smaller = [*TINY[2:4], *TINY[5:], "data=text", f"data.path={text}", "trainer.max_steps=3"]
+    for language, code in blocks_of("architectures.md"):
+        if language != "sh":
+            write_lines(tmp_path / re.search(r"^# (\w\S+)$", code, re.M)[1], [code.replace("2.5M", "0.2M")])
+            continue
+        for words in map(shlex.split, code.splitlines()):
+            cli.main(["train", *words[2:], *smaller] if words[1] == "train.py" else words[3:])
+
+    runs = find_runs([tmp_path / "outputs/equal"])
+    assert sorted(run.settings["model.name"] for run in runs) == sorted(["quick", "gla", "transformer"] * 3)
+    assert [run.results["parameters"] for run in runs] == pytest.approx([0.2e6] * 9, rel=0.05)
+    assert "| gla" in capsys.readouterr().out
+    mixture = lm.load("outputs/mixture", imports=["myheads"])
+    assert mixture.model.head.prior.out_features == 3
+    assert mixture.perplexity() == results(tmp_path / "outputs/mixture")["test_ppl"]
+    assert lm.load("outputs/smoothed").perplexity() == results(tmp_path / "outputs/smoothed")["test_ppl"]
+    del sys.modules["mylab"], sys.modules["myheads"], sys.modules["myloss"]
 
 
 def test_the_readme_lists_every_page():
