@@ -282,6 +282,8 @@ LAUNCH(cublasGemmEx)
 LAUNCH(cublasSgemmEx)
 LAUNCH(cublasSgemm_v2)
 LAUNCH(cublasDgemm_v2)
+LAUNCH(cublasSgemmStridedBatched)
+LAUNCH(cublasGemmStridedBatchedEx)
 LAUNCH(cublasSgemv_v2)
 LAUNCH(cublasSdot_v2)
 int cublasLtMatmul(Library* library) { return launch(library->stream); }
