@@ -259,6 +259,7 @@ def test_a_labs_presets_module_and_keys_serve_sweeps_and_resuming(text, tmp_path
         tmp_path / "conf/callbacks/rate.yaml", ["rate: {_target_: pytorch_lightning.callbacks.LearningRateMonitor}"]
     )
     given = ["model=mine", f"module={OWN}.Smoothed", "callbacks=rate", "model.embedding_size=8", "model.epochs=1"]
+    given.append("trainer.precision=32-true")
     train("unused", text, "-m", *given, "+extra.smoothing=0,0.5", "hydra.sweep.dir=sweep")
     plain, smoothed = find_runs([tmp_path / "sweep"])
     assert smoothed.settings["extra.smoothing"] == 0.5 and "smoothing" in compare(capsys, "sweep")
