@@ -1,5 +1,6 @@
 """Calls any head, with or without a state, and by the quickest way that it offers to what is asked."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -7,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from lm.model.layers import LayerState
-from lm.model.parts import takes
 
 LONGEST_PIECE = 128  # steps that a part gets at once outside training, since its cost may grow with their square
 _MOST_PROBABILITIES = 1 << 22  # that are held at once
@@ -45,7 +45,8 @@ def total_loss(
     if way is None:
         log_probabilities, state = call(head, head, given)
         return scale * losses_in(log_probabilities, targets).sum(), state
-    options = {name: value for name, value in options.items() if takes(way, name)}
+    taken = inspect.signature(way).parameters
+    options = {name: value for name, value in options.items() if name in taken}
     if hasattr(head, "total_loss"):
         return call(head, way, given, targets, scale, **options)
     losses, state = call(head, way, given, targets, **options)
