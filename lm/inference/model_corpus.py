@@ -1,5 +1,6 @@
 """The corpus that a saved model was trained on, read again from where training found it."""
 
+import contextlib
 import dataclasses
 from functools import cached_property
 from pathlib import Path
@@ -22,13 +23,21 @@ class ModelCorpus:
     """Gives access to the splits of a saved model's corpus. Nothing is read until a split is wanted."""
 
     def __init__(self, description: Description, vocabulary: Vocabulary, folder: Path | None) -> None:
-        path = text_paths.find(folder, description.token_hashes, description.data.path)
-        self._data = dataclasses.replace(description.data, path=path)
+        paths = text_paths.find(folder, description.token_hashes, description.data.path)
+        self._places = [dataclasses.replace(description.data, path=path) for path in paths]
+        self._data = self._places[0] if paths else dataclasses.replace(description.data, path=None)
         self._saved_hashes = description.token_hashes
         self._vocabulary = vocabulary
 
     @cached_property
     def _corpus(self) -> Corpus:
+        """The first copy of the text that is unchanged, or else the first copy."""
+        for place in self._places:
+            with contextlib.suppress(UserError):
+                corpus = load_corpus(place, self._vocabulary)
+                if corpus.token_hashes == self._saved_hashes:
+                    self._data = place
+                    return corpus
         if self._data.path is None and not self._data.is_published:
             raise UserError(
                 "a model does not say where its text is, and neither its run nor this machine's cache is here to tell; "

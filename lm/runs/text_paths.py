@@ -40,14 +40,16 @@ def remember(token_hashes: Mapping[str, str], path: str | None) -> None:
         atomic.write_json(_note_of(token_hashes), list(paths))
 
 
-def find(model: Path | None, token_hashes: Mapping[str, str], own_path: str | None) -> str | None:
-    """Returns the path of a model's text, or None if none is known. A path that may still exist is preferred.
+def find(model: Path | None, token_hashes: Mapping[str, str], own_path: str | None) -> list[str]:
+    """Returns the places where a model's text may be. If none still exists, it returns the first that is known.
 
-    It asks the run that holds the folder `model`, then `own_path`, which only an old model has, and then the cache.
+    A path from the run that holds the folder `model`, or else `own_path`, which only an old model has, stands alone.
+    The cache may know several, and any of them may have been edited since.
     """
     paths = [own_path]
     with contextlib.suppress(OSError, UserError, KeyError, TypeError):
         if model is not None and read_results(model.resolve().parent)["token_hashes"] == token_hashes:
             paths.insert(0, saved_settings(model.resolve().parent)["data"]["path"])
-    named = [path for path in paths if isinstance(path, str)] + _remembered(token_hashes)
-    return next(iter([*filter(_may_exist, named), *named]), None)
+    named = [path for path in paths if isinstance(path, str)]
+    remembered = _remembered(token_hashes)
+    return list(filter(_may_exist, named))[:1] or list(filter(_may_exist, remembered)) or (named + remembered)[:1]

@@ -130,3 +130,11 @@ def test_without_the_training_text_dynamic_evaluation_goes_on_and_the_ngram_is_r
     write_lines(own / "train.txt", ["the cat"])
     assert lm.load(run).perplexity(method="dynamic") < lm.load(run).perplexity()
     assert "the train text at" in refusal("evaluate", run, "--ngram")
+
+
+def test_a_shared_model_finds_the_copy_of_its_text_that_is_unchanged(text, model_copy, tmp_path):
+    expected = lm.load(model_copy).evaluate(method="ngram")
+    edited = shutil.copytree(text, tmp_path / "text")
+    train(tmp_path / "run", edited, "trainer.max_steps=1")  # the cache now names this copy first
+    write_lines(edited / "train.txt", ["the cat"])
+    assert lm.load(model_copy).evaluate(method="ngram") == expected
