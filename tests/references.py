@@ -12,7 +12,17 @@ from lm.ops.update import OPTIMIZERS, Rule, Slot, update
 
 
 def check_head(
-    device, fused, tokens, width, words, sampled=0, spread=0.5, tolerance=2e-5, sparse=False, adversarial=0.0
+    device,
+    fused,
+    tokens,
+    width,
+    words,
+    sampled=0,
+    spread=0.5,
+    tolerance=2e-5,
+    sparse=False,
+    adversarial=0.0,
+    extra=False,
 ):
     torch.manual_seed(0)
     values = [spread * torch.randn(tokens, width), torch.randn(words, width), torch.randn(words)]
@@ -32,10 +42,18 @@ def check_head(
     attacked = seen.scatter_add(1, targets[:, None], -(push.detach() * x).sum(1, keepdim=True))
     differentiated = 0.25 * F.cross_entropy(attacked, targets, reduction="sum")
 
-    ours = [value.to(device).requires_grad_() for value in values]
+    ours = inputs = [value.to(device).requires_grad_() for value in values]
     options = {"candidates": candidates, "sparse": sparse, "adversarial": adversarial}
+    if extra:
+        log_extras = (3 * torch.randn(tokens) - 9).index_fill(0, torch.arange(0, tokens, 3), -math.inf)
+        exact = [*exact, log_extras.double().requires_grad_()]
+        options["log_extras"] = log_extras.to(device).requires_grad_()
+        inputs = [*ours, options["log_extras"]]
+        plain, harder = (F.cross_entropy(each, targets, reduction="none") for each in (seen, attacked))
+        probabilities = torch.exp(-harder - (plain - harder).detach())  # the adversary changes the gradients alone
+        expected = differentiated = -0.25 * (probabilities + exact[-1].exp()).log().sum()
     loss = cross_entropy(*ours, targets.to(device), scale=0.25, fused=fused, **options)
-    gradients = [gradient.to_dense() for gradient in torch.autograd.grad(3 * loss, ours)]
+    gradients = [gradient.to_dense() for gradient in torch.autograd.grad(3 * loss, inputs)]
     assert error([loss, *gradients], [expected, *torch.autograd.grad(3 * differentiated, exact)]) < tolerance
 
     losses = F.cross_entropy(logits, targets, reduction="none")

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from lm.kernels import cxx, nvcc, recording
+from lm.kernels import cxx, nvcc, recording, watching
 from lm.kernels.abi import STRUCTS
 from lm.kernels.build import BuildPlan, build, for_cell
 from lm.system.errors import BackendError, BuildError
@@ -63,6 +64,13 @@ def open_library(recipe: BuildPlan, cuda: bool) -> Library:
 def library_for(device: torch.device) -> Library:
     """Returns the main library, which has the kernels that are the same for every cell. Compiles on first use."""
     return _main_library(_capability(device))
+
+
+def cpu_kernels_take(x: Tensor) -> bool:
+    """Returns whether the float32 kernels that only a CPU has can run on x."""
+    if x.dtype != torch.float32 or not x.is_cpu or watching.is_watched(x):
+        return False
+    return not library_for(x.device).cuda  # the tests run the CUDA source on a CPU
 
 
 def cell_library_for(cell: str, device: torch.device) -> Library:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lm.kernels import abi, buffers, library, watching
+from lm.kernels.checks import check_tensor
 from lm.ops.head_call import HeadCall, new_call
 from lm.ops.head_chunks import compute_in_chunks
 from lm.ops.rows import row_gradient
@@ -31,6 +32,11 @@ def _compute(call: HeadCall, fused: bool) -> None:
         compute_in_chunks(call, kernels)
 
 
+def with_extras(losses: Tensor, log_extras: Tensor) -> Tensor:
+    """Returns the losses after exp(log_extras) has been added to each probability."""
+    return -torch.logaddexp(-losses, log_extras)
+
+
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -38,6 +44,7 @@ class _CrossEntropy(torch.autograd.Function):
         x: Tensor,
         weight: Tensor,
         bias: Tensor,
+        log_extras: Tensor | None,
         targets: Tensor,
         candidates: Candidates | None,
         scale: float,
@@ -47,6 +54,9 @@ class _CrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         call = new_call(x, weight, bias, targets, candidates)
         call.adversarial = adversarial
+        if log_extras is not None:
+            check_tensor("log_extras", log_extras, targets.shape, None, weight.device)
+            call.log_extras = log_extras.to(weight.dtype).contiguous()
         count = len(call.offsets)
         # With candidates, the gradient has the candidates' rows and then a row for each target.
         rows = count if call.words is None else count + len(x)
@@ -69,8 +79,11 @@ class _CrossEntropy(torch.autograd.Function):
             ids = torch.cat([call.words, call.targets])
             d_weight = row_gradient(ids, d_weight, weight.shape, sparse)
             d_bias = row_gradient(ids, d_bias, bias.shape, sparse=False)
-        ctx.gradients = [call.d_x, d_weight, d_bias]
-        return call.losses.sum() * scale
+        if call.log_extras is None:
+            ctx.gradients = [call.d_x, d_weight, d_bias, None]
+            return call.losses.sum() * scale
+        ctx.gradients = [call.d_x, d_weight, d_bias, torch.sigmoid(call.log_extras + call.losses) * -call.scale]
+        return with_extras(call.losses, call.log_extras).sum() * scale
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -80,7 +93,7 @@ class _CrossEntropy(torch.autograd.Function):
             raise RuntimeError("the head's loss can be differentiated only once")
         if not upstream.is_cpu or upstream.item() * ctx.scale != 1:
             factor = upstream * ctx.scale
-            gradients = [gradient.mul_(factor) for gradient in gradients]
+            gradients = [None if gradient is None else gradient.mul_(factor) for gradient in gradients]
         return *gradients, None, None, None, None, None, None
 
 
@@ -95,15 +108,18 @@ def cross_entropy(
     candidates: Candidates | None = None,
     sparse: bool = False,
     adversarial: float = 0.0,
+    log_extras: Tensor | None = None,
 ) -> Tensor:
     """Returns `scale` times the summed loss of x [tokens, width]. With candidates, the loss is a sampled estimate.
 
     `adversarial` (Wang, Gong and Liu 2019) changes the gradients alone: they are those of a softmax in which each
     target's row has moved against x by that share of its norm.
+
+    exp(log_extras) [tokens] is added to each target's probability, for a head that mixes the softmax with another part.
     """
     if not len(targets):
         raise ValueError("targets: expected at least 1 token, got 0")
-    return _CrossEntropy.apply(x, weight, bias, targets, candidates, scale, fused, sparse, adversarial)
+    return _CrossEntropy.apply(x, weight, bias, log_extras, targets, candidates, scale, fused, sparse, adversarial)
 
 
 @torch.no_grad()

@@ -26,6 +26,7 @@ class HeadCall:
     losses: Tensor
     scale: float = 1.0
     adversarial: float = 0.0
+    log_extras: Tensor | None = None
     entropies: Tensor | None = None
     d_target: Tensor | None = None
     d_x: Tensor | None = None

@@ -60,12 +60,17 @@ def _compute_chunk(call: HeadCall, kernels: library.Library | None, part: slice,
         return
 
     d_logits = logits  # the softmax has left their gradient
+    if call.adversarial:
+        call.losses[part] = _without_margins(call.losses[part], margins)
+    if call.log_extras is not None:
+        own_shares = torch.sigmoid(-call.losses[part] - call.log_extras[part])
+        d_logits.mul_(own_shares[:, None])
+        call.d_target[part] *= own_shares
     call.d_x[part] = (d_logits @ weight)[:, : call.x.shape[1]]
     if call.words is not None:
         call.d_x[part].addcmul_(call.d_target[part, None], call.weight[targets])
     if call.adversarial:
         call.d_x[part].addcmul_((call.d_target[part] * pushes)[:, None], call.x[part], value=-1)
-        call.losses[part] = _without_margins(call.losses[part], margins)
     _add_weight_gradients(call, d_logits, x[part], is_first=part.start == 0)
 
 

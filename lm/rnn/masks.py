@@ -53,12 +53,6 @@ def _uses_hash(like: Tensor) -> bool:
     return like.is_cpu and not torch.compiler.is_compiling()
 
 
-def _suits_kernel(x: Tensor) -> bool:
-    if x.dtype != torch.float32 or not x.is_cpu or watching.is_watched(x):
-        return False
-    return not library.library_for(x.device).cuda
-
-
 @dataclass(frozen=True)
 class Masks:
     """Masks for part `part` of a batch that is cut into `parts` equal parts.
@@ -95,7 +89,7 @@ class Masks:
         if rate == 0 or x.numel() == 0:
             return x
         scale = 1 / (1 - rate) if rate < 1 else 0.0
-        if fused and _suits_kernel(x):
+        if fused and library.cpu_kernels_take(x):
             draw = self._draw(x.shape[1] * x.shape[2], 1 - rate, locked)
             return _FusedDropout.apply(x, draw, scale)
         steps = 1 if locked else x.shape[0]

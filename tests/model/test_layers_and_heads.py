@@ -1,5 +1,6 @@
 """What the built-in layers and heads compute, and the checks of a user's own."""
 
+import copy
 import dataclasses
 
 import numpy as np
@@ -7,14 +8,12 @@ import pytest
 import torch
 
 import lm
+from lm.bench.selfcheck import error
 from lm.model import Architecture, LanguageModel, parts, sizes
 from lm.model.checks import Conditions, check_own_parts
 from lm.model.heads.pointer import Pointer
 from lm.model.heads.softmax import Softmax
 from lm.model.layers.attention import Attention
-from lm.ops.head import cross_entropy
-from lm.ops.head_autograd import differentiable_losses
-from lm.ops.sampling import Sampler
 from lm.rnn import Recurrent, define_cell
 from lm.rnn.naming import name_cell
 from lm.training.initialisation import initial_model
@@ -49,8 +48,9 @@ def test_attention_sees_exactly_its_window_wherever_a_window_begins(window, cuts
 
 @pytest.mark.parametrize("cuts", [[], [19], [13], [3, 4, 16]])
 @pytest.mark.parametrize("window", [1, 7, 30])
-def test_the_pointer_sees_exactly_its_window_wherever_a_window_begins(window, cuts):
-    head = disturbed(Pointer(10, 23, window=window, key_size=4, backend="unrolled"))
+@pytest.mark.parametrize("follower_keys", [False, True])
+def test_the_pointer_sees_exactly_its_window_wherever_a_window_begins(window, cuts, follower_keys):
+    head = disturbed(Pointer(10, 23, window, key_size=4, follower_keys=follower_keys, backend="unrolled"))
     x, words = torch.randn(20, 2, 10, requires_grad=True), torch.randint(23, (20, 2))
     seen = steps_that_matter(lambda place, state: head(x[place], words[place], state or head.initial_state(2)), x, cuts)
     assert seen == list(range(max(0, 19 - window), 20))
@@ -66,16 +66,50 @@ def test_a_position_gives_its_share_to_the_word_that_followed_it():
     torch.testing.assert_close(probabilities[4], (torch.tensor([0, 0, 0, 0, 0, 2, 0, 1, 0]) + 1 / 9) / 4)
 
 
-@pytest.mark.parametrize("adversarial", [0.0, 0.1])
-@pytest.mark.parametrize("sampled", [False, True])
-def test_the_loss_under_autograd_is_the_fused_heads(sampled, adversarial):
-    x, weight, bias = (torch.randn(shape, requires_grad=True) for shape in [(12, 5), (17, 5), (17,)])
-    targets = torch.randint(17, (12,))
-    options = {"candidates": Sampler(torch.arange(17), 6)() if sampled else None, "adversarial": adversarial}
-    expected = cross_entropy(x, weight, bias, targets, scale=1.0, fused=True, **options)
-    found = differentiable_losses(x, weight, bias, targets, fused=False, **options).sum()
-    torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(loss, [x, weight, bias]) for loss in (found, expected)))
+def windows_of(head, loss_of, x, words, carry):
+    """The loss of two windows in a row, its gradients, and the last state."""
+    x = x.to(head.bias.dtype).requires_grad_()
+    state, total = head.initial_state(x.shape[1]), 0
+    for own_x, inputs, targets in zip(x.chunk(2), words[:-1].chunk(2), words[1:].chunk(2), strict=True):
+        loss, state = loss_of(head, own_x, targets, inputs, tuple(map(carry, state)))
+        total = total + loss
+    return [total, *torch.autograd.grad(total, [x, *head.parameters()]), *state]
+
+
+def loss_by_forward(head, x, targets, words, state):
+    log_probabilities, state = head(x, words, state)
+    return -0.5 * log_probabilities.gather(2, targets[..., None]).sum(), state
+
+
+def loss_in_training(head, x, targets, words, state):
+    return head.total_loss(x, targets, 0.5, words, state)
+
+
+def loss_by_tokens(head, x, targets, words, state):
+    losses, state = head.token_losses(x, targets, words, state)
+    return 0.5 * losses.sum(), state
+
+
+@pytest.mark.parametrize("backend", ["fused", "unrolled"])
+@pytest.mark.parametrize("carry", [torch.Tensor.detach, torch.Tensor.clone])
+@pytest.mark.parametrize(
+    ("steps", "batch", "window", "key_size", "spread"),
+    [(1, 1, 1, 1, 1), (7, 3, 5, 33, 1), (33, 7, 900, 7, 1), (32, 2, 40, 64, 1), (9, 4, 20, 4, 3)],
+)
+def test_the_pointers_losses_and_gradients_are_those_of_its_probabilities(
+    backend, carry, steps, batch, window, key_size, spread, threads
+):
+    threads(3)
+    head = disturbed(Pointer(6, 11, window, key_size, follower_keys=True, backend=backend))
+    exact = copy.deepcopy(head).double()
+    x, words = spread * torch.randn(2 * steps, batch, 6), torch.randint(11, (2 * steps + 1, batch))
+    expected = windows_of(exact, loss_by_forward, x, words, carry)
+    for loss_of in (loss_in_training, loss_by_tokens):
+        assert error(windows_of(head, loss_of, x, words, carry), expected) < 2e-5
+    if steps > 1 and spread == 1:
+        with torch.autocast("cpu"):
+            found = windows_of(head, loss_in_training, x, words, carry)
+        assert error(found, expected) < 8 * torch.finfo(torch.bfloat16).eps
 
 
 def test_a_temperature_applies_only_outside_training():

@@ -38,6 +38,8 @@ def test_products_are_exact_on_small_integers(rows, depth, columns, transpose_a,
         {"tokens": 31, "width": 33, "words": 701, "sampled": 250, "sparse": True},
         {"tokens": 531, "width": 33, "words": 701, "adversarial": 0.05},
         {"tokens": 531, "width": 33, "words": 701, "sampled": 250, "adversarial": 0.05},
+        {"tokens": 531, "width": 33, "words": 701, "extra": True},
+        {"tokens": 531, "width": 33, "words": 701, "extra": True, "sampled": 250, "adversarial": 0.05},
     ],
     ids=str,
 )

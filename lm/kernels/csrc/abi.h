@@ -132,6 +132,8 @@ struct Head {
   float* losses;           // [N]
   float* entropies;        // [N] or null; CPU only
   double adversarial;      // CPU only: for the gradients, each target's row moves against x by this share of its norm
+  // CPU only: [N] or null. The gradients are those of -log(probability + exp(log_extra)); `losses` leave it out.
+  const float* log_extras;
   // Gradients of scale * sum(losses). The target's own row is left to the caller when `words`
   // is given: it is d_target * x.
   double scale;
@@ -143,6 +145,36 @@ struct Head {
   void* logits;  // [N, logit_stride] in the operand type: x weight^T in, its gradient out
   int64_t logit_stride;
   const float* target_logits;  // [N] with candidates; null when `slots` are the targets
+};
+
+// CPU only: a softmax over P earlier positions and a sentinel, for each of T steps. K is the key size.
+struct Pointer {
+  int64_t precision;
+  int64_t steps;
+  int64_t batch;
+  int64_t positions;
+  int64_t key_size;
+  const float* queries;      // [T, B, K]
+  const float* sentinel;     // [T, B] its score
+  const int64_t* targets;    // [T, B]
+  const float* keys;         // [B, P, K]
+  const float* offsets;      // [P, T] added to the scores; may be minus infinity
+  const float* reached;      // [B, P] a position with 0 has no share
+  const int64_t* followers;  // [B, P] the word after each position
+  float* sentinel_losses;    // [T, B] out: minus the log of the sentinel's share
+  float* log_odds;           // [T, B] out: of the positions that the target followed, against the sentinel
+  // The forward pass saves these three.
+  float* exponentials;  // [B, P, T] exp(score - the highest score)
+  float* totals;        // [T, B] their sum, with the sentinel's
+  float* matching;      // [T, B] the sum of those that the target followed
+  // Backward only.
+  const float* d_sentinel_losses;
+  const float* d_log_odds;
+  float* d_queries;
+  float* d_sentinel;
+  int64_t newest;        // only this many of the last keys get a gradient
+  float* d_newest_keys;  // [B, newest, K]
+  float* d_offsets;
 };
 
 // CPU only: lays out a matrix once, for the products of many decoding steps.

@@ -7,8 +7,8 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from lm.model.matrices import Embedding, uniform
+from lm.model.predicting import losses_in
 from lm.ops.head import cross_entropy, token_losses
-from lm.ops.head_autograd import differentiable_losses
 from lm.ops.linear import linear
 from lm.ops.sampling import Candidates
 from lm.system.fields import Finite
@@ -52,7 +52,9 @@ class Softmax(nn.Module):
         candidates: Candidates | None = None,
         adversarial: float = 0.0,
         sparse: bool = False,
+        log_extras: Tensor | None = None,
     ) -> Tensor:
+        """Returns `scale` times the summed loss, after adding any exp(log_extras) to the targets' probabilities."""
         return cross_entropy(
             self._tempered(x).flatten(0, -2),
             self.weight,
@@ -63,21 +65,14 @@ class Softmax(nn.Module):
             candidates=candidates,
             sparse=sparse,
             adversarial=adversarial,
+            log_extras=None if log_extras is None else log_extras.flatten(),
         )
 
-    def token_losses(
-        self,
-        x: Tensor,
-        targets: Tensor,
-        candidates: Candidates | None = None,
-        adversarial: float = 0.0,
-        sparse: bool = False,
-    ) -> Tensor:
+    def token_losses(self, x: Tensor, targets: Tensor) -> Tensor:
+        if torch.is_grad_enabled():  # the fused losses have no gradients
+            return losses_in(self(x), targets)
         arguments = (self._tempered(x).flatten(0, -2), self.weight, self.bias, targets.flatten())
-        if torch.is_grad_enabled() or candidates is not None:
-            losses = differentiable_losses(*arguments, self.fused, candidates, adversarial, sparse)
-        else:
-            losses, _ = token_losses(*arguments, fused=self.fused)
+        losses, _ = token_losses(*arguments, fused=self.fused)
         return losses.view(targets.shape)
 
     def losses_and_entropies(self, x: Tensor, targets: Tensor) -> Tensor:

@@ -106,10 +106,12 @@ class Chunk {
         peak = all_sums[w]->peaks[i] > peak ? all_sums[w]->peaks[i] : peak;
       }
       const float z = target_logits[i] - shifts[i], own = z == 0 ? 1 : expf(z), total = sum + own;
+      const float loss = logf(margins[i] == 0 ? total : sum * expf(-margins[i]) + own) - z;
       factors[i] = float(head.scale) / total;
+      if (head.log_extras) factors[i] /= 1 + expf(head.log_extras[first + i] + loss);  // the softmax's share of the sum
       d_targets[i] = -sum * factors[i];
       if (i >= my_tokens.begin && i < my_tokens.end) {
-        head.losses[first + i] = logf(margins[i] == 0 ? total : sum * expf(-margins[i]) + own) - z;
+        head.losses[first + i] = loss;
         if (head.entropies) head.entropies[first + i] = logf(total) - (moment + own * z) / total;
       }
       if (peak - shifts[i] > kLargestExponent) shifts[i] = peak, in_range = false;
