@@ -16,6 +16,8 @@ from lm.training.weights import layer_names
 class GradNorm(Callback):
     """Logs the total norm, each layer's norm and the share of steps clipped, as means since the last logged point."""
 
+    reads_weights_between_steps = False
+
     def on_train_batch_end(self, trainer: Trainer, module: LanguageModelModule, *_: Any) -> None:
         if not module.log_due:
             return

@@ -13,6 +13,8 @@ from lm.training import LanguageModelModule
 class Perplexity(Callback):
     """Logs the training loss and its perplexity, from the token-weighted mean over the steps since the last point."""
 
+    reads_weights_between_steps = False
+
     def on_train_batch_end(self, trainer: Trainer, module: LanguageModelModule, *_: Any) -> None:
         if not module.log_due:
             return

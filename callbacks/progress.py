@@ -17,6 +17,8 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 class Progress(ProgressBar):
+    reads_weights_between_steps = False
+
     def __init__(self) -> None:
         super().__init__()
         self._bar: tqdm[Any] | None = None

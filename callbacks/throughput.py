@@ -20,6 +20,8 @@ class Throughput(Callback):
     The clock is read only where a stretch of steps ends, after waiting for the GPU.
     """
 
+    reads_weights_between_steps = False
+
     def __init__(self, warmup_steps: int = 3) -> None:
         self._warmup_left = convert(Natural, warmup_steps, "warmup_steps")
         self._since: float | None = None

@@ -13,6 +13,8 @@ from lm.training import LanguageModelModule
 
 
 class Trace(Callback):
+    reads_weights_between_steps = False
+
     def __init__(self, skip_steps: int = 3, steps: int = 3) -> None:
         self._first = convert(Natural, skip_steps, "skip_steps")
         self._last = self._first + convert(Count, steps, "steps")

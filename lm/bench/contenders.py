@@ -75,6 +75,8 @@ class Turns:
 
 
 class TakeTurns(Callback):
+    reads_weights_between_steps = False
+
     def __init__(self, step_done: Callable[[int], None]) -> None:
         self._step_done = step_done
 

@@ -77,12 +77,17 @@ def perform(action: Action) -> None:
 
     Use it for kernel calls, and for Python code that reads the values of tensors.
     """
-    if _current.recording is None:
+    recording = _current.recording
+    if recording is None:
         action()
         return
-    with _disable_current_modes():
-        action()
-    _current.recording.actions.append(action)
+    _current.recording = None  # the kernels that the action calls are part of it
+    try:
+        with _disable_current_modes():
+            action()
+    finally:
+        _current.recording = recording
+    recording.actions.append(action)
 
 
 def _action(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Action:

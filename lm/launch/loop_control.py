@@ -14,12 +14,16 @@ from lm.training import LanguageModelModule, loop_state
 class ProcessTimer(Timer):
     """Counts `trainer.max_time` from each start, where Lightning's timer adds it up over resumed runs."""
 
+    reads_weights_between_steps = False
+
     def state_dict(self) -> dict[str, Any]:
         return {}
 
 
 class ValidateAtEpochEnd(Callback):
     """Validates at each epoch's end too, a validation that `val_check_interval` would otherwise replace."""
+
+    reads_weights_between_steps = False
 
     def __init__(self) -> None:
         self._interval: int | float | None = None
@@ -37,6 +41,8 @@ class ValidateAtEpochEnd(Callback):
 
 class Pacer(Callback):
     """Watches the signals and the clock. All processes decide alike."""
+
+    reads_weights_between_steps = False
 
     def __init__(self, trap: SignalTrap, checkpoint_minutes: float) -> None:
         self.signal = 0  # one that any process has received

@@ -39,6 +39,8 @@ class RunCheckpoints(Checkpoint):
     With `write` false the best weights are kept in memory, and no file changes.
     """
 
+    reads_weights_between_steps = False
+
     def __init__(self, pacer: Pacer, folder: Path, on_save: Callable[[], None], write: bool) -> None:
         self._pacer = pacer
         self._folder = folder

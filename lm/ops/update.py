@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lm.kernels import abi, library
 from lm.kernels.checks import check_tensor
+from lm.ops.lag import Lag
 
 OPTIMIZERS = ("sgd", "adamw")  # in the order of `enum Optimizer`
 _PARTIAL_SUMS = 256  # for each weight: the width of `Update::partial_sums`
@@ -22,6 +23,7 @@ class Slot(NamedTuple):
     variance: Tensor | None = None
     average: Tensor | None = None
     weight_decay: float = 0.0
+    lag: Lag | None = None  # with it, the CPU kernel leaves behind the rows that a sparse gradient does not have
 
 
 class Rule(NamedTuple):
@@ -57,7 +59,7 @@ def update(slots: Sequence[Slot], rule: Rule, fused: bool, varying: Tensor | Non
 def _pack_slot(slot: Slot, rule: Rule, device: torch.device, cuda: bool) -> ctypes.Structure:
     weight = slot.weight
     for name, tensor in slot._asdict().items():
-        if name != "weight_decay" and tensor is not None:
+        if isinstance(tensor, Tensor):
             check_tensor(name, tensor, weight.shape, torch.float32, device)
     if OPTIMIZERS[rule.optimizer] == "adamw" and (slot.mean is None or slot.variance is None):
         raise ValueError("AdamW needs a mean and a variance for every weight")
@@ -80,6 +82,7 @@ def _pack_slot(slot: Slot, rule: Rule, device: torch.device, cuda: bool) -> ctyp
         variance=slot.variance,
         average=slot.average,
         weight_decay=slot.weight_decay,
+        lag=None if slot.lag is None else slot.lag.address,
         index=index,
         used=rows if index is None else len(gradient),
     )

@@ -66,6 +66,8 @@ class Keeper(Callback):
 class TrainingKeeper(Keeper):
     """Counts windows, steps and epochs, and has the recipe's schedule and average follow them."""
 
+    reads_weights_between_steps = False
+
     def __init__(self, config: Config, ledger: Ledger, updates: Updates, runner: StepRunner) -> None:
         super().__init__(config, ledger, updates)
         self._runner = runner
@@ -168,6 +170,7 @@ class TrainingKeeper(Keeper):
         return progress.step // interval > previous_step // interval
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._updates.catch_up_all()
         self._updates.hold_average(False)
         if self._ledger.epoch_finished:
             self._close_epoch()
@@ -182,6 +185,12 @@ class TrainingKeeper(Keeper):
         ledger.random_state = ledger.random_state or RandomState.of(module.device)
         self._runner.release(module)
         self._updates.hold_average(True)
+
+    def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._updates.catch_up_all()  # in place, so also in the tensors that the checkpoint already has
+
+    def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
+        self._updates.catch_up_all()
 
     def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         self._updates.hold_average(True)  # a resumed run may have had nothing left to train

@@ -137,6 +137,7 @@ class LanguageModelModule(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
         self.ledger.read_losses()  # so that no checkpoint follows a step that diverged
+        self.updates.catch_up_all()  # Lightning calls no callback for a checkpoint of the weights alone
         checkpointing.put_weights_in_place(checkpoint, self, self.updates)
         checkpointing.add_run(checkpoint, self.config, self.corpus, self.ledger, self.runner.state)
 

@@ -236,6 +236,22 @@ struct Parameter {
   float* variance;
   float* average;  // or null
   double weight_decay;
+  const void* lag;  // CPU only, with `index`: a Lag, or null to update every row
+};
+
+// Lets the rows of a Parameter that have no gradient fall behind. They are caught up before they are read.
+struct Lag {
+  int64_t kept_steps;  // no row is further behind than this
+  int64_t* steps;      // [1] the steps that the parameter has taken
+  int64_t* row_steps;  // [rows] those that each row has
+  float* rules;        // [kept_steps, 16] a ring of the latest steps' rules
+};
+
+// CPU only: gives rows of a Parameter the steps that they have missed. Its gradient is not read.
+struct CatchUp {
+  const void* parameter;
+  const int64_t* rows;  // [count], which may repeat; or null for all
+  int64_t count;
 };
 
 // Clips by the global norm and updates. Changes nothing if that norm is not finite.

@@ -30,8 +30,18 @@ struct UpdateRule {
       const V variance = beta2 * io.get(p.variance + at) + rest2 * step * step;
       io.put(p.mean + at, mean);
       io.put(p.variance + at, variance);
-      step = mean / (square_root(variance) * root_correction2 + epsilon);
+      step = adams_step(mean, variance);
     }
+    move(p, io, at, step);
+  }
+
+  template <class V>
+  WORDLM_INLINE V adams_step(V mean, V variance) const {
+    return mean / (square_root(variance) * root_correction2 + epsilon);
+  }
+
+  template <class Access, class V>
+  WORDLM_INLINE void move(const Parameter& p, Access io, int64_t at, V step) const {
     const V weight = shrink * io.get(p.weight + at) - rate * step;
     io.put(p.weight + at, weight);
     if (p.average) {

@@ -42,6 +42,8 @@ class Timing:
 
 
 class _TimeWindows(Callback):
+    reads_weights_between_steps = False
+
     def __init__(self, seconds: float) -> None:
         self.seconds_a_window = 0.0
         self._seconds = seconds

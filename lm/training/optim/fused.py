@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lm.kernels import buffers
+from lm.ops.lag import Lag
 from lm.ops.update import OPTIMIZERS, Rule, Slot, gradient_norm, update
 from lm.training.config import OptimizerSettings
 from lm.training.optim import averaging
@@ -25,7 +26,10 @@ def weight_decay_of(weight: Tensor, decay: float, settings: OptimizerSettings) -
 
 
 class Optimizer(torch.optim.Optimizer):
-    """Clips, decays, steps and averages in one pass. Like torch's optimizers, it skips a weight without a gradient."""
+    """Clips, decays, steps and averages in one pass. Like torch's optimizers, it skips a weight without a gradient.
+
+    While `rows_may_lag`, a sparse gradient updates only its own rows. Any other row must be caught up before it is read.
+    """
 
     def __init__(self, parameters: Iterable[Tensor], recipe: OptimizerSettings, fused: bool) -> None:
         self.recipe = recipe
@@ -34,6 +38,8 @@ class Optimizer(torch.optim.Optimizer):
         self.averaging = False
         self.norms: Tensor | None = None  # of the last step's gradients, before clipping
         self.weights_with_norms: list[Tensor] = []
+        self.rows_may_lag = False
+        self._lags: dict[Tensor, Lag] = {}
 
     def _recipes_options(self) -> Group:
         options: Group = {"weight_decay": self.recipe.weight_decay}
@@ -43,7 +49,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in ("recipe", "fused", "averaging", "norms", "weights_with_norms")}
-        return super().__getstate__() | own
+        self.catch_up_all()
+        return super().__getstate__() | own | {"rows_may_lag": False, "_lags": {}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads the state. The recipe gives the options that the state lacks."""
@@ -57,6 +64,18 @@ class Optimizer(torch.optim.Optimizer):
         if self.param_groups[0]["steps"] == steps:  # or else the closure has replayed a graph that holds the update
             self._update()
         return loss
+
+    def catch_up(self, words: Tensor) -> None:
+        """Brings these words' rows up to date in every matrix that lags."""
+        for lag in self._lags.values():
+            lag.catch_up(words)
+
+    def catch_up_all(self) -> None:
+        """Brings every row up to date, and keeps it so until `rows_may_lag` is set again."""
+        for lag in self._lags.values():
+            lag.catch_up()
+        self._lags = {}
+        self.rows_may_lag = False
 
     def _update(self) -> None:
         work = [(group, slots) for group in self.param_groups if (slots := self._slots_of(group))]
@@ -110,4 +129,8 @@ class Optimizer(torch.optim.Optimizer):
             state["variance"] = buffers.empty(weight.shape, weight).zero_()
         if self.averaging and AVERAGE not in state:
             state[AVERAGE] = buffers.empty(weight.shape, weight).copy_(weight.detach())
-        return Slot(weight, gradient, **state, weight_decay=weight_decay_of(weight, group["weight_decay"], self.recipe))
+        decay = weight_decay_of(weight, group["weight_decay"], self.recipe)
+        idle_rows_move = bool(state or decay)
+        if self.rows_may_lag and gradient.is_sparse and idle_rows_move and weight not in self._lags:
+            self._lags[weight] = Lag(weight, state)
+        return Slot(weight, gradient, **state, weight_decay=decay, lag=self._lags.get(weight))

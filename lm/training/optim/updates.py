@@ -181,6 +181,11 @@ class Updates:
             norms = None  # float16's scaler has skipped the step, as it often does
         return TakenStep(float(rates[0]), norms, weights)
 
+    def catch_up_all(self) -> None:
+        """Brings up to date any rows that the optimizer has left behind, so that anyone may read the weights."""
+        if isinstance(self.optimizer, Optimizer):
+            self.optimizer.catch_up_all()
+
     # The average
 
     def averages(self) -> dict[Tensor, Tensor]:
@@ -189,6 +194,8 @@ class Updates:
 
     def hold_average(self, hold: bool) -> None:
         """Puts the average in the place of the weights, if there is one, or with `hold` false puts the weights back."""
+        if hold:
+            self.catch_up_all()
         if hold != self.holds_average and self.optimizer is not None and self.averages():
             averaging.swap_average(self.optimizer)
             self.holds_average = hold

@@ -1,9 +1,9 @@
-"""Chooses the fast paths that nobody would notice: sparse gradients and a recording on a CPU, graphs on a GPU."""
+"""Chooses the fast paths that nobody would notice: sparse updates and a recording on a CPU, graphs on a GPU."""
 
 from dataclasses import dataclass
 
 import torch
-from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.strategies import SingleDeviceStrategy
 from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch import nn
@@ -13,11 +13,13 @@ from lm.model.sizes import training_flops
 from lm.training import loop_state
 from lm.training.config import Config, Recipe
 from lm.training.optim.fused import Optimizer
+from lm.training.step.replayed import has_hooks
 from lm.training.weights import network_of, trainable_weights, weights_of
 
 # Whoever has one of these may need a true loss to differentiate, or keep a gradient that a replay would overwrite.
 _GRADIENT_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
 _STEP_HOOKS = ("training_step", "backward", "configure_gradient_clipping", "optimizer_step", "optimizer_zero_grad")
+_BATCH_HOOKS = ("on_train_batch_start", "on_train_batch_end")
 _TORCHS_IN_BLOCKS = (nn.ModuleList, nn.LayerNorm)
 _MOST_RECORDED_FLOPS = 30e9  # a recording holds every tensor of a step, which pays only where the step is short
 
@@ -27,6 +29,7 @@ class Plan:
     """Says how windows are run. By default they run eagerly, with dense gradients."""
 
     sparse_gradients: bool = False
+    rows_may_lag: bool = False  # the optimizer leaves behind the rows of the words that a step does not use
     replayed_length: int | None = None  # windows of this length are replayed
     every_length: bool = False  # each length has a graph of its own
     optimizer: Optimizer | None = None  # one whose step is part of the graph
@@ -66,7 +69,11 @@ def choose_plan(
             return Plan()
         records = config.cuda_graph and not obstacle and _recording_pays(config.model, network_of(module))
         sparse = config.model.head not in config.model.own_parts  # a user's head gives a tied matrix a dense one
-        return Plan(sparse_gradients=sparse, replayed_length=config.model.bptt if records else None)
+        return Plan(
+            sparse_gradients=sparse,
+            rows_may_lag=sparse and reads_only_used_rows(module, base),
+            replayed_length=config.model.bptt if records else None,
+        )
 
     if not config.cuda_graph:
         return Plan()
@@ -83,6 +90,32 @@ def choose_plan(
         through_autograd=not alone or scaler is not None,
         scaler=scaler,
     )
+
+
+def reads_only_used_rows(module: LightningModule, base: type[LightningModule]) -> bool:
+    """Whether, from one step to the next, nothing reads the vocabulary's rows but the sampled softmax and the lookup.
+
+    Before a validation, a checkpoint, an epoch's end or an error, every row is caught up.
+    """
+    trainer = module.trainer
+    if type(module) is not base or _has_replaced_method(module) or _other_obstacle(module):
+        return False
+    if module.get_submodule("objective").sampler is None or has_hooks(
+        list(module.modules()), list(module.parameters())
+    ):
+        return False
+    data = [trainer.train_dataloader, getattr(trainer, "datamodule", None)]
+    if not all(_is_our_own(source) for source in data if source is not None):
+        return False
+    if any(each._optimizer_step_pre_hooks or each._optimizer_step_post_hooks for each in trainer.optimizers):
+        return False
+    return not any(map(_may_read_weights, loop_state.callbacks_of(trainer)))
+
+
+def _may_read_weights(callback: Callback) -> bool:
+    """Whether it runs between two steps, and its own class does not say that it leaves the weights alone."""
+    runs_between_steps = any(is_overridden(hook, callback) for hook in _BATCH_HOOKS + _GRADIENT_HOOKS)
+    return runs_between_steps and bool(vars(type(callback)).get("reads_weights_between_steps", True))
 
 
 def _recording_pays(recipe: Recipe, network: LanguageModel) -> bool:

@@ -5,15 +5,18 @@ import torch
 from lm.data.batches import Window
 from lm.kernels.recording import Recording
 from lm.model import LanguageModel, State
-from lm.training.objective import Objective
+from lm.training.objective import Objective, WordsHook
 from lm.training.step.replayed import ReplayedPasses
 
 
 class RecordedPasses(ReplayedPasses):
     """Records the passes at the first replay, and repeats them at each later one, with the eager results."""
 
-    def __init__(self, model: LanguageModel, objective: Objective, window: Window, state: State) -> None:
+    def __init__(
+        self, model: LanguageModel, objective: Objective, window: Window, state: State, before_reading: WordsHook
+    ) -> None:
         super().__init__(model, objective, window, state)
+        self._before_reading = before_reading
         self._recording: Recording | None = None
 
     def fits(self, window: Window) -> bool:
@@ -25,9 +28,15 @@ class RecordedPasses(ReplayedPasses):
         else:
             self._recording.repeat()
 
+    def _final_to_hand_out(self) -> State:
+        """Returns the state without a copy. A recorded window runs only once, so the next may overwrite it."""
+        return self._final
+
     def _record(self) -> None:
         with Recording() as recording:
-            value, self._loss, self._final = self._objective(self._model, self._window, self._state)
+            value, self._loss, self._final = self._objective(
+                self._model, self._window, self._state, self._before_reading
+            )
             with torch.autocast("cpu", enabled=False):
                 self._gradients = torch.autograd.grad(value, self._weights, allow_unused=True)
         self._recording = recording

@@ -52,10 +52,14 @@ class ReplayedPasses:
         torch._foreach_copy_([self._window.inputs, self._window.targets], [window.inputs, window.targets])
         torch._foreach_copy_(self._state, state)
         self._run()
-        results = [self._loss, *self._final]
-        copies = [torch.empty_like(result) for result in results]
-        torch._foreach_copy_(copies, results)
-        return copies[0], copies[1:]
+        return self._loss.clone(), self._final_to_hand_out()
+
+    def _final_to_hand_out(self) -> State:
+        """Copies the state, since an optimizer such as L-BFGS may ask for the next window several times."""
+        copies = [torch.empty_like(part) for part in self._final]
+        if copies:
+            torch._foreach_copy_(copies, self._final)
+        return copies
 
     def _run(self) -> None:
         """Fills `_loss`, `_final` and the gradients from `_window` and `_state`."""

@@ -15,9 +15,10 @@ from lm.system.errors import warn
 from lm.training.config import Config
 from lm.training.ledger import Ledger
 from lm.training.objective import Objective
+from lm.training.optim.fused import Optimizer
 from lm.training.optim.updates import Updates
 from lm.training.step.graphed import GraphedPasses
-from lm.training.step.plans import Plan, choose_plan
+from lm.training.step.plans import Plan, choose_plan, reads_only_used_rows
 from lm.training.step.recorded import RecordedPasses
 from lm.training.step.replayed import ReplayedPasses
 from lm.training.weights import network_of
@@ -47,6 +48,14 @@ class StepRunner:
         if self._plan is None:
             self._plan = choose_plan(module, self._base, self._config, self._updates.optimizer)
             model.sparse_gradients = self._plan.sparse_gradients
+        optimizer = self._updates.optimizer
+        if self._plan.rows_may_lag and isinstance(optimizer, Optimizer) and not optimizer.rows_may_lag:
+            # All rows have been caught up for someone, who may have changed the module.
+            optimizer.rows_may_lag = reads_only_used_rows(module, self._base)
+
+    def _catch_up(self, words: Tensor) -> None:
+        if isinstance(self._updates.optimizer, Optimizer):
+            self._updates.optimizer.catch_up(words)
 
     def overrides(self, module: LightningModule, hook: str) -> bool:
         """Whether the module is of a subclass that has its own version of this hook."""
@@ -60,7 +69,7 @@ class StepRunner:
         self._replayed = None
         passes = self._replay_for(model, objective, window)
         if passes is None:
-            value, loss, self.state = objective(model, window, self._state_before)
+            value, loss, self.state = objective(model, window, self._state_before, self._catch_up)
         else:
             value, loss = self._replay(passes, window)
         self._ledger.steps.note_loss(loss)
@@ -102,7 +111,7 @@ class StepRunner:
 
     def _new_replay(self, plan: Plan, model: LanguageModel, objective: Objective, window: Window) -> ReplayedPasses:
         if not window.inputs.is_cuda:
-            return RecordedPasses(model, objective, window, self._state_before)
+            return RecordedPasses(model, objective, window, self._state_before, self._catch_up)
         graphs = [passes for passes in self._replays.values() if isinstance(passes, GraphedPasses)]
         sibling = next((graph for graph in graphs if graph.is_captured), None)
         optimizer = plan.optimizer if plan.updates_all_of(model) else None

@@ -2,9 +2,9 @@
 //
 // Each thread owns a run of every dense parameter. Of a parameter with a sparse gradient it owns
 // every n-th stripe of rows, because a vocabulary's frequent words come first.
-#include "team.h"
-// After simd.h, which defines the functions it uses.
-#include "../update_rule.h"
+#include <new>
+
+#include "idle_rows.h"
 
 namespace wordlm {
 namespace {
@@ -27,12 +27,11 @@ double sum_squares(const float* values, int64_t count) {
   return total;
 }
 
-// Updates `count` weights from `first` on. A null gradient is zero.
+// Updates `count` weights from `first` on.
 void update_run(const UpdateRule rule, const Parameter p, int64_t first, int64_t count, const float* gradient) {
   int64_t i = 0;
-  for (; i + kWidth <= count; i += kWidth)
-    rule.apply(p, Lanes<float>{kWidth}, first + i, gradient ? load(gradient + i) : Floats{});
-  if (i < count) rule.apply(p, Lanes<float>{count - i}, first + i, gradient ? load(gradient + i, count - i) : Floats{});
+  for (; i + kWidth <= count; i += kWidth) rule.apply(p, Lanes<float>{kWidth}, first + i, load(gradient + i));
+  if (i < count) rule.apply(p, Lanes<float>{count - i}, first + i, load(gradient + i, count - i));
 }
 
 bool owns_row(const Worker& worker, int64_t row) { return row / kStripeRows % worker.count == worker.id; }
@@ -61,6 +60,35 @@ double merge_rows(const Worker& worker, const Parameter& p, int32_t* places) {
   return total;
 }
 
+void update_every_row(const Worker& worker, const UpdateRule& rule, const Parameter& p, const int32_t* places) {
+  const bool idle_rows_move = rule.adamw || p.weight_decay != 0 || p.average;
+  for (int64_t stripe = worker.id * kStripeRows; stripe < p.rows; stripe += worker.count * kStripeRows)
+    for (int64_t row = stripe; row < least(stripe + kStripeRows, p.rows); ++row) {
+      if (places[row] >= 0)
+        update_run(rule, p, row * p.width, p.width, p.gradient + places[row] * p.width);
+      else if (idle_rows_move)
+        take_idle_steps(p, row, &rule, 1);
+    }
+}
+
+// Updates the rows that have a gradient. A few others are caught up in turn, before the ring loses their rules.
+void update_used_rows(const Worker& worker, const UpdateRule& rule, const Parameter& p, const int32_t* places) {
+  const Lag& lag = *static_cast<const Lag*>(p.lag);
+  if (worker.id == 0) new (reinterpret_cast<UpdateRule*>(lag.rules) + (*lag.steps)++ % lag.kept_steps) UpdateRule(rule);
+  worker.barrier();
+  const int64_t steps = *lag.steps;
+  for (int64_t i = 0; i < p.used; ++i) {
+    const int64_t row = p.index[i];
+    if (places[row] != i) continue;
+    catch_up(p, row, steps - 1);
+    update_run(rule, p, row * p.width, p.width, p.gradient + i * p.width);
+    lag.row_steps[row] = steps;
+  }
+  const Range turn = split(p.rows, lag.kept_steps, steps % lag.kept_steps);
+  for (int64_t row = turn.begin; row < turn.end; ++row)
+    if (owns_row(worker, row)) catch_up(p, row, steps);
+}
+
 void update_all(const Worker& worker, const Update& update) {
   const Parameter* const parameters = static_cast<const Parameter*>(update.parameters);
   Scratch scratch(worker.arena);
@@ -85,18 +113,12 @@ void update_all(const Worker& worker, const Update& update) {
   for (int64_t n = update.count - 1; n >= 0; --n) {  // the last gradients read are still in cache
     const Parameter& p = parameters[n];
     const UpdateRule rule(update, p, sqrt(total));
-    if (!p.index) {
+    if (p.index) {
+      (p.lag ? update_used_rows : update_every_row)(worker, rule, p, places[n]);
+    } else {
       const Range run = worker.share(p.rows * p.width, 16);
       update_run(rule, p, run.begin, run.size(), p.gradient + run.begin);
-      continue;
     }
-    const bool all_rows_move = rule.adamw || p.weight_decay != 0 || p.average;
-    for (int64_t stripe = worker.id * kStripeRows; stripe < p.rows; stripe += worker.count * kStripeRows)
-      for (int64_t row = stripe; row < least(stripe + kStripeRows, p.rows); ++row) {
-        const int64_t place = places[n][row];
-        if (place >= 0 || all_rows_move)
-          update_run(rule, p, row * p.width, p.width, place < 0 ? nullptr : p.gradient + place * p.width);
-      }
   }
 }
 
@@ -109,6 +131,18 @@ extern "C" const char* wordlm_update(const Update* update, const Context* contex
     weights += double(p.rows) * p.width;
   }
   return parallel(context->threads, 8 * weights, [&](const Worker& w) { update_all(w, *update); });
+}
+
+// A row that the parameter does not have is passed over, and left for its reader to refuse.
+extern "C" const char* wordlm_catch_up(const CatchUp* request, const Context* context) {
+  const Parameter& p = *static_cast<const Parameter*>(request->parameter);
+  const int64_t steps = *static_cast<const Lag*>(p.lag)->steps, count = request->rows ? request->count : p.rows;
+  return parallel(context->threads, 8.0 * count * p.width, [&](const Worker& worker) {
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t row = request->rows ? request->rows[i] : i;
+      if (row >= 0 && row < p.rows && owns_row(worker, row)) catch_up(p, row, steps);
+    }
+  });
 }
 
 }  // namespace wordlm
