@@ -19,6 +19,8 @@ os.environ.setdefault("WORDLM_CACHE", str(Path(tempfile.gettempdir()) / f"wordlm
 # The loggers' tests stay on this machine.
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+# Our own products are tested on every CPU. tests/kernels/test_torchs_products.py takes the other route.
+os.environ.setdefault("WORDLM_PRODUCTS", "wordlm")
 for name in [name for name in os.environ if name.startswith("SLURM_")]:  # or a test could requeue the job that runs it
     del os.environ[name]
 if sys.platform == "linux":

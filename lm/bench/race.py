@@ -14,7 +14,7 @@ import torch
 
 from lm.bench import contenders, timing
 from lm.kernels import abi, buffers
-from lm.ops.linear import product
+from lm.ops.linear import own_product
 from lm.system import startup
 from lm.system.environment import environment_with
 from lm.system.errors import UserError
@@ -45,7 +45,7 @@ def _products(device: torch.device, dtype: torch.dtype, with_ours: bool) -> dict
         packed = torch.ops.mkldnn._reorder_linear_weight(rounded_b, size)
         ways["oneDNN, packed"] = lambda: torch.ops.mkldnn._linear_pointwise(rounded_a, packed, None, "none", [], "")
     if device.type == "cpu" and with_ours:
-        ways["wordlm"] = lambda: product(a, b, abi.PRECISIONS.index(dtype))
+        ways["wordlm"] = lambda: own_product(a, b, abi.PRECISIONS.index(dtype), buffers.empty(a.shape, a))
     return ways
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lm.kernels import abi, buffers, cuda_scan, library
+from lm.kernels import abi, buffers, cpu_scan, cuda_scan, library
 from lm.kernels.abi import Fields
 from lm.kernels.cell import CellKernel
 from lm.kernels.checks import check_length_values, check_tensor
@@ -144,12 +144,8 @@ def forward(cell: CellKernel, call: Call, inference: bool = False) -> tuple[Tens
     final = [(h, hs[last]), (c, cs[last])]
     fields.update(inference=inference, gates=gates, hs=hs, cs=cs, unprojected=unprojected, output=output)
     own = library.cell_library_for(cell.source, call.x.device)
-    if own.cuda:
-        cuda_scan.forward(own, fields, initial, final)
-    else:
-        _copy_states(initial)
-        _call_on_cpu("forward", own, fields)
-        _copy_states(final)
+    runner = cuda_scan if own.cuda else cpu_scan
+    runner.forward(own, fields, initial, final)
     return output, h, c, gates, hs, cs, unprojected
 
 
@@ -177,13 +173,8 @@ def backward(cell: CellKernel, call: Call, given: Sequence[Tensor], wanted: Sequ
         if shape != NO_GRADIENT and name not in fields:
             fields[name] = buffers.empty(shape, x)
 
-    if own.cuda:
-        cuda_scan.backward(own, fields, final_gradients)
-    else:
-        _copy_states(final_gradients)
-        if call.lengths is not None and "d_x" in fields:
-            fields["d_x"].zero_()
-        _call_on_cpu("backward", own, fields)
+    runner = cuda_scan if own.cuda else cpu_scan
+    runner.backward(own, fields, final_gradients)
     if cell.vectors:
         fields["d_vectors"] = fields["d_vectors"].sum(0)
     return tuple(x.new_empty(0) if shape == NO_GRADIENT else fields[name] for name, shape in shapes.items())
@@ -204,15 +195,3 @@ def _backward_workspaces(cell: CellKernel, call: Call, operand: Tensor) -> Field
         fields["d_projected"] = buffers.empty((steps, batch, outputs), operand)
         fields["d_unprojected"] = call.x.new_empty(batch, hidden)
     return fields
-
-
-def _copy_states(states: cuda_scan.States) -> None:
-    for target, source in states:
-        target.copy_(source)
-
-
-def _call_on_cpu(name: str, own: library.Library, fields: Fields) -> None:
-    """Runs a pass on a CPU. The main library runs the time loop, and calls the cell's own library at each step."""
-    device = fields["x"].device
-    struct = abi.pack("Layer", device, **fields, cell_step=own.address_of(f"cell_{name}"))
-    library.library_for(device).call(name, struct, device)

@@ -24,7 +24,7 @@ from lm.rnn.definition import ModuleCell
 from lm.runs.checkpoints import Checkpoint, read_checkpoint, saved_vocabulary
 from lm.runs.folder import RunFolder
 from lm.runs.settings import saved_settings
-from lm.system import hardware
+from lm.system import hardware, matrix_units
 from lm.system.errors import UserError, first_line, line_in
 from lm.training.config import Config
 from lm.training.datamodule import check_batches
@@ -215,10 +215,14 @@ def _check_backend(config: Config, device: torch.device) -> list[str]:
         return notes
     if has_cell and config.backend == "cudnn":
         notes.append("There is no cuDNN on a CPU: backend=cudnn runs PyTorch's native RNN.")
-    if bfloat16 and config.backend == "fused" and not library.has_fast_bfloat16():
+    dtype = torch.bfloat16 if bfloat16 else torch.float32
+    has_own_products = config.backend == "fused" and not matrix_units.goes_to_torch(dtype)
+    if config.backend == "fused" and not has_own_products:
+        notes.append("The large products go to PyTorch's library.")
+    if bfloat16 and has_own_products and not library.has_fast_bfloat16():
         notes.append(
             "This CPU has no AVX-512 bfloat16 instructions: bf16-mixed will not be faster, and runs in float32."
         )
-    elif bfloat16 and config.backend != "fused" and not hardware.has_bfloat16("cpu"):
-        notes.append("This CPU has no AVX-512 bfloat16 instructions: bf16-mixed will not be faster.")
+    elif bfloat16 and not has_own_products and not hardware.has_bfloat16("cpu"):
+        notes.append("This CPU has no bfloat16 instructions: bf16-mixed will not be faster.")
     return notes

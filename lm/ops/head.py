@@ -14,6 +14,11 @@ from lm.ops.head_call import HeadCall, new_call
 from lm.ops.head_chunks import compute_in_chunks
 from lm.ops.rows import row_gradient
 from lm.ops.sampling import Candidates
+from lm.system import matrix_units
+
+
+def _takes_torchs_products(dtype: torch.dtype, *sides: int) -> bool:
+    return dtype != torch.float16 and matrix_units.goes_to_torch(dtype, *sides)  # a CPU's softmax reads no float16
 
 
 def _compute(call: HeadCall, fused: bool) -> None:
@@ -21,12 +26,13 @@ def _compute(call: HeadCall, fused: bool) -> None:
     kernels = None
     if fused and call.weight.dtype == torch.float32 and not watching.is_watched(call.x):
         kernels = library.library_for(device)
-    if kernels is not None and not kernels.cuda:
-        tokens, width = call.x.shape
+    tokens, width = call.x.shape
+    dtype = abi.PRECISIONS[call.precision]
+    if kernels is not None and not kernels.cuda and not _takes_torchs_products(dtype, tokens, width, len(call.offsets)):
         struct = abi.pack("Head", device, **vars(call), tokens=tokens, width=width, candidates=len(call.offsets))
         kernels.call("head", struct, device)
         return
-    if call.entropies is not None:  # the CUDA kernel computes none
+    if call.entropies is not None:  # the kernel between the products computes none
         kernels = None
     with torch.autocast(device.type, enabled=False):
         compute_in_chunks(call, kernels)

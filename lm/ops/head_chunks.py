@@ -1,6 +1,6 @@
 """Computes the head with library products, a chunk of tokens at a time.
 
-This is the plain twin of the CPU kernel, and a GPU uses it too.
+This is the plain twin of the CPU kernel, and a GPU uses it too, as does a CPU whose products go to PyTorch.
 """
 
 import torch
@@ -12,25 +12,26 @@ from lm.ops.head_call import HeadCall
 
 _CHUNK_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 26}
 _OTHER_CHUNK_LOGITS = 1 << 24
+_FEWEST_FUSED_TOKENS = 32  # in a chunk, since matrix units would idle on fewer
 
 
 def compute_in_chunks(call: HeadCall, kernels: library.Library | None) -> None:
     """Fills the call's losses and any gradients that it wants, a chunk of tokens at a time.
 
-    The softmax between the products is the CUDA kernel of `kernels`, or plain tensor operations if that is None.
+    The softmax between the products is the kernel of `kernels`, or plain tensor operations if that is None.
     """
     x, weight = _operands(call, kernels)
     chunk_logits = _CHUNK_LOGITS.get(call.x.device.type, _OTHER_CHUNK_LOGITS)
-    chunk_tokens = max(1, chunk_logits // len(weight))
+    chunk_tokens = max(1 if kernels is None else _FEWEST_FUSED_TOKENS, chunk_logits // len(weight))
     for first in range(0, len(call.x), chunk_tokens):
         _compute_chunk(call, kernels, slice(first, first + chunk_tokens), x, weight)
 
 
 def _operands(call: HeadCall, kernels: library.Library | None) -> tuple[Tensor, Tensor]:
-    """Returns x and the candidates' rows in the products' precision. For the kernel they are padded with zeros."""
+    """Returns x and the candidates' rows in the products' precision. For CUDA they are padded with zeros."""
     dtype = abi.PRECISIONS[call.precision]
     weight = call.weight if call.words is None else call.weight[call.words]
-    if kernels is None:
+    if kernels is None or not kernels.cuda:
         return call.x.to(dtype), weight.to(dtype)
     copies = Copies()
     weight = copies.padded(weight, dtype, rows_too=True)
@@ -134,7 +135,7 @@ def _softmax(call: HeadCall, part: slice, logits: Tensor, target_logits: Tensor 
 def _softmax_kernel(
     kernels: library.Library, call: HeadCall, part: slice, logits: Tensor, target_logits: Tensor | None
 ) -> None:
-    """Does the work of `_softmax` with the CUDA kernel, in place in `logits`."""
+    """Does the work of `_softmax` with a kernel, in place in `logits`."""
     struct = abi.pack(
         "Head",
         logits.device,
@@ -150,4 +151,4 @@ def _softmax_kernel(
         scale=call.scale,
         d_target=None if call.d_target is None else call.d_target[part],
     )
-    kernels.call("head", struct, logits.device)
+    kernels.call("softmax", struct, logits.device)

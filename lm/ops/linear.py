@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lm.kernels import abi, buffers, library, watching
+from lm.system import matrix_units
 
 
 def product(a: Tensor, b: Tensor, precision: int | None = None) -> Tensor:
@@ -15,13 +16,23 @@ def product(a: Tensor, b: Tensor, precision: int | None = None) -> Tensor:
         raise ValueError(f"expected [m, k] and [k, n], got {tuple(a.shape)} and {tuple(b.shape)}")
     if a.dtype != b.dtype or a.dtype not in (torch.float32, torch.float64):
         raise ValueError(f"expected two float32 or two float64 matrices, got {a.dtype} and {b.dtype}")
+    precision = abi.precision_of(b) if precision is None else precision
+    c = buffers.empty((a.shape[0], b.shape[1]), a)
+    if matrix_units.goes_to_torch(abi.PRECISIONS[precision], *a.shape, b.shape[1]):
+        matrix_units.multiply(a, b, abi.PRECISIONS[precision], c)
+    else:
+        own_product(a, b, precision, c)
+    return c
+
+
+def own_product(a: Tensor, b: Tensor, precision: int, c: Tensor) -> None:
+    """Writes a @ b to c with our kernel. The caller has checked their shapes and types."""
     a_depth_major = not a.is_contiguous()
     b_depth_major = b.is_contiguous()
-    c = buffers.empty((a.shape[0], b.shape[1]), a)
     struct = abi.pack(
         "Product",
         torch.device("cpu"),
-        precision=abi.precision_of(b) if precision is None else precision,
+        precision=precision,
         rows=a.shape[0],
         columns=b.shape[1],
         depth=a.shape[1],
@@ -32,7 +43,6 @@ def product(a: Tensor, b: Tensor, precision: int | None = None) -> Tensor:
         c=c,
     )
     library.library_for(c.device).call("product", struct, c.device)
-    return c
 
 
 class _Linear(torch.autograd.Function):

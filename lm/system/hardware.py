@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from lm.system import matrix_units
 from lm.system.errors import UserError
 
 _OPENMP_PINS_THREADS = any(name in os.environ for name in ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"))
@@ -88,10 +89,10 @@ def check_torch_has_code_for(gpu: torch.device) -> None:
 
 
 def has_bfloat16(device_type: str) -> bool:
-    """Returns whether every backend has bfloat16 products here. On a CPU, ours need AVX-512's BF16 instructions."""
+    """Returns whether every backend has fast bfloat16 products here."""
     if device_type == "cuda":
         return all(torch.cuda.get_device_capability(index) >= (8, 0) for index in range(torch.cuda.device_count()))
-    return bool(torch.cpu._is_avx512_bf16_supported())
+    return matrix_units.bfloat16_pays()
 
 
 def set_tf32(enabled: bool) -> None:

@@ -50,7 +50,7 @@ def assert_builds(plan, *names):
 
 def test_nvcc_builds_for_every_architecture_without_warnings_or_spills():
     plan = nvcc_plan([(7, 5), (8, 0), (9, 0), (12, 0)])
-    assert_builds(plan, "head", "update", "copy", "product")
+    assert_builds(plan, "softmax", "update", "copy", "product")
     assert_builds(for_cell(plan, nvcc.CELL_SOURCE, BUILT_IN["lstm"].source()), "forward", "backward")
 
 

@@ -33,7 +33,7 @@ struct Layer {
   int64_t gate_count;      // G
   int64_t slots;           // G, or the number of values that the cell saves if that is larger
   const int64_t* lengths;  // [B] or null
-  const void* x;           // [T, B, I]; CPU only
+  const void* x;           // [T, B, I] or null; CPU only
   const void* weight_ih;   // [G H, I]; CPU only
   const void* weight_hh;   // [G H, P] or null; on CUDA [(G H)+, P+], in the operand type
   const void* weight_hr;   // [P, H] or null, the projection; only with weight_hh, and padded and typed as it is
@@ -44,7 +44,7 @@ struct Layer {
   const void* keep_c;      // [T, B, H], for every state after h
   double rate_h;
   double rate_c;
-  void* gates;        // [T, B, slots H] what the cell saves; on CUDA it arrives holding x weight_ih^T
+  void* gates;        // [T, B, slots H] what the cell saves; on CUDA or without x it arrives holding x weight_ih^T
   void* hs;           // [T + 1, B, P]; the caller fills the slot of the initial state
   void* cs;           // [T + 1, B, (S - 1) H] the other states, side by side
   void* unprojected;  // [T, B, H] the cell's h, if there is a projection
@@ -141,7 +141,7 @@ struct Head {
   float* d_x;        // [N, width]; CPU only
   float* d_weight;   // [C, width]; CPU only
   float* d_offsets;  // [C]; CPU only
-  // CUDA only.
+  // Only for wordlm_softmax, between products that the caller computes.
   void* logits;  // [N, logit_stride] in the operand type: x weight^T in, its gradient out
   int64_t logit_stride;
   const float* target_logits;  // [N] with candidates; null when `slots` are the targets

@@ -112,9 +112,10 @@ class Scan {
   }
 
   void forward() {
-    multiply<P>(worker, outer_major((const T*)layer.x, layer.inputs, index),
-                outer_major((const T*)layer.weight_ih, layer.inputs),
-                Rows<T>{(T*)layer.gates, layer.slots * hidden, index}, tokens, width, layer.inputs);
+    if (layer.x)
+      multiply<P>(worker, outer_major((const T*)layer.x, layer.inputs, index),
+                  outer_major((const T*)layer.weight_ih, layer.inputs),
+                  Rows<T>{(T*)layer.gates, layer.slots * hidden, index}, tokens, width, layer.inputs);
 
     const int64_t units = mine.units.size(), columns = layer.gate_count * units;
     std::optional<Packed<P>> recurrent, projection;

@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kThreads) softmax(const Head head) {
 
 }  // namespace
 
-extern "C" const char* wordlm_head(const Head* head, const Context* context) {
+extern "C" const char* wordlm_softmax(const Head* head, const Context* context) {
   return with_precision(head->precision, [&](auto access) {
     const Launch shape{dim3(unsigned(head->tokens)), kThreads, kThreads / kWarp * sizeof(float)};
     return launch(softmax<typename decltype(access)::Operand>, shape, *context, *head);
