@@ -7,11 +7,10 @@ around the loop, unless they go to PyTorch. The loop is then in float32.
 import torch
 from torch import Tensor
 
-from lm.kernels import abi, library
+from lm.kernels import abi, library, products
 from lm.kernels.abi import Fields
 from lm.kernels.cuda_scan import States
 from lm.kernels.library import Library
-from lm.system import matrix_units
 
 
 def forward(cell: Library, fields: Fields, initial: States, final: States) -> None:
@@ -43,7 +42,7 @@ def _products_go_to_torch(fields: Fields) -> bool:
     if "lengths" in fields:  # only ours skip the padding
         return False
     sides = (fields["steps"] * fields["batch"], fields["inputs"], fields["hidden"])
-    return matrix_units.goes_to_torch(abi.PRECISIONS[fields["precision"]], *sides)
+    return products.go_to_torch(abi.PRECISIONS[fields["precision"]], *sides)
 
 
 def _for_the_loop_alone(fields: Fields) -> Fields:
@@ -69,7 +68,7 @@ def _factors_of_gradients(fields: Fields) -> dict[str, tuple[Tensor, Tensor]]:
 
 
 def _multiply(fields: Fields, left: Tensor, right: Tensor, out: Tensor) -> None:
-    matrix_units.multiply(left, right, abi.PRECISIONS[fields["precision"]], out)
+    products.multiply_in_torch(left, right, abi.PRECISIONS[fields["precision"]], out)
 
 
 def _copy(states: States) -> None:

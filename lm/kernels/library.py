@@ -110,3 +110,8 @@ def _cell_library(cell: str, capability: Capability | None) -> Library:
 def has_fast_bfloat16() -> bool:
     """Returns whether the CPU kernels can multiply in bfloat16. Otherwise they stay in float32."""
     return bool(_main_library(None).functions.wordlm_has_bfloat16())
+
+
+def has_tiles() -> bool:
+    """Returns whether the CPU kernels multiply on Intel's matrix units. An old compiler cannot build them so."""
+    return bool(_main_library(None).functions.wordlm_has_tiles())

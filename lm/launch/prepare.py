@@ -13,7 +13,7 @@ from pytorch_lightning.callbacks import DeviceStatsMonitor, LearningRateMonitor
 from lm.cluster.processes import own_device
 from lm.data.corpus import Corpus, load_corpus
 from lm.data.vocabulary import Vocabulary
-from lm.kernels import library
+from lm.kernels import library, products
 from lm.launch.components import build_callbacks
 from lm.launch.gpu_check import Arithmetic, check_backend
 from lm.launch.memory_check import check_memory
@@ -24,7 +24,7 @@ from lm.rnn.definition import ModuleCell
 from lm.runs.checkpoints import Checkpoint, read_checkpoint, saved_vocabulary
 from lm.runs.folder import RunFolder
 from lm.runs.settings import saved_settings
-from lm.system import hardware, matrix_units
+from lm.system import hardware
 from lm.system.errors import UserError, first_line, line_in
 from lm.training.config import Config
 from lm.training.datamodule import check_batches
@@ -216,7 +216,7 @@ def _check_backend(config: Config, device: torch.device) -> list[str]:
     if has_cell and config.backend == "cudnn":
         notes.append("There is no cuDNN on a CPU: backend=cudnn runs PyTorch's native RNN.")
     dtype = torch.bfloat16 if bfloat16 else torch.float32
-    has_own_products = config.backend == "fused" and not matrix_units.goes_to_torch(dtype)
+    has_own_products = config.backend == "fused" and not products.go_to_torch(dtype)
     if config.backend == "fused" and not has_own_products:
         notes.append("The large products go to PyTorch's library.")
     if bfloat16 and has_own_products and not library.has_fast_bfloat16():

@@ -8,17 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lm.kernels import abi, buffers, library, watching
+from lm.kernels import abi, buffers, library, products, watching
 from lm.kernels.checks import check_tensor
 from lm.ops.head_call import HeadCall, new_call
 from lm.ops.head_chunks import compute_in_chunks
 from lm.ops.rows import row_gradient
 from lm.ops.sampling import Candidates
-from lm.system import matrix_units
 
 
 def _takes_torchs_products(dtype: torch.dtype, *sides: int) -> bool:
-    return dtype != torch.float16 and matrix_units.goes_to_torch(dtype, *sides)  # a CPU's softmax reads no float16
+    return dtype != torch.float16 and products.go_to_torch(dtype, *sides)  # a CPU's softmax reads no float16
 
 
 def _compute(call: HeadCall, fused: bool) -> None:

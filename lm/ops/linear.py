@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lm.kernels import abi, buffers, library, watching
-from lm.system import matrix_units
+from lm.kernels import abi, buffers, library, products, watching
 
 
 def product(a: Tensor, b: Tensor, precision: int | None = None) -> Tensor:
@@ -18,8 +17,8 @@ def product(a: Tensor, b: Tensor, precision: int | None = None) -> Tensor:
         raise ValueError(f"expected two float32 or two float64 matrices, got {a.dtype} and {b.dtype}")
     precision = abi.precision_of(b) if precision is None else precision
     c = buffers.empty((a.shape[0], b.shape[1]), a)
-    if matrix_units.goes_to_torch(abi.PRECISIONS[precision], *a.shape, b.shape[1]):
-        matrix_units.multiply(a, b, abi.PRECISIONS[precision], c)
+    if products.go_to_torch(abi.PRECISIONS[precision], *a.shape, b.shape[1]):
+        products.multiply_in_torch(a, b, abi.PRECISIONS[precision], c)
     else:
         own_product(a, b, precision, c)
     return c

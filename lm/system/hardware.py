@@ -10,7 +10,6 @@ from pathlib import Path
 
 import torch
 
-from lm.system import matrix_units
 from lm.system.errors import UserError
 
 _OPENMP_PINS_THREADS = any(name in os.environ for name in ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"))
@@ -92,7 +91,18 @@ def has_bfloat16(device_type: str) -> bool:
     """Returns whether every backend has fast bfloat16 products here."""
     if device_type == "cuda":
         return all(torch.cuda.get_device_capability(index) >= (8, 0) for index in range(torch.cuda.device_count()))
-    return matrix_units.bfloat16_pays()
+    return matrix_unit_type() == torch.bfloat16 or bool(torch.cpu._is_avx512_bf16_supported())
+
+
+@functools.cache
+def matrix_unit_type() -> torch.dtype | None:
+    """Returns the type that this CPU's matrix units multiply, if it has any that PyTorch uses."""
+    if platform.machine().lower() not in ("arm64", "aarch64"):
+        return torch.bfloat16 if torch.cpu._is_amx_tile_supported() else None
+    if sys.platform == "darwin":  # through Accelerate
+        return torch.float32
+    has_instructions = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return torch.bfloat16 if has_instructions else None
 
 
 def set_tf32(enabled: bool) -> None:

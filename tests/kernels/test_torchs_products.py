@@ -7,8 +7,9 @@ import torch
 
 import lm
 from lm.bench.selfcheck import error
+from lm.kernels import library, products
 from lm.kernels.library import Library
-from lm.system import matrix_units
+from lm.system import hardware
 from tests import references
 from tests.rnn.test_backends import assert_agree
 from tests.support import arguments, assert_same_weights, losses, refusal, train
@@ -88,7 +89,8 @@ def test_a_run_is_replayed_exactly_and_follows_one_on_our_products(
         ("linux", "x86_64", "", "auto", [], "32-true"),
         ("linux", "x86_64", "avx512", "auto", [], "bf16-mixed"),
         ("linux", "x86_64", "avx512 amx", "auto", [torch.bfloat16], "bf16-mixed"),
-        ("linux", "x86_64", "avx512 amx", "wordlm", [], "32-true"),
+        ("linux", "x86_64", "avx512 amx built_for_tiles", "auto", [], "bf16-mixed"),
+        ("linux", "x86_64", "avx512 amx", "wordlm", [], "bf16-mixed"),
         ("linux", "x86_64", "", "torch", [torch.float32, torch.bfloat16], "32-true"),
         ("linux", "aarch64", "", "auto", [], "32-true"),
         ("linux", "aarch64", "arm_bf16", "auto", [torch.bfloat16], "bf16-mixed"),
@@ -99,16 +101,17 @@ def test_the_route_and_the_precision_follow_the_cpus_features(
     system, machine, features, route, to_torch, precision, monkeypatch
 ):
     monkeypatch.setenv("WORDLM_PRODUCTS", route)
-    monkeypatch.setattr(matrix_units, "fastest_in_torch", matrix_units.fastest_in_torch.__wrapped__)
-    monkeypatch.setattr(matrix_units, "sys", SimpleNamespace(platform=system))
-    monkeypatch.setattr(matrix_units, "platform", SimpleNamespace(machine=lambda: machine))
+    monkeypatch.setattr(library, "has_tiles", lambda: "built_for_tiles" in features)
+    monkeypatch.setattr(hardware, "matrix_unit_type", hardware.matrix_unit_type.__wrapped__)
+    monkeypatch.setattr(hardware, "sys", SimpleNamespace(platform=system))
+    monkeypatch.setattr(hardware, "platform", SimpleNamespace(machine=lambda: machine))
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: "amx" in features)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: "avx512" in features)
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: "arm_bf16" in features, raising=False)
     dtypes = [torch.float32, torch.bfloat16]
-    assert [dtype for dtype in dtypes if matrix_units.goes_to_torch(dtype, 700, 650, 650)] == to_torch
-    assert route == "torch" or not any(matrix_units.goes_to_torch(dtype, 1, 650, 650) for dtype in dtypes)
+    assert [dtype for dtype in dtypes if products.go_to_torch(dtype, 700, 650, 650)] == to_torch
+    assert route == "torch" or not any(products.go_to_torch(dtype, 1, 650, 650) for dtype in dtypes)
     assert lm.compose("model=quick", "trainer.accelerator=cpu").trainer.precision == precision
 
 

@@ -28,7 +28,7 @@ def weight_decay_of(weight: Tensor, decay: float, settings: OptimizerSettings) -
 class Optimizer(torch.optim.Optimizer):
     """Clips, decays, steps and averages in one pass. Like torch's optimizers, it skips a weight without a gradient.
 
-    While `rows_may_lag`, a sparse gradient updates only its own rows. Any other row must be caught up before it is read.
+    While `rows_may_lag`, a sparse gradient updates only its own rows. Another must be caught up before it is read.
     """
 
     def __init__(self, parameters: Iterable[Tensor], recipe: OptimizerSettings, fused: bool) -> None:

@@ -15,7 +15,6 @@ namespace {
 
 // Each chunk reads the weights twice and their gradient once, so a wide head takes longer chunks.
 constexpr int64_t kChunkTokens = 384, kNarrowChunkTokens = 256, kWideHead = 512;
-constexpr int64_t kBlockWords = 144;
 constexpr int64_t kKeptBytes = 16 << 20;
 constexpr int64_t kWidth = kLanes<float>;
 constexpr float kLargestExponent = 50;
@@ -28,6 +27,7 @@ struct Sums {
 
 template <class P>
 class Chunk {
+  static constexpr int64_t kBlockWords = P::kOnTiles ? 256 : 144, kWordsAtOnce = P::kOnTiles ? 32 : 6;
   const Worker& worker;
   const Head& head;
   Scratch scratch;
@@ -45,7 +45,7 @@ class Chunk {
   const Sums* const* all_sums;
 
   Range block(int64_t n) const {
-    const Range part = split(words.size(), blocks, n, 6);
+    const Range part = split(words.size(), blocks, n, kWordsAtOnce);
     return {words.begin + part.begin, words.begin + part.end};
   }
   float* storage(int64_t n) const { return kept + least(n, kept_blocks) * kBlockWords * stride; }
@@ -213,7 +213,7 @@ extern "C" const char* wordlm_head(const Head* head, const Context* context) {
     const int64_t chunks = ceil_div(head->tokens, head->width < kWideHead ? kNarrowChunkTokens : kChunkTokens);
     for (int64_t n = 0; n < chunks; ++n) {
       const Range range = split(head->tokens, chunks, n, kWidth);
-      if (head->precision == kBfloat16)
+      if (runs_in_bfloat16(head->precision))
         Chunk<Bfloat>(worker, *head, range).run();
       else
         Chunk<Exact<float>>(worker, *head, range).run();

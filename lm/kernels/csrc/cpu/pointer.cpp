@@ -152,11 +152,11 @@ const char* run(const Pointer& pointer, const Context& context, void (*pass)(con
 }  // namespace
 
 extern "C" const char* wordlm_pointer_forward(const Pointer* pointer, const Context* context) {
-  return run(*pointer, *context, pointer->precision == kBfloat16 ? forward<Bfloat> : forward<Exact<float>>);
+  return run(*pointer, *context, runs_in_bfloat16(pointer->precision) ? forward<Bfloat> : forward<Exact<float>>);
 }
 
 extern "C" const char* wordlm_pointer_backward(const Pointer* pointer, const Context* context) {
-  return run(*pointer, *context, pointer->precision == kBfloat16 ? backward<Bfloat> : backward<Exact<float>>);
+  return run(*pointer, *context, runs_in_bfloat16(pointer->precision) ? backward<Bfloat> : backward<Exact<float>>);
 }
 
 }  // namespace wordlm

@@ -4,6 +4,10 @@
 #include "../abi.h"
 #include "simd.h"
 
+#if defined(__AMX_BF16__) && defined(__AVX512BF16__) && defined(__linux__)
+#define WORDLM_TILES
+#endif
+
 namespace wordlm {
 
 template <class T>
@@ -11,6 +15,8 @@ struct Exact {
   using Real = T;
   using V = Vector<T>;
   static constexpr int64_t kPerWord = 1;
+  static constexpr bool kOnTiles = false;  // whether tiles.cpp multiplies
+  static bool is_usable() { return true; }
   // Words from n values that run along the summed axis.
   static WORDLM_INLINE V along(const T* p, int64_t n) { return load(p, n); }
   // Words from two rows that are neighbours along the summed axis.
@@ -23,6 +29,13 @@ struct Bfloat {
   using Real = float;
   using V = Floats;
   static constexpr int64_t kPerWord = 2;
+#if defined(WORDLM_TILES)
+  static constexpr bool kOnTiles = true;
+  static bool is_usable();
+#else
+  static constexpr bool kOnTiles = false;
+  static bool is_usable() { return true; }
+#endif
   static WORDLM_INLINE V along(const float* p, int64_t n) {
     return (V)_mm512_cvtne2ps_pbh(load(p + 16, most(n - 16, 0)), load(p, n));
   }
@@ -40,11 +53,13 @@ struct Bfloat {
 using Bfloat = Exact<float>;  // rounding would lose accuracy and gain no speed
 #endif
 
+inline bool runs_in_bfloat16(int64_t precision) { return precision == kBfloat16 && Bfloat::is_usable(); }
+
 // Calls body with a value of the type that `precision` names.
 template <class Body>
 const char* with_precision(int64_t precision, const Body& body) {
   if (precision == kFloat64) return body(Exact<double>());
-  return precision == kBfloat16 ? body(Bfloat()) : body(Exact<float>());
+  return runs_in_bfloat16(precision) ? body(Bfloat()) : body(Exact<float>());
 }
 
 }  // namespace wordlm

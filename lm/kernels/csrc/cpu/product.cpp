@@ -13,7 +13,8 @@ constexpr int kTileRows = 6, kTileVectors = kRegisters == 32 ? 4 : 2;
 constexpr int64_t kBandRows = 192;
 constexpr int64_t kSliceWords = 768;
 constexpr int64_t kPackedBytes = 4 << 20;  // how much of b a large product packs at a time
-constexpr int64_t kPackedDepth = 1536;
+constexpr int64_t kTiledBytes = 1 << 20;
+constexpr int64_t kPackedDepth = 1536, kTiledDepth = 768;
 constexpr int64_t kFewRows = 4;
 
 template <class T>
@@ -174,7 +175,7 @@ template <class P>
 Packed<P>::Packed(int64_t depth, int64_t columns)
     : depth_(depth),
       columns_(columns),
-      words_(ceil_div(depth, P::kPerWord)),
+      words_(round_up(ceil_div(depth, P::kPerWord), P::kOnTiles ? kLanes<T> : 1)),
       vectors_(ceil_div(columns, kLanes<T>)),
       slices_(ceil_div(words_, kSliceWords)),
       panels_(ceil_div(vectors_, kTileVectors)),
@@ -223,6 +224,11 @@ void Packed<P>::pack(Operand<T> b) const {
 template <class P>
 void Packed<P>::multiply(Operand<T> a, int64_t rows, Rows<T> c, Write write, bool backwards) const {
   if (!data_) return multiply_in_place(a.rows, source_.rows, c, rows, columns_, depth_, write);
+  multiply_packed(a, rows, c, write, backwards);
+}
+
+template <class P>
+void Packed<P>::multiply_packed(Operand<T> a, int64_t rows, Rows<T> c, Write write, bool backwards) const {
   const int64_t bands = ceil_div(rows, kBandRows);
   for (int64_t n = 0; n < bands; ++n) {
     const Range range = split(rows, bands, n, kTileRows);
@@ -286,12 +292,13 @@ void multiply(const Worker& worker, Operand<T> a, Operand<T> b, Rows<T> c, int64
   if (!depth)
     for (int64_t r = mine.begin; r < mine.end; ++r) memset(c[r] + span.begin, 0, span.size() * sizeof(T));
 
-  const int64_t slabs = ceil_div(depth, kPackedDepth * P::kPerWord);
+  const int64_t slabs = ceil_div(depth, P::kOnTiles ? kTiledDepth : kPackedDepth * P::kPerWord);
   for (int64_t s = 0; s < slabs; ++s) {
     const Range slab = split(depth, slabs, s, kLanes<T> * P::kPerWord);
     const int64_t bytes = ceil_div(slab.size(), P::kPerWord) * span.size() * sizeof(T);
-    // Few rows use b only briefly, so keep it within L2.
-    const int64_t blocks = ceil_div(bytes, mine.size() > kBandRows ? kPackedBytes : 512 << 10);
+    // Few rows use b only briefly, and tiles read it too fast for L3, so both keep it within L2.
+    const int64_t most_bytes = P::kOnTiles ? kTiledBytes : mine.size() > kBandRows ? kPackedBytes : 512 << 10;
+    const int64_t blocks = ceil_div(bytes, most_bytes);
     for (int64_t n = 0; n < blocks; ++n) {
       const Range block = split(span.size(), blocks, n, kTileVectors * kLanes<T>);
       const int64_t first = span.begin + block.begin;
@@ -313,7 +320,9 @@ WORDLM_INSTANTIATE(Exact<double>, double);
 WORDLM_INSTANTIATE(Bfloat, float);
 #endif
 
-extern "C" int wordlm_has_bfloat16() { return Bfloat::kPerWord == 2; }
+extern "C" int wordlm_has_bfloat16() { return Bfloat::kPerWord == 2 && Bfloat::is_usable(); }
+
+extern "C" int wordlm_has_tiles() { return Bfloat::kOnTiles && Bfloat::is_usable(); }
 
 extern "C" const char* wordlm_product(const Product* product, const Context* context) {
   const Product& p = *product;

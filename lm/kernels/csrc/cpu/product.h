@@ -63,6 +63,7 @@ class Packed {
 
  private:
   Packed(int64_t depth, int64_t columns);
+  void multiply_packed(Operand<T> a, int64_t rows, Rows<T> c, Write write, bool backwards) const;
 
   Operand<T> source_{};
   int64_t depth_, columns_;
@@ -71,6 +72,13 @@ class Packed {
   Vector<T>* data_ = nullptr;
   T* staging_ = nullptr;
 };
+
+#if defined(WORDLM_TILES)
+template <>
+void Packed<Bfloat>::pack(Operand<float> b) const;
+template <>
+void Packed<Bfloat>::multiply_packed(Operand<float> a, int64_t rows, Rows<float> c, Write write, bool backwards) const;
+#endif
 
 // This worker's part of c [rows, columns] = a b. There is no barrier before or after.
 template <class P, class T = typename P::Real>
