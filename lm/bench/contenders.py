@@ -125,7 +125,7 @@ def _serve_loop(name: str, config: Config, turns: Turns) -> None:
         gc.freeze()  # as a real training run does
         step = _bare_step(config, corpus.counts, turns.device, precision)
     else:
-        trainer = PlainTrainer(recipe, len(corpus.vocabulary), turns.device, precision, PLAIN[name])
+        trainer = PlainTrainer(recipe, corpus.counts, turns.device, precision, PLAIN[name])
         turns.extra = lambda: {"rnn_dtype": str(trainer.rnn_dtype)}
         step = functools.partial(_plain_step, trainer)
     for first in itertools.cycle(range(0, streams.steps - recipe.bptt, recipe.bptt)):

@@ -3,21 +3,21 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lm.bench import timing
+from lm.bench.plain_transformer import PlainTransformer, is_transformer
 from lm.rnn import stock
 from lm.system.errors import UserError
 from lm.training.config import Recipe
 
-_State = Tensor | tuple[Tensor, ...]  # a GRU's, or an LSTM's
-
 
 def torch_class(recipe: Recipe) -> Callable[..., nn.Module]:
     if not recipe.is_classic:
-        raise UserError("the plain trainer has only recurrent layers and a softmax; use --contenders fused unrolled")
+        raise UserError("the plain trainer has only plain recurrent layers, or attention alone, and a softmax")
     mode = recipe.resolved_cell.torch_mode
     if mode is None:
         raise UserError(f"PyTorch has no {recipe.cell} layer; use --contenders fused unrolled")
@@ -29,6 +29,8 @@ class PlainModel(nn.Module):
 
     def __init__(self, recipe: Recipe, vocab_size: int) -> None:
         super().__init__()
+        self._states = recipe.resolved_cell.states
+        self._state_shape = (recipe.num_layers, recipe.batch_size, recipe.hidden_size)
         self.embedding = nn.Embedding(vocab_size, recipe.input_width)
         self.dropout = nn.Dropout(recipe.dropout)
         between = recipe.dropout if recipe.num_layers > 1 else 0.0
@@ -44,28 +46,35 @@ class PlainModel(nn.Module):
         for parameter in self.parameters():
             nn.init.uniform_(parameter, -init_range, init_range)
 
-    def forward(self, ids: Tensor, targets: Tensor, state: _State | None = None) -> tuple[Tensor, _State]:
+    def initial_state(self) -> list[Tensor]:
+        return [torch.zeros(self._state_shape) for _ in range(self._states)]
+
+    def forward(self, ids: Tensor, targets: Tensor, state: list[Tensor] | None = None) -> tuple[Tensor, list[Tensor]]:
         """Returns the summed loss and the next state."""
         embedded = self.dropout(self.embedding(ids))
-        x, next_state = self.rnn(embedded, state)
+        if self._states > 1:
+            x, next_state = self.rnn(embedded, state and tuple(state))
+        else:
+            x, *next_state = self.rnn(embedded, state and state[0])
         x = self.projection(self.dropout(x))
         if self.shortcut is not None:
             x = x + self.shortcut(embedded)
         logits = self.head(x)
-        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum"), next_state
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum"), list(next_state)
 
 
 class PlainTrainer:
-    """Trains a `PlainModel` one step at a time.
+    """Trains a `PlainModel` or a `PlainTransformer` one step at a time.
 
     `mode` is eager, compiled (torch.compile) or captured (the whole step as a CUDA graph).
     """
 
-    def __init__(self, recipe: Recipe, vocab_size: int, device: torch.device, precision: str, mode: str) -> None:
+    def __init__(self, recipe: Recipe, counts: np.ndarray, device: torch.device, precision: str, mode: str) -> None:
         self._recipe = recipe
         self._device = device
         self._precision = precision
-        self._model = PlainModel(recipe, vocab_size).to(device)
+        self._model = PlainTransformer(recipe, counts) if is_transformer(recipe) else PlainModel(recipe, len(counts))
+        self._model.to(device)
         self._forward = torch.compile(self._model) if mode == "compiled" else self._model
         self._optimizer: torch.optim.Optimizer = torch.optim.SGD(self._model.parameters(), recipe.lr)
         if recipe.optimizer == "adamw":
@@ -73,23 +82,25 @@ class PlainTrainer:
                 self._model.parameters(), recipe.lr, fused=True, capturable=mode == "captured"
             )
         self._ids = torch.zeros(recipe.bptt + 1, recipe.batch_size, dtype=torch.int64, device=device)
-        shape = (recipe.num_layers, recipe.batch_size, recipe.hidden_size)
-        self._state = [torch.zeros(shape, device=device) for _ in range(recipe.resolved_cell.states)]
+        self._state = [part.to(device) for part in self._model.initial_state()]
+        self._weights = list(self._model.parameters())
+        self._averages = [weight.detach().clone() for weight in self._weights if recipe.average == "exponential"]
         self.rnn_dtype = torch.float32  # what PyTorch's layer really ran in, which autocast decides
         self._graph = self._capture() if mode == "captured" else None
 
     def _step(self) -> None:
-        lstm = len(self._state) > 1
         self._optimizer.zero_grad()
         with timing.autocast(self._device, self._precision):
-            loss, state = self._forward(self._ids[:-1], self._ids[1:], tuple(self._state) if lstm else self._state[0])
+            loss, state = self._forward(self._ids[:-1], self._ids[1:], self._state)
         loss = loss / self._recipe.batch_size
         if self._recipe.loss == "mean":
             loss = loss / self._recipe.bptt
         loss.backward()
         nn.utils.clip_grad_norm_(self._model.parameters(), self._recipe.clip or math.inf)
         self._optimizer.step()
-        for carried, part in zip(self._state, state if lstm else [state], strict=True):
+        for average, weight in zip(self._averages, self._weights, strict=False):
+            average.lerp_(weight.detach(), 1 - self._recipe.average_decay)
+        for carried, part in zip(self._state, state, strict=True):
             carried.copy_(part.detach())
         self.rnn_dtype = state[0].dtype
 

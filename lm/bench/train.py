@@ -11,6 +11,7 @@ import torch
 from tqdm import tqdm
 
 from lm.bench import contenders, synthetic, timing
+from lm.bench.plain_transformer import is_transformer
 from lm.bench.race import Figures, run_race
 from lm.launch.requests import config_for
 from lm.model import sizes
@@ -63,7 +64,8 @@ def _measure(preset: str, names: list[str], device: torch.device, args: Namespac
     bfloat16_products = race.product_gflops.get(torch.bfloat16, {})
     results = {}
     for name, turns in race.turns.items():
-        words = args.vocab_size if name in contenders.PLAIN else recipe.output_words(args.vocab_size)
+        has_full_softmax = name in contenders.PLAIN and not is_transformer(recipe)
+        words = args.vocab_size if has_full_softmax else recipe.output_words(args.vocab_size)
         results[name] = _summarise(
             turns, sizes.training_flops(sizes.outline(recipe, args.vocab_size), words), best_gflops
         )
