@@ -1,0 +1,8 @@
+# The best model for about quick's time: quick, with a pointer to the last 1,024 words. It gains on running text.
+defaults: [quick, _self_]
+name: pointer
+head: pointer
+head_args:
+  window: 1024
+  key_size: 32
+  follower_keys: true
