@@ -3,7 +3,7 @@
 defaults:
   - _self_
   - backend: fused
-  - model: quick
+  - model: auto
   - data: ptb
   - trainer: default
   - callbacks: default
@@ -83,6 +83,7 @@ model:
   flat_epochs: 0
   decay: 1.0
   patience: 0
+  cuts: []
   average: none
   average_decay: 0.999
   keep: best

@@ -8,7 +8,7 @@ import torch
 
 from lm.cluster.signals import Interrupted
 from lm.data.vocabulary import Vocabulary
-from lm.launch.budget import planning
+from lm.launch.budget.open_keys import advice_to_repeat
 from lm.rnn.backends import loop_choice
 from lm.runs.folder import RunFolder, log
 from lm.runs.settings import Settings
@@ -56,7 +56,7 @@ def report_start(folder: RunFolder, module: LanguageModelModule, device: torch.d
     model = f"{config.model.name}: {module.results['parameters']:,} parameters"
     log.info(f"{model}, backend {config.backend}, precision {config.trainer.precision_name}, {machine}")
     if config.minutes is not None and config.resume is None:
-        log.info(f"To repeat this run, replace minutes={config.minutes:g} with: {planning.as_overrides(config)}")
+        log.info(advice_to_repeat(config))
     log.info(f"{'Resuming' if config.resume else 'Writing to'} {folder.path}")
 
 

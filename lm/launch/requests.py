@@ -4,7 +4,7 @@ import dataclasses
 import time
 from collections.abc import Sequence
 
-from lm.launch.budget import planning
+from lm.launch.budget import planning, text_size
 from lm.launch.fitting import fit_to_parts
 from lm.launch.sizing import fit_to_parameters
 from lm.runs.settings import Settings
@@ -23,6 +23,8 @@ def run_config(settings: Settings, overrides: Sequence[str], started: float) -> 
     config = dataclasses.replace(config, model=fit_to_parts(config.model, typed))
     if config.resume is not None:
         return config
+    if config.model.name == "auto":
+        config = text_size.fit_to_text(config, typed)
     if config.model.parameters is not None:
         config = fit_to_parameters(config, typed)
     if config.minutes is not None:

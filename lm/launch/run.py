@@ -17,6 +17,8 @@ from lm.cluster import processes
 from lm.cluster.signals import Interrupted, SignalTrap
 from lm.cluster.workers import Work
 from lm.launch import reporting
+from lm.launch.budget.keeping import BudgetKeeper
+from lm.launch.budget.open_keys import advice_to_repeat
 from lm.launch.checkpoint_io import AtomicCheckpointIO
 from lm.launch.components import build_module, open_loggers, tell_results
 from lm.launch.loop_control import Pacer
@@ -46,7 +48,6 @@ def train(
     By `origin`, the sweep or the job that asks for the run will know it again.
     """
     started = time.monotonic() if started is None else started
-    settings = config.as_settings()
     options = config.trainer
     processes.check_cluster(options)
     folder = RunFolder(path, origin)
@@ -66,11 +67,12 @@ def train(
         loggers = stack.enter_context(run.loggers(is_first, trap))
         trap.arm()
         if is_first:
-            folder.on_report = functools.partial(tell_results, loggers, settings)
-            stack.enter_context(reporting.recording(folder, settings, run.module))
+            folder.on_report = functools.partial(tell_results, loggers, run.settings)
+            stack.enter_context(reporting.recording(folder, run.settings, run.module))
             reporting.report_start(folder, run.module, run.device, run.notes)
         on_stuck = functools.partial(reporting.report_failure, folder) if is_first else None
-        with processes.worker_processes(options, Work(_train_as_worker, settings, path), trap, on_stuck), own_errors():
+        work = Work(_train_as_worker, run.settings, path)
+        with processes.worker_processes(options, work, trap, on_stuck), own_errors():
             wait_for_all()
             run.train_and_test(loggers)
     return folder.results
@@ -118,6 +120,7 @@ class _AssembledRun:
         trap: SignalTrap,
     ) -> None:
         self.config = config
+        self.settings = config.as_settings()
         options = self.options = config.trainer
         self.folder = folder
         self.device = processes.own_device(options)
@@ -143,13 +146,20 @@ class _AssembledRun:
         write = options.enable_checkpointing and not options.is_dry_run
         self.checkpoints = RunCheckpoints(pacer, folder.checkpoints, self._report, write)
         self.callbacks = [*leading_callbacks(options, self.loop), pacer, *prepared.callbacks, *extra, self.checkpoints]
+        if config.minutes is not None and config.resume is None:
+            self.callbacks.insert(0, BudgetKeeper(config.minutes, self.data, self._save_cuts))
         build_trainer(options, self.loop, folder.path, self.callbacks)  # for Lightning's own checks
+
+    def _save_cuts(self) -> None:
+        self.settings.update(self.config.as_settings())
+        self.folder.write_config(self.settings)
 
     def _note_position(self, progress: dict[str, Any]) -> None:
         """Notes where a resumed run stands. With nothing left to train, it is restored and its model saved again."""
         self.resumed_step = progress["step"]
         if 0 < self.loop["max_steps"] <= progress["step"]:
-            self.notes.append("The run has reached its limit; raise trainer.max_steps to train on")
+            limit = "trainer.max_steps" if self.loop["max_steps"] == self.options.max_steps else "trainer.max_epochs"
+            self.notes.append(f"The run has reached its limit; raise {limit} to train on")
         elif 0 < self.loop["max_epochs"] <= progress["epoch"]:
             self.notes.append("The run has reached its limit; raise trainer.max_epochs to train on")
         if 0 < self.loop["max_epochs"] < progress["epoch"]:
@@ -194,6 +204,8 @@ class _AssembledRun:
             self._test(trainer)
         if trainer.is_global_zero:
             self._report(status="finished")
+            if self.config.minutes is not None and self.config.model.cuts:
+                log.info(advice_to_repeat(self.config))
             log.info(f"The model is in {self.folder.model}")
 
     def _adopt_callbacks_average(self, trainer: Trainer) -> None:

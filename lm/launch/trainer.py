@@ -22,7 +22,7 @@ from lm.launch.loop_control import LogAtLastStep, ProcessTimer, ValidateAtEpochE
 from lm.runs.settings import Settings
 from lm.system.errors import UserError
 from lm.training import TextDataModule
-from lm.training.optim.schedule import check_schedule_lasts
+from lm.training.optim.schedule import check_schedule_lasts, schedule_epochs
 from lm.training.trainer_options import TrainerOptions, portion
 
 
@@ -33,7 +33,7 @@ def loop_arguments(options: TrainerOptions, data: TextDataModule, saved: Setting
     """
     recipe = data.config.model
     max_epochs = options.max_epochs or recipe.epochs
-    max_steps = options.max_steps or -1
+    max_steps = step_limit(options, data)
     all_windows = len(data.epoch_edges(0)) - 1
     windows = portion(options.limit_train_batches, all_windows)
     check_schedule_lasts(recipe, max_epochs, max_steps, math.ceil(windows / options.accumulate_grad_batches))
@@ -65,6 +65,22 @@ def loop_arguments(options: TrainerOptions, data: TextDataModule, saved: Setting
         "limit_val_batches": portion(options.limit_val_batches, len(data.val_dataloader())),
         "limit_test_batches": portion(options.limit_test_batches, len(data.test_dataloader())),
     }
+
+
+def step_limit(options: TrainerOptions, data: TextDataModule) -> int:
+    """Returns the Trainer's `max_steps`: the user's limit, or the step at which `model.cuts` end the schedule."""
+    given = options.max_steps or -1
+    cuts = data.config.model.cuts
+    if not cuts:
+        return given
+    end = cuts[-1][1]
+    if end > schedule_epochs(data.config.model, options.max_epochs):
+        raise UserError(f"model.cuts ends at epoch {end:g}, after the run's last; raise model.epochs, or drop the cuts")
+    steps = 0
+    for epoch in range(math.ceil(end)):
+        windows = portion(options.limit_train_batches, len(data.epoch_edges(epoch)) - 1)
+        steps += math.ceil(min(1, end - epoch) * windows / options.accumulate_grad_batches)
+    return steps if given < 0 else min(steps, given)
 
 
 def _shortest_epoch(options: TrainerOptions, data: TextDataModule, max_epochs: int) -> int:

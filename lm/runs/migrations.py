@@ -36,7 +36,8 @@ _BEFORE_THE_KEY: Plain = {
     "minutes": None,
     "logger": {"tensorboard": {"_target_": "lm.tracking.loggers.tensorboard.RunTensorBoardLogger"}},
     "model": _ONLY_SHAPE
-    | {"parameters": None, "forget_bias": 0.0, "adversarial": 0.0, "decay_biases": True, "rotate": False},
+    | {"parameters": None, "forget_bias": 0.0, "adversarial": 0.0, "decay_biases": True, "rotate": False}
+    | {"cuts": []},
     "data": {
         "column": None,
         "keyed": False,

@@ -4,6 +4,7 @@ The `model` section is flat. Each part of training takes only the class of setti
 """
 
 import dataclasses
+import itertools
 import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
@@ -27,6 +28,14 @@ def _names_an_optimizer(name: str) -> bool:
     return name in OPTIMIZERS or re.fullmatch(r"\w+(\.\w+)+", name) is not None
 
 
+def _are_in_order(cuts: list[tuple[float, float]]) -> bool:
+    follow_each_other = all(at <= next_at < end for (at, end), (next_at, _) in itertools.pairwise(cuts))
+    return follow_each_other and all(at < end for at, end in cuts)
+
+
+Cuts = Annotated[
+    list[tuple[NonNegative, Positive]], Predicate(_are_in_order), "pairs of epochs in order, as in [[1.5,3],[2,2.5]]"
+]
 Minutes = Annotated[Finite, Field(gt=0), "a finite number above 0"]
 Abbreviated = Annotated[str, Field(pattern=r"^\d+(\.\d+)?[kKMB]$"), "one such as 2.5M"]
 ImportPath = Annotated[str, Predicate(is_import_path), "an import path such as mylab.NAME"]
@@ -99,6 +108,10 @@ class ScheduleSettings(AverageSettings, RateSettings):
     flat_epochs: Natural = setting("for `step`: the epochs at the full rate")
     decay: Share = setting("the rate's factor: for `step` at each later epoch, for `plateau` at each plateau")
     patience: Natural = setting("the epochs without progress that `plateau` and triggered averaging put up with")
+    cuts: Cuts = setting(
+        "pairs `[at, end]` in epochs: from `at` on, the schedule hurries to be over at `end`; `minutes=` writes them",
+        default_factory=list,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,6 +182,7 @@ class Config:
     def as_settings(self) -> Settings:
         """Returns the settings as a run saves them, in the order of conf/config.yaml."""
         settings = dataclasses.asdict(self) | {"trainer": self.trainer.as_section()}
+        settings["model"]["cuts"] = [list(cut) for cut in self.model.cuts]
         if self.model.cell_equations is None:
             del settings["model"]["cell_equations"]
         return with_defaults(settings)

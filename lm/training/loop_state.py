@@ -22,6 +22,10 @@ def set_callbacks(trainer: Trainer, callbacks: list[Callback]) -> None:
     trainer.callbacks = callbacks  # type: ignore[attr-defined]
 
 
+def set_max_steps(trainer: Trainer, steps: int) -> None:
+    trainer.fit_loop.epoch_loop.max_steps = steps
+
+
 def loss_scaler(trainer: Trainer) -> torch.amp.GradScaler | None:
     """Returns the scaler of `16-mixed`, or None for the other precisions."""
     return getattr(trainer.precision_plugin, "scaler", None)

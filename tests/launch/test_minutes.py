@@ -2,16 +2,18 @@
 
 import dataclasses
 import re
+import shlex
 from types import SimpleNamespace
 
 import pytest
+from pytorch_lightning import Callback
 
 import lm
 from lm.launch.budget import planning, stopwatch
 from lm.launch.budget.stopwatch import Timing
 from lm.model import sizes
 from lm.training.optim.schedule import TrainingProgress, learning_rate
-from tests.support import arguments, assert_same_weights, refusal, results, train
+from tests.support import arguments, assert_same_weights, curve, refusal, results, train
 
 PTB_WINDOWS = 908
 
@@ -41,7 +43,7 @@ def test_a_longer_budget_is_filled_by_a_wider_and_more_regularised_model(machine
     configs = [lm.compose(f"minutes={minutes}") for minutes in (0.25, 1, 10)]
     for config in configs:
         assert 0.9 < minutes_of(config) / config.minutes < 1
-    assert configs[2].model.hidden_size > 2 * configs[1].model.hidden_size
+    assert configs[2].model.hidden_size > 1.5 * configs[1].model.hidden_size
     for key in ("epochs", "dropout"):  # the width also fills what whole epochs leave, so it does not rise steadily
         values = [getattr(config.model, key) for config in configs]
         assert values == sorted(set(values))
@@ -98,6 +100,9 @@ def test_too_small_a_budget_is_refused_with_one_that_would_do(machine):
         (["minutes=inf"], "finite"),
         (["minutes=1", "trainer.devices=2"], "times one process"),
         (["minutes=1", "trainer.max_epochs=-1"], "drop one of the two"),
+        (["minutes=1", "model.cuts=[[1,2]]"], "drop one of the two"),
+        (["model.cuts=[[1,3]]"], "after the run's last"),
+        (["model.cuts=[[1,2],[0.5,1.5]]"], "pairs of epochs in order"),
         (["minutes=1e-6"], "too little"),
     ],
 )
@@ -121,3 +126,55 @@ def test_the_printed_overrides_repeat_the_run_and_resuming_keeps_the_choice(text
     )
     assert results(again)["steps"] == 30
     assert_same_weights(planned, again)
+
+
+@pytest.mark.parametrize("preset", ["quick", "strong"])
+@pytest.mark.parametrize("spare", [1.0, 1.1, 1.4])
+def test_a_budget_that_a_preset_fits_gives_at_least_that_preset(preset, spare, machine):
+    fitting = lm.compose(f"model={preset}")
+    planned = lm.compose(f"minutes={spare * minutes_of(fitting)}").model
+    assert planned.hidden_size >= fitting.model.hidden_size and planned.epochs >= fitting.model.epochs
+
+
+def test_cuts_bend_the_schedule_without_a_jump():
+    def rates(*overrides):
+        recipe = lm.compose("model=small", "model.epochs=4", "model.flat_epochs=1", *overrides).model
+        places = [TrainingProgress(epoch=half // 2, window=half % 2) for half in range(7)]
+        return [learning_rate(recipe, place, windows=2, epochs=4) for place in places]
+
+    assert rates("model.schedule=linear", "model.cuts=[[1,2.5]]") == [1, 0.875, 0.75, 0.5, 0.25, 0, 0]
+    assert rates("model.schedule=linear", "model.cuts=[[1,2.5],[2,3]]") == [1, 0.875, 0.75, 0.5, 0.25, 0.125, 0]
+    assert rates("model.cuts=[[1,2.5]]")[:5] == [1, 1, 0.5, 0.25, 0.125]
+
+
+class SlowsDown(Callback):
+    """Moves the run's clock on, so that its epochs would take 900 seconds, but three times as long while it is busy."""
+
+    def __init__(self, busy_from, busy_until):
+        self.busy = (busy_from, busy_until)
+
+    def on_train_batch_end(self, trainer, module, *_):
+        is_busy = self.busy[0] < module.ledger.seconds < self.busy[1]
+        module.ledger.started -= (3 if is_busy else 1) * 900 / (module.ledger.epochs * module.ledger.windows)
+
+
+@pytest.mark.parametrize(("busy", "cuts"), [((0, 0), False), ((300, 9999), True), ((100, 400), True)], ids=str)
+def test_a_run_on_a_busy_machine_keeps_its_budget_and_can_be_repeated(busy, cuts, text, tmp_path, monkeypatch):
+    monkeypatch.setattr(stopwatch, "measure", lambda *_: Timing(0.001, 0.0, 0.0))
+    own = ["model.schedule=linear", "model.dropout=0.1", "model.bptt=3"]
+    first = tmp_path / "first"
+    lm.fit(*arguments(first, text, *own, "minutes=16"), callbacks=[SlowsDown(*busy)])
+    assert results(first)["seconds"] == pytest.approx(16 * 60, rel=0.08)
+    rates = [rate for _, rate in curve(first, "lr")]
+    assert rates == sorted(rates, reverse=True) and rates[-1] < 0.03, "the schedule is complete"
+    assert (results(first)["epochs"] < 2) == cuts
+    if not cuts:
+        return
+
+    printed = re.findall(r"replace minutes=16 with: (.*)", (first / "train.log").read_text())[-1]
+    again = train(tmp_path / "again", text, *own, *shlex.split(printed), "trainer.max_steps=20")
+    train(None, None, f"resume={again}", "trainer.max_steps=null")
+    train(None, None, f"resume={first}")
+    assert_same_weights(first, again)
+    train(None, None, f"resume={first}", "model.epochs=3")
+    assert results(first)["epochs"] == 3

@@ -1,1 +1,5 @@
-"""Fits a run to `minutes=N`: `scaling` has the recipe for each size, `stopwatch` times one, and `planning` chooses."""
+"""Fits a recipe to its text, or to `minutes=N`.
+
+`scaling` has the recipe for each size, and `text_size` chooses from the text alone. For a time budget, `stopwatch`
+times a recipe, `planning` chooses, and `keeping` watches the clock while the run goes on.
+"""

@@ -1,5 +1,6 @@
 """Chooses the width and the length of a run so that it takes `minutes`."""
 
+import functools
 import itertools
 import math
 import time
@@ -9,10 +10,10 @@ from typing import Any, NamedTuple
 
 from lm.data.corpus import Corpus
 from lm.launch.budget import scaling, stopwatch
+from lm.launch.budget.open_keys import open_keys
 from lm.launch.budget.stopwatch import Timing
 from lm.launch.prepare import check_machine
 from lm.model import sizes
-from lm.runs.settings import read_conf
 from lm.system.errors import UserError
 from lm.training import Config, TextDataModule
 from lm.training.config import Recipe
@@ -20,10 +21,9 @@ from lm.training.datamodule import check_batches
 from lm.training.initialisation import training_corpus
 from lm.training.trainer_options import portion
 
-_SCALED_PRESET = "quick"
 _MOST_TIMINGS = 3
 _FIRST_TIMING_SECONDS = 0.5
-_TIMED_SHARE = 0.03  # of the budget, for each later timing
+_TIMED_SHARE = 0.02  # of the budget, for each later timing
 _LONGEST_TIMING_SECONDS = 15
 _NEAR_WIDTH = 0.15  # a width within this share of one that was timed needs no timing of its own
 _WIDTH_FOR_AN_EPOCH = 0.8  # one more epoch is worth narrowing a model to this share
@@ -56,43 +56,8 @@ def fit_to_minutes(config: Config, overridden: Collection[str], started: float) 
     trainer = config.trainer
     if plan.windows < planner.epoch_windows:
         trainer = replace(trainer, limit_train_batches=plan.windows)
-    return replace(config, model=planner.recipe(plan), trainer=trainer)
-
-
-def as_overrides(config: Config) -> str:
-    """Returns the overrides that repeat a planned run when they are given in place of `minutes=`."""
-    keys = scaling.KEYS if _is_scaled(config.model) else ("epochs",)
-    if config.model.schedule == "step":
-        keys += ("flat_epochs", "decay")
-    values = {f"model.{key}": getattr(config.model, key) for key in keys}
-    values |= {f"trainer.{key}": getattr(config.trainer, key) for key in ("limit_train_batches", "precision")}
-    return " ".join(f"{key}={value}" for key, value in values.items() if value is not None)
-
-
-def _is_scaled(recipe: Recipe) -> bool:
-    """Whether the rules of `scaling` hold for it. They were fitted to `quick`'s own layers."""
-    return recipe.name == _SCALED_PRESET and not recipe.has_blocks and recipe.parameters is None
-
-
-def _open_keys(config: Config, overridden: Collection[str]) -> set[str]:
-    """Returns the `model` keys that the planner may choose, because the user has not set them.
-
-    Any other recipe than `quick`'s counts as the user's choice as a whole, so only its length is open.
-    """
-    model = config.model
-    keys = {"epochs"}
-    if _is_scaled(model):
-        preset = read_conf("config")["model"] | read_conf(f"model/{_SCALED_PRESET}")
-        keys = {key for key in scaling.KEYS if getattr(model, key) == preset[key]}
-    if model.schedule == "step":
-        keys |= {"flat_epochs", "decay"}
-    if model.optimizer != "adamw":  # the rules for these are AdamW's
-        keys -= {"lr", "weight_decay"}
-    if config.init_from is not None:
-        keys -= {"hidden_size", "embedding_size"}
-    if config.trainer.max_epochs is not None:
-        keys -= {"epochs"}
-    return {key for key in keys if f"model.{key}" not in overridden}
+    recipe = replace(planner.recipe(plan), cuts=[])  # a list of its own, which `BudgetKeeper` adds to
+    return replace(config, model=recipe, trainer=trainer)
 
 
 class _Planner:
@@ -103,8 +68,10 @@ class _Planner:
             raise UserError("minutes= times one process; drop it or the other devices, and give model.epochs")
         if options.max_epochs == -1:
             raise UserError("minutes= ends the run, and trainer.max_epochs=-1 would not; drop one of the two")
+        if config.model.cuts:
+            raise UserError("minutes= chooses model.cuts; drop one of the two")
         self._given = config
-        self._open = _open_keys(config, overridden)
+        self._open = open_keys(config, overridden)
         self._minutes = config.minutes
         self._budget = 60 * config.minutes
         self._started = started
@@ -179,7 +146,29 @@ class _Planner:
             epochs = min(self._wanted_epochs(ideal) + 1, self._most_epochs)
             while epochs > 1 and not fits(narrowest, epochs):
                 epochs -= 1
-        return _Plan(widest(lambda width: fits(width, epochs)), epochs, self.epoch_windows)
+        plan = _Plan(widest(lambda width: fits(width, epochs)), epochs, self.epoch_windows)
+
+        for preset in self._presets():
+            seconds = self._guess(preset.width, timed_width, timing).total(preset.epochs, preset.windows)
+            falls_short = plan.width < preset.width or plan.epochs < preset.epochs
+            if falls_short and self._is_tolerated(seconds):
+                width = widest(functools.partial(fits, epochs=preset.epochs))
+                plan = preset._replace(width=max(width, preset.width))
+        return plan
+
+    def _presets(self) -> list[_Plan]:
+        """Returns `quick` and `strong` as plans for this text. If one of them has time, no plan is less than it."""
+        if "epochs" not in self._open:
+            return []
+        return [
+            _Plan(width, min(epochs, self._most_epochs), self.epoch_windows)
+            for width, epochs in scaling.presets(self._text_tokens)
+            if not self._outgrows_text(width)
+        ]
+
+    def _is_tolerated(self, seconds: float) -> bool:
+        """Returns whether a run that takes this long from now on ends near enough to its budget."""
+        return time.monotonic() - self._started + seconds <= (1 + _TOLERATED_OVERRUN) * self._budget
 
     def _wanted_epochs(self, width: int) -> int:
         if "epochs" not in self._open:
@@ -232,9 +221,10 @@ class _Planner:
         return self._works[width]
 
     def _check_suffices(self, plan: _Plan, timing: Timing) -> None:
-        needed = time.monotonic() - self._started + timing.total(plan.epochs, plan.windows)
-        if needed <= (1 + _TOLERATED_OVERRUN) * self._budget:
+        seconds = timing.total(plan.epochs, plan.windows)
+        if self._is_tolerated(seconds):
             return
+        needed = time.monotonic() - self._started + seconds
         usable_share = _USED_SHARE - (_MOST_TIMINGS - 1) * _TIMED_SHARE
         least = math.ceil(10 * needed / usable_share / 60) / 10
         raise UserError(

@@ -12,6 +12,7 @@ _QUICK_EMBEDDING = 192
 _QUICK_EPOCHS = 4
 _QUICK_TOKENS = 3.7e6
 _QUICK_RATE = 0.012
+_STRONG = (576, 25)  # its width and epochs
 _HIGHEST_RATE = 0.02
 _QUICK_MEMORY = 0.6  # the epochs over which weight decay forgets: 1 / (rate x decay), in steps
 _FEWEST_REMEMBERED_STEPS = 120
@@ -40,6 +41,21 @@ def _scarcity(text_tokens: int) -> float:
 
 def most_epochs(text_tokens: int) -> int:
     return max(_EPOCHS_OF_A_TINY_TEXT, round(_MOST_EPOCHS / max(1, _scarcity(text_tokens))))
+
+
+def default_epochs(text_tokens: int) -> int:
+    """Returns the epochs that suit a model of `quick`'s size on a small text, given the dropout of `regularisers`."""
+    return min(round(_QUICK_EPOCHS * _scarcity(text_tokens)), most_epochs(text_tokens))
+
+
+def is_small(text_tokens: int) -> bool:
+    return default_epochs(text_tokens) > _QUICK_EPOCHS
+
+
+def presets(text_tokens: int) -> list[tuple[int, int]]:
+    """Returns the width and the epochs of `quick` and `strong`. On a large text, fewer epochs see as many tokens."""
+    share = min(1, _PENN_TREEBANK_TOKENS / text_tokens)
+    return [(width, max(1, round(epochs * share))) for width, epochs in [(QUICK_WIDTH, _QUICK_EPOCHS), _STRONG]]
 
 
 def shape(width: int) -> dict[str, int]:

@@ -19,7 +19,7 @@ from lm.system import hardware
 from lm.training import Config, LanguageModelModule, TextDataModule
 from lm.training.trainer_options import TrainerOptions, clock_seconds, portion
 
-_WARMUP_WINDOWS = 3
+WARMUP_WINDOWS = 3
 _FEWEST_WINDOWS = 4
 _ENDLESS_EPOCHS = 10**6
 _SAVED_WEIGHTS_A_SECOND = 25e6  # into an epoch's two checkpoints, with the optimizer's state
@@ -47,7 +47,7 @@ class _TimeWindows(Callback):
     def __init__(self, seconds: float) -> None:
         self.seconds_a_window = 0.0
         self._seconds = seconds
-        self._windows = -_WARMUP_WINDOWS
+        self._windows = -WARMUP_WINDOWS
         self._start = 0.0
 
     def on_train_batch_end(self, trainer: Trainer, module: LanguageModelModule, *_: Any) -> None:
@@ -75,14 +75,34 @@ def measure(config: Config, corpus: Corpus, seconds: float) -> Timing:
         data = TextDataModule(config, corpus)
         trainer = build_trainer(options, loop, None, [clock])
         trainer.fit(module, data)
-        model = module.model.to(trainer.strategy.root_device).eval()
-        valid = data.val_dataloader()
-        test = data.test_dataloader()
-        validation = _time_window(model, valid) * portion(options.limit_val_batches, len(valid))
-        validation *= _validations_an_epoch(options, len(data.epoch_edges(0)) - 1, clock.seconds_a_window)
-        saving = module.results["parameters"] / _SAVED_WEIGHTS_A_SECOND if options.enable_checkpointing else 0.0
-        testing = _time_window(model, test) * portion(options.limit_test_batches, len(test))
-    return Timing(clock.seconds_a_window, validation + saving, testing)
+        module.to(trainer.strategy.root_device)
+        return time_evaluation(module, data).timing(clock.seconds_a_window)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Holds the seconds taken by one validation, by an epoch's checkpoints, and by the test."""
+
+    validation: float
+    saving: float
+    test: float
+    data: TextDataModule
+
+    def timing(self, window: float) -> Timing:
+        """Returns the timing of a run whose training windows take this many seconds."""
+        validations = _validations_an_epoch(self.data.config.trainer, len(self.data.epoch_edges(0)) - 1, window)
+        return Timing(window, validations * self.validation + self.saving, self.test)
+
+
+def time_evaluation(module: LanguageModelModule, data: TextDataModule) -> Evaluation:
+    """Times one window of validation and one of the test. It changes nothing in the module."""
+    options = data.config.trainer
+    valid = data.val_dataloader()
+    test = data.test_dataloader()
+    validation = _time_window(module.model, valid) * portion(options.limit_val_batches, len(valid))
+    testing = _time_window(module.model, test) * portion(options.limit_test_batches, len(test))
+    saving = module.results["parameters"] / _SAVED_WEIGHTS_A_SECOND if options.enable_checkpointing else 0.0
+    return Evaluation(validation, saving, testing, data)
 
 
 def _validations_an_epoch(options: TrainerOptions, text_windows: int, seconds_a_window: float) -> float:
@@ -100,10 +120,14 @@ def _validations_an_epoch(options: TrainerOptions, text_windows: int, seconds_a_
 def _time_window(model: LanguageModel, windows: Iterable[Window]) -> float:
     """Returns the seconds taken to evaluate one window: the faster of two tries, since the first allocates memory."""
     window = next(iter(windows))
+    modes = {part: part.training for part in model.modules()}
+    model.eval()
     best = math.inf
     for _ in range(2):
         start = time.perf_counter()
         read_window(model, window, None)
         hardware.synchronize(model.device)
         best = min(best, time.perf_counter() - start)
+    for part, training in modes.items():
+        part.training = training
     return best

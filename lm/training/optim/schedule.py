@@ -56,16 +56,35 @@ class TrainingProgress:
 
 def learning_rate(recipe: ScheduleSettings, progress: TrainingProgress, windows: int, epochs: int) -> float:
     """Returns the next step's rate. It does not depend on max_steps, so a run can be cut short and resumed."""
-    done = min(1.0, (progress.epoch + progress.window / windows) / epochs)
+    position = _scheduled_position(recipe, progress.epoch + progress.window / windows, epochs)
+    done = min(1.0, position / epochs)
+    epoch = min(math.floor(position), epochs - 1) if recipe.cuts else progress.epoch
     factor = {
         "constant": 1.0,
-        "step": recipe.decay ** max(progress.epoch + 1 - recipe.flat_epochs, 0),
+        "step": recipe.decay ** max(epoch + 1 - recipe.flat_epochs, 0),
         "plateau": progress.plateau_factor,
         "linear": 1 - done,
         "cosine": (1 + math.cos(math.pi * done)) / 2,
     }[recipe.schedule]
     warmup = min(1.0, (progress.step + 1) / max(recipe.warmup_steps, 1))
     return recipe.lr * factor * warmup
+
+
+def _scheduled_position(recipe: ScheduleSettings, position: float, epochs: int) -> float:
+    """Returns the place in the schedule, in epochs, that a run has reached. After a cut it moves at another pace."""
+    start, reached, pace = 0.0, 0.0, 1.0
+    for at, end in recipe.cuts:
+        if position <= at:
+            break
+        reached += (at - start) * pace
+        start = at
+        pace = (epochs - reached) / (end - at)
+    return reached + (position - start) * pace
+
+
+def last_epoch(recipe: ScheduleSettings, epochs: int) -> float:
+    """Returns the position, in epochs, at which a schedule of this length ends after its cuts."""
+    return recipe.cuts[-1][1] if recipe.cuts else epochs
 
 
 def schedule_epochs(recipe: ScheduleSettings, max_epochs: int | None) -> int:

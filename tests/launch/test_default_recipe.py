@@ -1,0 +1,50 @@
+"""`model=auto`, the default, which fits `quick` to a small text."""
+
+import dataclasses
+import re
+
+import pytest
+
+import lm
+from lm.launch.budget import scaling
+from lm.runs.settings import saved_settings
+from tests.support import train
+
+
+@pytest.fixture
+def own(text):
+    return ["data=text", f"data.path={text}", "model.batch_size=4", "trainer.accelerator=cpu"]
+
+
+def test_penn_treebank_gets_quick():
+    assert lm.compose() == lm.compose("model=quick")
+    assert lm.compose("model.epochs=9") == lm.compose("model=quick", "model.epochs=9")
+
+
+def test_only_a_text_well_below_penn_treebanks_size_is_small():
+    assert [scaling.is_small(tokens) for tokens in (2_000, 300_000, 900_000, 10**8)] == [True, True, False, False]
+
+
+def test_a_small_text_gets_more_epochs_and_dropout_and_the_printed_overrides_give_the_same(own, capsys):
+    chosen = lm.compose(*own)
+    (printed,) = re.findall(r"the recipe is: (.*)", capsys.readouterr().err)
+    assert chosen == lm.compose(*own, *printed.split())
+    quick = lm.compose(*own, "model=quick").model
+    assert (quick.epochs, quick.dropout) == (4, 0.03)
+    assert chosen.model.epochs > quick.epochs and chosen.model.dropout > quick.dropout
+
+
+def test_keys_that_the_user_gave_stay_even_at_quicks_values(own):
+    chosen = lm.compose(*own, "model.epochs=4", "model.dropout=0.03").model
+    assert (chosen.epochs, chosen.dropout) == (4, 0.03) and chosen.weight_drop > 0
+
+
+def test_another_architecture_keeps_quicks_training(own):
+    assert lm.compose(*own, "model.layer=attention") == lm.compose(*own, "model.layer=attention", "model=quick")
+
+
+def test_the_choice_is_saved_and_kept_on_resuming(own, tmp_path):
+    run = tmp_path / "run"
+    train(run, None, *own, f"hydra.run.dir={run}", "callbacks=minimal", "trainer.max_steps=1")
+    train(run, None, f"resume={run}", "model=auto", "trainer.max_steps=2")
+    assert saved_settings(run)["model"].items() <= dataclasses.asdict(lm.compose(*own).model).items()
