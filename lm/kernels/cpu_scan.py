@@ -4,7 +4,6 @@ The main library runs the time loop, and calls the cell's own library at each st
 around the loop, unless they go to PyTorch. The loop is then in float32.
 """
 
-import torch
 from torch import Tensor
 
 from lm.kernels import abi, library, products
@@ -77,6 +76,4 @@ def _copy(states: States) -> None:
 
 
 def _call(name: str, cell: Library, fields: Fields) -> None:
-    device = torch.device("cpu")
-    struct = abi.pack("Layer", device, **fields, cell_step=cell.address_of(f"cell_{name}"))
-    library.library_for(device).call(name, struct, device)
+    library.call_on_cpu(name, "Layer", fields | {"cell_step": cell.address_of(f"cell_{name}")})

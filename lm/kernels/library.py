@@ -8,8 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from lm.kernels import cxx, nvcc, recording, watching
-from lm.kernels.abi import STRUCTS
+from lm.kernels import abi, cxx, nvcc, recording, watching
 from lm.kernels.build import BuildPlan, build, for_cell
 from lm.system.errors import BackendError, BuildError
 from lm.system.hardware import thread_count, use_one_thread_after_fork
@@ -36,9 +35,9 @@ class Library:
             with torch.cuda.device(device):
                 stream = torch.cuda.current_stream().cuda_stream
                 cublas = torch.cuda.current_blas_handle()
-                _run(name, function, struct, STRUCTS["Context"](0, stream, cublas))
+                _run(name, function, struct, abi.STRUCTS["Context"](0, stream, cublas))
         else:
-            context = STRUCTS["Context"](thread_count())
+            context = abi.STRUCTS["Context"](thread_count())
             recording.perform(functools.partial(_run, name, function, struct, context))
 
 
@@ -71,6 +70,12 @@ def cpu_kernels_take(x: Tensor) -> bool:
     if x.dtype != torch.float32 or not x.is_cpu or watching.is_watched(x):
         return False
     return not library_for(x.device).cuda  # the tests run the CUDA source on a CPU
+
+
+def call_on_cpu(kernel: str, struct: str, fields: abi.Fields) -> None:
+    """Runs a kernel of the CPU's main library on the struct of that name in csrc/abi.h."""
+    device = torch.device("cpu")
+    library_for(device).call(kernel, abi.pack(struct, device, **fields), device)
 
 
 def cell_library_for(cell: str, device: torch.device) -> Library:

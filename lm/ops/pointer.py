@@ -62,11 +62,6 @@ def _checked_fields(choices: Choices, targets: Tensor) -> abi.Fields:
     return fields | {"precision": abi.precision_of(choices.keys)}
 
 
-def _call(name: str, fields: abi.Fields) -> None:
-    device = torch.device("cpu")
-    library.library_for(device).call(name, abi.pack("Pointer", device, **fields), device)
-
-
 class _Pointed(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -77,7 +72,8 @@ class _Pointed(torch.autograd.Function):
         sentinel_losses, log_odds, totals, matching = (sentinel.new_empty(sentinel.shape) for _ in range(4))
         ctx.fields = fields | {"exponentials": buffers.empty(shape, queries), "totals": totals, "matching": matching}
         ctx.shapes = [tensor.shape for tensor in (queries, sentinel, newest_keys, offsets)]
-        _call("pointer_forward", ctx.fields | {"sentinel_losses": sentinel_losses, "log_odds": log_odds})
+        results = {"sentinel_losses": sentinel_losses, "log_odds": log_odds}
+        library.call_on_cpu("pointer_forward", "Pointer", ctx.fields | results)
         return sentinel_losses, log_odds
 
     @staticmethod
@@ -93,7 +89,7 @@ class _Pointed(torch.autograd.Function):
             "d_newest_keys": d_newest_keys,
             "d_offsets": d_offsets,
         }
-        _call("pointer_backward", ctx.fields | fields)
+        library.call_on_cpu("pointer_backward", "Pointer", ctx.fields | fields)
         return d_queries, d_sentinel, d_newest_keys, d_offsets, None
 
 

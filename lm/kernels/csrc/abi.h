@@ -177,6 +177,35 @@ struct Pointer {
   float* d_offsets;
 };
 
+// CPU only: attention with N heads of width D, in which each of T steps sees itself and the E positions before it.
+struct Attention {
+  int64_t precision;
+  int64_t steps;
+  int64_t batch;
+  int64_t heads;
+  int64_t width;
+  int64_t earlier;
+  const float* projected;   // [T, B, 3, N, D] queries, keys and values
+  const float* sharpness;   // [N] the factor of a query's products
+  const float* slopes;      // [N] what a score loses for each position of distance
+  const float* cos;         // [B, T, D / 2]
+  const float* sin;         // [B, T, D / 2]
+  const float* old_keys;    // [B, N, E, D]
+  const float* old_values;  // [B, N, E, D]
+  const float* reached;     // [B, E] a position with 0 has no share
+  float* mixed;             // [T, B, N, D] out
+  // The forward pass saves these three.
+  float* keys;    // [B, N, E + T, D]
+  float* values;  // [B, N, E + T, D]
+  float* shares;  // [B, N, E + T, T]
+  // Backward only.
+  const float* d_mixed;
+  const float* d_keys;  // this and the next may be null
+  const float* d_values;
+  float* d_projected;
+  float* d_sharpness;  // [B, N]
+};
+
 // CPU only: lays out a matrix once, for the products of many decoding steps.
 struct Packing {
   int64_t outputs;

@@ -1,4 +1,4 @@
-"""`model.layer=attention`: causal self-attention over the last `window` positions, on PyTorch's own kernel.
+"""`model.layer=attention`: causal self-attention over the last `window` positions.
 
 Queries and keys are normalised, and turned by their position (Su et al. 2021). Each head also has a fixed penalty that
 grows with distance (Press, Smith and Lewis 2022). Both depend only on how far apart two positions are.
@@ -7,11 +7,11 @@ grows with distance (Press, Smith and Lewis 2022). Both depend only on how far a
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lm.model.layers import LayerState
 from lm.model.matrices import Linear
+from lm.ops.attention import Window, attend
 from lm.system.fields import Count
 from lm.system.validation import convert
 
@@ -35,6 +35,7 @@ class Attention(nn.Module):
         self.heads: int = convert(Count, heads, "model.layer_args.heads")
         self.window: int = convert(Count, window, "model.layer_args.window")
         pairs = max(2, width // heads // 2)
+        self.fused = backend == "fused"
         self.head_width = 2 * pairs
         inner_width = heads * self.head_width
         self.query_key_value = Linear(width, 3 * inner_width, backend)
@@ -56,32 +57,16 @@ class Attention(nn.Module):
         steps, batch, _ = x.shape
         old_keys, old_values, old_reached, count = state
         projected = self.query_key_value(x).to(old_keys.dtype).unflatten(2, (3, self.heads, self.head_width))
-        queries, keys, values = projected.permute(2, 1, 3, 0, 4).unbind(0)  # each [batch, heads, steps, head width]
-
+        sharpness = self.log_sharpness.exp() * self.head_width**-0.5
         cos, sin = self._angles(count, steps)
-        queries = self._turned(queries, cos, sin) * self.log_sharpness.exp()[:, None, None]
-        keys = torch.cat([old_keys, self._turned(keys, cos, sin)], dim=2)
-        values = torch.cat([old_values, values], dim=2)
+        window = Window(projected, sharpness, self.slopes, cos, sin, old_keys, old_values, old_reached)
+        mixed, keys, values = attend(window, self.fused)
+        output = self.output(mixed)
         reached = torch.cat([old_reached, old_reached.new_ones(batch, steps)], dim=1)
-
-        mask = self._penalties(steps) + reached.log()[:, None, None]  # [batch, heads, steps, positions]
-        mixed = F.scaled_dot_product_attention(queries, keys, values, mask)
-        output = self.output(mixed.permute(2, 0, 1, 3).flatten(2))
         return output, (keys[:, :, steps:], values[:, :, steps:], reached[:, steps:], (count + steps) % _PERIOD)
 
     def _angles(self, count: Tensor, steps: int) -> tuple[Tensor, Tensor]:
-        """Returns the cosine and the sine of each step's angles: [batch, 1, steps, head width / 2]."""
+        """Returns the cosine and the sine of each step's angles: [batch, steps, head width / 2]."""
         positions = (count + torch.arange(steps, device=count.device)) % _PERIOD
-        angles = (positions[:, None, :, None] * self.turns % _PERIOD) * (math.tau / _PERIOD)
+        angles = (positions[..., None] * self.turns % _PERIOD) * (math.tau / _PERIOD)
         return angles.cos(), angles.sin()
-
-    def _turned(self, vectors: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        first, second = F.layer_norm(vectors, [self.head_width]).chunk(2, dim=3)
-        return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=3)
-
-    def _penalties(self, steps: int) -> Tensor:
-        """Returns what distance adds to each score, [heads, steps, positions]: minus infinity outside the window."""
-        places = torch.arange(self.window - 1 + steps, device=self.slopes.device)
-        distances = places[self.window - 1 :, None] - places
-        is_outside = (distances < 0) | (distances >= self.window)
-        return (-self.slopes[:, None, None] * distances).masked_fill(is_outside, -torch.inf)
