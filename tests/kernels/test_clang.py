@@ -63,9 +63,9 @@ def test_a_run_trains_and_decodes_as_unrolled_does(clang, text, tmp_path):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="x86 flags")
-@pytest.mark.parametrize("flags", ["-march=x86-64", "-march=cooperlake"])
+@pytest.mark.parametrize("flags", ["-march=x86-64", "-march=cooperlake", "-march=sapphirerapids"])
 def test_the_narrowest_and_the_widest_vectors_compile(flags, monkeypatch):
-    """The second has AVX-512 and bfloat16, which this CPU may lack, so neither is loaded."""
+    """The second has AVX-512 and bfloat16, and the third AMX too. This CPU may lack them, so none is loaded."""
     monkeypatch.setenv("WORDLM_CPU_FLAGS", flags)
     plan = strict_plan(monkeypatch)
     assert b"wordlm_forward" in build.build(plan).read_bytes()
