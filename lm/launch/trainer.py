@@ -79,7 +79,7 @@ def step_limit(options: TrainerOptions, data: TextDataModule) -> int:
     steps = 0
     for epoch in range(math.ceil(end)):
         windows = portion(options.limit_train_batches, len(data.epoch_edges(epoch)) - 1)
-        steps += math.ceil(min(1, end - epoch) * windows / options.accumulate_grad_batches)
+        steps += math.ceil(round(min(1, end - epoch) * windows, 6) / options.accumulate_grad_batches)
     return steps if given < 0 else min(steps, given)
 
 

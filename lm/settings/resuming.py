@@ -22,7 +22,7 @@ _TOKENS = ["data.tokenizer", "data.lowercase"]
 # The last is an argument of Lightning's that has no field of ours.
 _FIXED_ON_RESUME = [*(name for name, key in declared_keys().items() if key.fixed), "trainer.overfit_batches"]
 # These presets change shape between releases, so naming one beside `init_from=` asks only for its way of training.
-_RETUNED_PRESETS = ("auto", "quick", "strong", "pointer", "best")
+_RETUNED_PRESETS = ("auto", "quick", "strong")
 # Groups whose files set a few keys each. In the other groups, a file stands for its whole section.
 _PARTIAL_GROUPS = ("trainer", "data")
 # Groups that name objects by `_target_`.
@@ -48,7 +48,8 @@ def resumed_settings(folder: Path, composed: Settings, overridden: list[str]) ->
         raise UserError("experiment= cannot be combined with resume=; override single keys instead")
     saved = saved_settings(folder)
     settings = saved_settings(folder)
-    if _get(composed, "model.name") in ("auto", _get(saved, "model.name")):  # the preset may have been retuned since
+    preset = "quick" if _get(composed, "model.name") == "auto" else _get(composed, "model.name")
+    if preset == _get(saved, "model.name"):  # the preset may have been retuned since
         overridden = [key for key in overridden if key != "model"]
     for key in sorted(overridden, key=lambda key: key.count(".")):  # groups first, as Hydra does
         value = _get(composed, key)
@@ -65,11 +66,14 @@ def resumed_settings(folder: Path, composed: Settings, overridden: list[str]) ->
     _take_equations(settings, saved)
     if "model.epochs" in overridden and "trainer.max_epochs" not in overridden:
         _set(settings, "trainer.max_epochs", None)
-    has_new_length = any(_get(settings, key) != _get(saved, key) for key in ("model.epochs", "trainer.max_epochs"))
-    if has_new_length and "model.cuts" not in overridden:
+    if _epochs(settings) != _epochs(saved) and "model.cuts" not in overridden:
         _set(settings, "model.cuts", [])
     _check_no_code_is_named(folder, settings, composed)
     return settings
+
+
+def _epochs(settings: Settings) -> object:
+    return _get(settings, "trainer.max_epochs") or _get(settings, "model.epochs")
 
 
 def _keeping_saved_arguments(chosen: Settings, saved: Settings) -> Settings:

@@ -21,7 +21,7 @@ from lm.training.config import Config, Recipe
 from lm.training.evaluation import LossTotal
 from lm.training.guard import check_perplexity
 from lm.training.ledger import Ledger
-from lm.training.optim.schedule import check_schedule_lasts
+from lm.training.optim.schedule import check_schedule_lasts, last_epoch
 from lm.training.optim.updates import Updates
 from lm.training.random_state import RandomState
 from lm.training.step.runner import StepRunner
@@ -156,6 +156,8 @@ class TrainingKeeper(Keeper):
             for weight in optimized_weights(trainer):
                 weight.grad = None
         self._updates.set_rate(ledger)
+        if ledger.recipe.cuts and ledger.epochs_done >= last_epoch(ledger.recipe, ledger.epochs):
+            trainer.should_stop = True
         if self._is_log_point(trainer, previous_step):
             ledger.make_log_point()
         elif not module.on_gpu or ledger.epoch_finished:

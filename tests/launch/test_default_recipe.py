@@ -48,3 +48,13 @@ def test_the_choice_is_saved_and_kept_on_resuming(own, tmp_path):
     train(run, None, *own, f"hydra.run.dir={run}", "callbacks=minimal", "trainer.max_steps=1")
     train(run, None, f"resume={run}", "model=auto", "trainer.max_steps=2")
     assert saved_settings(run)["model"].items() <= dataclasses.asdict(lm.compose(*own).model).items()
+
+
+def test_a_preset_with_a_pointer_cannot_go_on_from_a_model_without_one(run):
+    with pytest.raises(lm.UserError, match="init_from has model"):
+        lm.compose("model=pointer", f"init_from={run}")
+
+
+def test_a_tiny_text_gets_half_the_batch_unless_one_is_given(text):
+    own = ["data=text", f"data.path={text}"]
+    assert [lm.compose(*own, *given).model.batch_size for given in ([], ["model.batch_size=32"])] == [16, 32]

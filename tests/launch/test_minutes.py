@@ -12,8 +12,9 @@ import lm
 from lm.launch.budget import planning, stopwatch
 from lm.launch.budget.stopwatch import Timing
 from lm.model import sizes
+from lm.training import LanguageModelModule, TextDataModule
 from lm.training.optim.schedule import TrainingProgress, learning_rate
-from tests.support import arguments, assert_same_weights, curve, refusal, results, train
+from tests.support import arguments, assert_same_weights, curve, plain_trainer, refusal, results, train
 
 PTB_WINDOWS = 908
 
@@ -147,6 +148,13 @@ def test_cuts_bend_the_schedule_without_a_jump():
     assert rates("model.cuts=[[1,2.5]]")[:5] == [1, 1, 0.5, 0.25, 0.125]
 
 
+def test_cuts_end_a_run_in_any_trainer(text, tmp_path):
+    config = lm.compose(*arguments(tmp_path, text, "model.cuts=[[0.2,0.5]]"))
+    trainer = plain_trainer(max_epochs=2, limit_train_batches=10)
+    trainer.fit(LanguageModelModule(config), TextDataModule(config))
+    assert trainer.global_step == 5
+
+
 class SlowsDown(Callback):
     """Moves the run's clock on, so that its epochs would take 900 seconds, but three times as long while it is busy."""
 
@@ -174,7 +182,7 @@ def test_a_run_on_a_busy_machine_keeps_its_budget_and_can_be_repeated(busy, cuts
     printed = re.findall(r"replace minutes=16 with: (.*)", (first / "train.log").read_text())[-1]
     again = train(tmp_path / "again", text, *own, *shlex.split(printed), "trainer.max_steps=20")
     train(None, None, f"resume={again}", "trainer.max_steps=null")
-    train(None, None, f"resume={first}")
+    train(None, None, f"resume={first}", "trainer.max_epochs=2")
     assert_same_weights(first, again)
     train(None, None, f"resume={first}", "model.epochs=3")
     assert results(first)["epochs"] == 3

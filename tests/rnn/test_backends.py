@@ -172,6 +172,15 @@ def test_bfloat16_products_keep_float32_state_and_are_as_accurate_as_autocast():
     assert selfcheck.error(fused, expected) < selfcheck.error(unrolled, expected)
 
 
+def test_bfloat16_runs_with_threads_that_own_no_units(monkeypatch):
+    monkeypatch.setattr("lm.kernels.library.thread_count", lambda: 5)
+    layer, x = rnn.LSTM(3000, 8, backend="fused"), torch.randn(20, 1, 3000) / 50
+    with torch.autocast("cpu"):
+        found = layer(x)[0]
+    found.sum().backward()
+    torch.testing.assert_close(found, layer(x)[0], atol=0.02, rtol=0)
+
+
 def test_bfloat16_runs_on_a_cpu_whose_onednn_lacks_it():
     code = """
 import torch, lm.rnn, lm.bench.timing

@@ -85,7 +85,8 @@ class BudgetKeeper(Callback):
             return (now + training + validations + timing.test) / self._budget
 
         old_end = last_epoch(module.recipe, ledger.epochs)
-        if _TOO_EARLY <= finish(old_end) <= _TOO_LATE:
+        may_lengthen = old_end < ledger.epochs and finish(old_end) < _TOO_EARLY
+        if finish(old_end) <= _TOO_LATE and not may_lengthen:
             return
         start = math.ceil(position * _PLACES)
         fewest = math.ceil(_FEWEST_WINDOWS * trainer.accumulate_grad_batches / ledger.windows * _PLACES)
@@ -93,7 +94,7 @@ class BudgetKeeper(Callback):
         if not ends or start / _PLACES >= old_end:
             return
         end = max((end for end in ends if finish(end) <= _AIM), default=ends[0])
-        is_better = end < old_end if finish(old_end) > _TOO_LATE else end > old_end
+        is_better = end > old_end if may_lengthen else end < old_end
         if is_better:
             module.recipe.cuts.append((start / _PLACES, end))
             loop_state.set_max_steps(trainer, step_limit(module.config.trainer, self._data))

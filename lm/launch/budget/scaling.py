@@ -54,8 +54,8 @@ def is_small(text_tokens: int) -> bool:
 
 def presets(text_tokens: int) -> list[tuple[int, int]]:
     """Returns the width and the epochs of `quick` and `strong`. On a large text, fewer epochs see as many tokens."""
-    share = min(1, _PENN_TREEBANK_TOKENS / text_tokens)
-    return [(width, max(1, round(epochs * share))) for width, epochs in [(QUICK_WIDTH, _QUICK_EPOCHS), _STRONG]]
+    share = min(1.0, _PENN_TREEBANK_TOKENS / text_tokens)
+    return [(width, math.ceil(epochs * share)) for width, epochs in [(QUICK_WIDTH, _QUICK_EPOCHS), _STRONG]]
 
 
 def shape(width: int) -> dict[str, int]:

@@ -3,12 +3,16 @@
 import sys
 from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
 from lm.cluster.slurm import is_first_process
 from lm.launch.budget import scaling
 from lm.launch.budget.open_keys import SCALED_PRESET, is_scaled, open_keys
 from lm.training import Config
 from lm.training.initialisation import training_corpus
+
+_TINY_TEXT_TOKENS = 150_000
+_BATCH_OF_A_TINY_TEXT = 16  # half of `quick`'s, with which such a text would give too few steps
 
 
 def fit_to_text(config: Config, typed: Collection[str]) -> Config:
@@ -22,14 +26,19 @@ def fit_to_text(config: Config, typed: Collection[str]) -> Config:
         return config
 
     keys = open_keys(config, typed)
-    epochs = scaling.default_epochs(tokens) if "epochs" in keys else max(config.trainer.max_epochs or 0, 0)
-    epochs = epochs or recipe.epochs
-    step_tokens = recipe.batch_size * recipe.bptt * config.trainer.accumulate_grad_batches
-    fitting = {"epochs": epochs, **scaling.regularisers(tokens, epochs, tokens / step_tokens, recipe.lr)}
+    given_epochs = max(config.trainer.max_epochs or 0, 0) or recipe.epochs
+    epochs = scaling.default_epochs(tokens) if "epochs" in keys else given_epochs
+    batch_size = recipe.batch_size
+    if tokens < _TINY_TEXT_TOKENS and "model.batch_size" not in typed and batch_size == 2 * _BATCH_OF_A_TINY_TEXT:
+        batch_size = _BATCH_OF_A_TINY_TEXT
+        keys.add("batch_size")
+    steps_in_a_pass = tokens / (batch_size * recipe.bptt * config.trainer.accumulate_grad_batches)
+    fitting: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size}
+    fitting |= scaling.regularisers(tokens, epochs, steps_in_a_pass, recipe.lr)
     chosen = {key: value for key, value in fitting.items() if key in keys}
     if not recipe.has_recurrent_matrix:
         chosen.pop("weight_drop", None)
-    if is_first_process():
+    if chosen and is_first_process():
         overrides = [f"model={SCALED_PRESET}", *(f"model.{key}={value}" for key, value in chosen.items())]
         print(f"For a text of {tokens:,} tokens the recipe is: {' '.join(overrides)}", file=sys.stderr)
-    return replace(config, model=replace(recipe, **chosen))  # type: ignore[arg-type]
+    return replace(config, model=replace(recipe, **chosen))

@@ -166,6 +166,7 @@ void Packed<Bfloat>::pack(Operand<float> b) const {
 
 template <>
 void Packed<Bfloat>::multiply_packed(Operand<float> a, int64_t rows, Rows<float> c, Write write, bool backwards) const {
+  if (!columns_) return;  // a spare thread of the time loop
   const Tile* const b = reinterpret_cast<const Tile*>(data_);
   Tile* const band = reinterpret_cast<Tile*>(staging_);
   const int64_t deep = ceil_div(depth_, kTileDepth), slices = ceil_div(deep, kSliceTiles);
