@@ -19,7 +19,7 @@ class GradNorm(Callback):
     reads_weights_between_steps = False
 
     def on_train_batch_end(self, trainer: Trainer, module: LanguageModelModule, *_: Any) -> None:
-        if not module.log_due:
+        if not module.log_due or module.ledger.is_off_the_chart:
             return
         steps = [step for step in module.recent if step.norms is not None]
         if not steps:

@@ -1,6 +1,5 @@
 """Logs the training loss, its perplexity and the learning rate, and prints a line for each validation."""
 
-import math
 from typing import Any
 
 from pytorch_lightning import Callback, Trainer
@@ -14,15 +13,18 @@ class Perplexity(Callback):
     """Logs the training loss and its perplexity, from the token-weighted mean over the steps since the last point."""
 
     reads_weights_between_steps = False
+    _was_off_the_chart = False
 
     def on_train_batch_end(self, trainer: Trainer, module: LanguageModelModule, *_: Any) -> None:
         if not module.log_due:
             return
-        tokens = sum(step.tokens for step in module.recent)
-        total = sum(loss * step.tokens for loss, step in zip(module.recent_losses, module.recent, strict=True))
+        loss = module.ledger.recent_loss
         metrics = {}
-        if not math.isnan(total):  # it is NaN if a subclass computes its own loss
-            metrics = {"loss/train": total / tokens, "perplexity/train": perplexity(total, tokens)}
+        if loss is not None and not module.ledger.is_off_the_chart:
+            metrics = {"loss/train": loss, "perplexity/train": perplexity(loss, 1)}
+        elif loss is not None and not self._was_off_the_chart:
+            log.info(f"The loss is {loss:.3g} at step {module.progress.step}; it is not charted until it recovers")
+        self._was_off_the_chart = module.ledger.is_off_the_chart
         module.log_scalars({**metrics, "lr": module.recent[-1].lr})
 
     def on_validation_end(self, trainer: Trainer, module: LanguageModelModule) -> None:

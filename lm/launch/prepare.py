@@ -23,6 +23,7 @@ from lm.rnn.backends.building import build_kernels
 from lm.rnn.definition import ModuleCell
 from lm.runs.checkpoints import Checkpoint, read_checkpoint, saved_vocabulary
 from lm.runs.folder import RunFolder
+from lm.runs.results import saved_position
 from lm.runs.settings import saved_settings
 from lm.system import hardware
 from lm.system.errors import UserError, first_line, line_in
@@ -142,7 +143,7 @@ def _checkpoint_to_resume(config: Config, folder: RunFolder) -> Checkpoint | Non
     last = folder.checkpoints / "last.ckpt"
     if not last.exists():
         had_checkpoints = saved_settings(folder.path).get("trainer", {}).get("enable_checkpointing")
-        if folder.model.exists() or (folder.results["steps"] and had_checkpoints):
+        if folder.model.exists() or (saved_position(folder.results)["steps"] and had_checkpoints):
             raise UserError(
                 f"{last} is missing, so the run cannot resume; use init_from={folder.path} to go on from its model"
             )
@@ -157,11 +158,12 @@ def _checkpoint_to_resume(config: Config, folder: RunFolder) -> Checkpoint | Non
 
 def _check_reaches_model(config: Config, folder: RunFolder, checkpoint: Checkpoint) -> None:
     """Refuses to replace a model that is ahead of last.ckpt, as it is after training without checkpoints."""
-    steps = folder.results["steps"]
+    position = saved_position(folder.results)
+    steps = position["steps"]
     if not folder.model.exists() or steps <= checkpoint["wordlm"]["progress"]["step"]:
         return
     fewer_steps = 0 < (config.trainer.max_steps or -1) < steps
-    fewer_epochs = 0 < (config.trainer.max_epochs or config.model.epochs) < folder.results["epochs"]
+    fewer_epochs = 0 < (config.trainer.max_epochs or config.model.epochs) < position["epochs"]
     if fewer_steps or fewer_epochs or (config.trainer.seconds and folder.results["status"] == "finished"):
         raise UserError(
             f"{folder.path} reached step {steps} without checkpoints, and this run could replace its model with an "

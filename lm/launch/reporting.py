@@ -1,7 +1,11 @@
 """What a run tells its folder: results.json and the log."""
 
 import contextlib
+import shlex
+import sys
+from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,8 +13,11 @@ import torch
 from lm.cluster.signals import Interrupted
 from lm.data.vocabulary import Vocabulary
 from lm.launch.budget.open_keys import advice_to_repeat
+from lm.model import Architecture
+from lm.model.layers import RECURRENT
 from lm.rnn.backends import loop_choice
 from lm.runs.folder import RunFolder, log
+from lm.runs.results import saved_position
 from lm.runs.settings import Settings
 from lm.system import hardware
 from lm.system.errors import explain
@@ -29,13 +36,18 @@ def recording(folder: RunFolder, settings: Settings, module: LanguageModelModule
             log.info(f"Interrupted at step {module.progress.step}. Continue with resume={folder.path}")
             raise
         except BaseException as error:
-            report_failure(folder, error)
+            report_failure(folder, module, error)
             raise
 
 
-def report_failure(folder: RunFolder, error: BaseException) -> None:
+def report_failure(folder: RunFolder, module: LanguageModelModule, error: BaseException) -> None:
+    reached: dict[str, Any] = {"seconds": module.ledger.seconds}
+    if module.progress.step > folder.results["steps"]:
+        reached |= module.results | {"saved_at": saved_position(folder.results), "curve": module.progress.curve}
+        reached |= {"steps": module.progress.step, "epochs": round(module.ledger.epochs_done, 4)}
+    message = explain(error) or repr(error)
     with contextlib.suppress(OSError):  # a full disk must not hide the first error
-        folder.report(status="failed", error=explain(error) or repr(error), diverged=isinstance(error, Diverged))
+        folder.report(status="failed", error=message, diverged=isinstance(error, Diverged), **reached)
         log.error("Failed", exc_info=error)
 
 
@@ -48,6 +60,7 @@ def report_start(folder: RunFolder, module: LanguageModelModule, device: torch.d
         backend=config.backend,
         device=device.type,
         hardware=machine,
+        threads=hardware.thread_count(),
         precision=config.trainer.precision_name,
         train_ppl_is_estimate=module.objective.sampler is not None,
     )
@@ -58,6 +71,29 @@ def report_start(folder: RunFolder, module: LanguageModelModule, device: torch.d
     if config.minutes is not None and config.resume is None:
         log.info(advice_to_repeat(config))
     log.info(f"{'Resuming' if config.resume else 'Writing to'} {folder.path}")
+
+
+def report_end(folder: RunFolder, module: LanguageModelModule) -> None:
+    """Says what the model is and where, and what can be done with it next."""
+    config = module.config
+    if config.minutes is not None and config.model.cuts:
+        log.info(advice_to_repeat(config))
+    log.info(f"The model is in {folder.model}: {_shape_of(config.model)}; {module.results['parameters']:,} parameters")
+    program = "wordlm" if Path(sys.argv[0]).stem == "wordlm" else "python -m lm"
+    run = shlex.quote(str(folder.path))
+    modules = dict.fromkeys(path.rpartition(".")[0] for path in config.model.imported_paths)
+    imports = "".join(f" --import {name}" for name in modules)
+    log.info(f"Try it with: {program} generate {run}{imports}")
+    if config.trainer.logger and config.logger.get("tensorboard"):
+        log.info(f"See its curves with: {program} board {run}")
+
+
+def _shape_of(shape: Architecture) -> str:
+    names = [f"{shape.cell} of {shape.hidden_size}" if name == RECURRENT else name for name in shape.layer_names]
+    layers = " and ".join(f"{count} x {name}" for name, count in Counter(names).items())
+    blocks = " in blocks" if shape.has_blocks else ""
+    tied = "tied " if shape.tied else ""
+    return f"an embedding of {shape.input_width}, {layers}{blocks}, and a {tied}{shape.head} head"
 
 
 def report_progress(folder: RunFolder, module: LanguageModelModule, **figures: Any) -> None:

@@ -105,6 +105,11 @@ class Architecture:
         """The import paths of the user's own layers and head."""
         return list(filter(is_import_path, dict.fromkeys([*self.layer_names, self.head])))
 
+    @property
+    def imported_paths(self) -> list[str]:
+        """The import paths without which a saved model cannot run: `own_parts`, and a one-step module."""
+        return [*self.own_parts, self.cell] if self.has_cell and self.has_module_cell else self.own_parts
+
     @cached_property
     def resolved_cell(self) -> AnyCell:
         return known_cell(self.cell, self.cell_equations)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,11 +13,12 @@ from typing import Any
 
 import filelock
 
-from lm.runs.results import LOCK, read_results
+from lm.runs.results import LOCK, read_results, shown_status
 from lm.runs.settings import learning_settings, saved_settings
 from lm.system.errors import UserError
 
 OUTPUTS = Path("outputs")
+NUMBERED = re.compile(r"(\d+)-[a-z0-9]{3}(_.*)?$")  # the default name of a run's or a sweep's folder
 SWEEP_RECORD = "sweep.yaml"
 HYDRAS_RECORD = "multirun.yaml"  # the only record that a grid sweep of wordlm 0.1 has
 TEXT_KEY = "text_hash"  # stands among a run's settings, since a file can change while its path stays
@@ -25,9 +27,13 @@ TEXT_KEY = "text_hash"  # stands among a run's settings, since a file can change
 @dataclass
 class Run:
     path: Path
-    status: str
+    status: str  # that of results.json, or `diverged`, or `unreadable`
     results: dict[str, Any]
     settings: dict[str, Any]  # by dotted key
+
+    @property
+    def has_failed(self) -> bool:
+        return self.status in ("failed", "diverged")
 
     def figure(self, name: str) -> float | None:
         value = self.results.get(name)
@@ -70,7 +76,7 @@ def read_run(path: Path) -> Run:
         tokens = json.dumps([results["token_hashes"], results.get("vocabulary_hash")], sort_keys=True)
         settings[TEXT_KEY] = hashlib.sha256(tokens.encode()).hexdigest()[:8]
     was_killed = results["status"] == "running" and not is_live  # a killed run cannot update its status
-    return Run(path, "interrupted" if was_killed else results["status"], results, settings)
+    return Run(path, "interrupted" if was_killed else shown_status(results), results, settings)
 
 
 def run_folders(folder: Path) -> Iterator[Path]:
@@ -78,6 +84,12 @@ def run_folders(folder: Path) -> Iterator[Path]:
         folders.sort()
         if "results.json" in files:
             yield Path(parent)
+
+
+def short_name(folder_name: str) -> str:
+    """Returns the number of a folder that has a default name, or else its whole name."""
+    match = NUMBERED.match(folder_name)
+    return match[1] if match else folder_name
 
 
 def is_sweep(folder: Path) -> bool:

@@ -1,17 +1,19 @@
 """Finds the run that a command began, when the command runs again in a resumed sweep or a requeued job."""
 
 import hashlib
+import secrets
 import shutil
+import string
 import sys
 from collections.abc import Sequence
-from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from omegaconf import ListConfig, OmegaConf
 
 from lm.cluster import slurm
-from lm.runs.finding import Run, read_run, run_folders
+from lm.runs.finding import NUMBERED, Run, read_run, run_folders
+from lm.runs.results import saved_position
 from lm.settings.arguments import key_of
 
 _KEYS_OF_SEVERAL_PROCESSES = ("trainer", "trainer.devices", "trainer.num_nodes", "experiment")
@@ -63,7 +65,7 @@ def earlier_attempt(folder: Path, origin: Origin | None) -> Run | None:
 
 def was_refused(earlier: Run) -> bool:
     """Returns whether the run failed before its first step, for a reason that the user may since have fixed."""
-    has_begun = earlier.results.get("steps") or earlier.results.get("diverged")
+    has_begun = saved_position(earlier.results)["steps"]
     return earlier.status == "failed" and not has_begun and not any(earlier.path.glob("checkpoints/*.ckpt"))
 
 
@@ -73,8 +75,8 @@ def announce_if_over(earlier: Run, is_search: bool = False) -> bool:
     A finished run is over. So is one that diverged, since it would do so again, and a search's trial that failed after
     it began, since the search has gone on from that failure. Other failures are retried.
     """
-    has_failed_for_good = earlier.results.get("diverged") or (is_search and not was_refused(earlier))
-    if earlier.status != "finished" and not (earlier.status == "failed" and has_failed_for_good):
+    has_failed_for_good = earlier.status == "failed" and is_search and not was_refused(earlier)
+    if earlier.status not in ("finished", "diverged") and not has_failed_for_good:
         return False
     print(f"{earlier.path} has {earlier.status} already", file=sys.stderr)
     return True
@@ -82,7 +84,7 @@ def announce_if_over(earlier: Run, is_search: bool = False) -> bool:
 
 def forget(refused: Run) -> None:
     """Deletes a refused run's files so that it starts afresh, since its saved settings may be what was refused."""
-    for name in ("tensorboard", "checkpoints"):
+    for name in ("tensorboard", "checkpoints", "source", "snapshots"):
         shutil.rmtree(refused.path / name, ignore_errors=True)
     for name in ("config.yaml", "results.json"):
         (refused.path / name).unlink()
@@ -91,7 +93,8 @@ def forget(refused: Run) -> None:
 def new_folder(parent: str, suffix: str, overrides: ListConfig) -> str:
     """Returns the folder for a run or a sweep. OmegaConf calls this as a resolver.
 
-    The folder is named by the time, or by the Slurm job so that a requeued job finds it again.
+    Its name starts with the next number, or with the Slurm job so that a requeued job finds it again. Runs that start
+    together may get one number, so three random characters follow it.
     """
     as_typed: Any = OmegaConf.to_container(overrides, resolve=False)
     origin = job_origin(as_typed)
@@ -101,4 +104,7 @@ def new_folder(parent: str, suffix: str, overrides: ListConfig) -> str:
         folder = f"{parent}/{origin.name}{task}{suffix}"
         if is_taken_up_again(Path(folder)):
             return folder
-    return f"{parent}/{datetime.now():%Y-%m-%d_%H-%M-%S.%f}{suffix}"
+    taken = [NUMBERED.match(path.name) for path in Path(parent).glob("*")]
+    number = 1 + max((int(match[1]) for match in taken if match), default=0)
+    tag = "".join(secrets.choice(string.ascii_lowercase + string.digits) for _ in range(3))
+    return f"{parent}/{number:03}-{tag}{suffix}"

@@ -40,12 +40,6 @@ def check_finite(step: Step, loss: float | None, module: nn.Module) -> None:
     )
 
 
-def check_perplexity(kind: str, perplexity: float | None, step: int) -> None:
-    """Raises `Diverged` for a loss that is finite, but too large to have a perplexity."""
-    if perplexity is not None and not math.isfinite(perplexity):
-        raise Diverged(f"diverged: non-finite {kind} perplexity at step {step}; lower model.lr or model.clip")
-
-
 def _layer_to_blame(norms: list[float], weights: list[Tensor], module: nn.Module) -> str:
     """Finds the cause. A bad weight spoils every gradient, and a bad gradient spoils those further from the loss."""
     layers = layer_names(module)

@@ -14,12 +14,12 @@ from pytorch_lightning.callbacks import BatchSizeFinder, LearningRateFinder, Mod
 from lm.data.batches import Window
 from lm.model.perplexity import known_perplexity, perplexity
 from lm.rnn.masks import Masks
+from lm.runs.results import is_blown_up
 from lm.system import hardware
 from lm.system.errors import UserError
 from lm.training import loop_state
 from lm.training.config import Config, Recipe
 from lm.training.evaluation import LossTotal
-from lm.training.guard import check_perplexity
 from lm.training.ledger import Ledger
 from lm.training.optim.schedule import check_schedule_lasts, last_epoch
 from lm.training.optim.updates import Updates
@@ -224,7 +224,10 @@ class EvaluationKeeper(Keeper):
         ledger.validated_checksum = checksum(module)
         ledger.results["valid_tokens"] = int(tokens)
         if loop_state.is_fitting(trainer):
-            check_perplexity("validation", valid_ppl, ledger.progress.step)
+            ledger.check_perplexity("validation", valid_ppl)
+        elif is_blown_up(valid_ppl, ledger.results["vocab_size"]):  # the caller gets the figure, and no chart does
+            module.log(_VALID_TAG, valid_ppl, logger=False, sync_dist=True, reduce_fx="max")
+            return
         position = {"step": ledger.progress.step, "tokens": ledger.progress.tokens, "seconds": ledger.training_seconds}
         ledger.progress.curve.append({**position, "valid_ppl": valid_ppl})
         self._log_validation(trainer, module, valid_ppl)

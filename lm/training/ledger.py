@@ -1,6 +1,7 @@
 """What a run has done so far: its position, its losses, its time and its results."""
 
 import dataclasses
+import math
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -10,9 +11,11 @@ from torch import Tensor
 
 from lm.data.corpus import Corpus
 from lm.model.perplexity import perplexity
+from lm.runs.results import is_blown_up
 from lm.system.errors import UserError
 from lm.training.config import Recipe
 from lm.training.evaluation import LossTotal
+from lm.training.guard import Diverged
 from lm.training.optim.schedule import TrainingProgress, schedule_epochs
 from lm.training.random_state import RandomState
 from lm.training.recent import RecentSteps
@@ -140,6 +143,28 @@ class Ledger:
         if self.steps.epoch_tokens:
             return perplexity(self.steps.epoch_loss, self.steps.epoch_tokens)
         return self.progress.train_ppl
+
+    def check_perplexity(self, kind: str, value: float | None) -> None:
+        """Raises `Diverged` for a perplexity far above that of a blind guess."""
+        words = self.results["vocab_size"]
+        if is_blown_up(value, words):
+            raise Diverged(
+                f"diverged: the {kind} perplexity is {value:.3g} at step {self.progress.step}, where a blind guess has "
+                f"{words:,}; lower model.lr or model.clip"
+            )
+
+    @property
+    def recent_loss(self) -> float | None:
+        """The mean loss of a token since the last log point. A subclass that computes its own has none."""
+        steps = self.steps.steps
+        total = sum(loss * step.tokens for loss, step in zip(self.steps.losses, steps, strict=True))
+        return None if math.isnan(total) else total / sum(step.tokens for step in steps)
+
+    @property
+    def is_off_the_chart(self) -> bool:
+        """Whether the recent steps went so badly that their figures would flatten every other curve."""
+        loss = self.recent_loss
+        return loss is not None and is_blown_up(perplexity(loss, 1), self.results["vocab_size"])
 
     def read_losses(self) -> None:
         """Turns the recent losses into numbers, which makes a GPU wait. Raises `Diverged` if one is not finite."""

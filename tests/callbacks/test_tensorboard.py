@@ -87,14 +87,48 @@ def test_a_second_resume_prints_none_of_tensorboards_remarks_on_the_first(text, 
     assert "TensorFlow" not in printed
 
 
-@pytest.mark.parametrize("validation", ["null", "0"])
-def test_an_infinite_perplexity_is_a_failure(validation, text, tmp_path):
+@pytest.mark.parametrize(("lr", "validation"), [(1e9, "null"), (1e9, "0"), (30, "null")])
+def test_a_run_that_blows_up_has_diverged_and_charts_nothing_of_it(lr, validation, text, tmp_path):
     run = tmp_path / "run"
     assert "diverged" in refusal(
-        "train", *arguments(run, text, "model.lr=1e9", f"trainer.limit_val_batches={validation}")
+        "train", *arguments(run, text, f"model.lr={lr}", f"trainer.limit_val_batches={validation}")
     )
-    assert (results(run)["status"], hparams_row(run)["end"]) == ("failed", "STATUS_FAILURE")
-    assert not (run / "model").exists()
+    saved, row = results(run), hparams_row(run)
+    assert (saved["status"], saved["diverged"], row["_status"], row["end"]) == (
+        "failed",
+        True,
+        "diverged",
+        "STATUS_FAILURE",
+    )
+    assert saved["steps"] >= 24 and saved["seconds"] > 0 and not (run / "model").exists()
+    logged = events(run)
+    charted = [point.value for tag in logged.Tags()["scalars"] if "perplexity" in tag for point in logged.Scalars(tag)]
+    assert 0 < max(charted) <= 10 * saved["vocab_size"]
+    assert [step for step, _ in curve(run, "grad_norm/total")] == [step for step, _ in curve(run, "loss/train")]
+
+
+def test_a_run_that_diverged_before_any_checkpoint_has_its_steps_and_can_start_again(text, tmp_path):
+    run = tmp_path / "run"
+    assert "non-finite" in refusal("train", *arguments(run, text, "model.lr=1e30", "model.clip=null"))
+    assert results(run)["steps"] >= 1 and not (run / "checkpoints/last.ckpt").exists()
+    train(run, None, f"resume={run}", "model.lr=0.1", "trainer.max_steps=1")
+    assert (results(run)["status"], results(run)["steps"]) == ("finished", 1)
+
+
+def test_a_running_run_has_one_folder_of_events(text, tmp_path):
+    class Looks(Callback):
+        def on_train_epoch_end(self, trainer, module):
+            folders.extend(path for path in (tmp_path / "run/tensorboard").iterdir() if path.is_dir())
+
+    folders = []
+    lm.fit(*arguments(tmp_path / "run", text), callbacks=[Looks()])
+    assert folders == []
+
+
+def test_the_end_of_a_run_names_the_shape_the_board_and_a_next_command(run):
+    *_, model, command, board = (run / "train.log").read_text().splitlines()
+    assert "an embedding of 12, 2 x lstm of 16, and a tied softmax head" in model
+    assert command.endswith(f"python -m lm generate {run}") and board.endswith(f"python -m lm board {run}")
 
 
 def test_a_sampled_perplexity_is_labelled_and_a_sample_is_wrapped(text, tmp_path):
