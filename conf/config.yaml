@@ -14,7 +14,10 @@ defaults:
 seed: 1
 minutes: null
 resume: null
+rerun: null
+allow_changes: false
 init_from: null
+snapshots: null
 threads: null
 tf32: true
 cuda_graph: true
@@ -128,7 +131,7 @@ trainer:
 
 hydra:
   run:
-    # new_folder is the time, or under Slurm the job, and then the suffix.
+    # new_folder is a number, or under Slurm the job, and then the suffix.
     dir: ${new_folder:outputs,${short_label:${hydra.overrides.task}},${hydra.overrides.task}}
   sweep:
     dir: ${new_folder:outputs,_sweep,${hydra.overrides.task}}
@@ -156,6 +159,7 @@ hydra:
         python train.py data=prose data.path=book.txt     your own text, as it is
         python train.py data=text data.path=my.txt        your own text, with one sentence a line
         python train.py resume=outputs/RUN                continue a run or a sweep
+        python train.py rerun=outputs/RUN                 repeat a run
         python train.py -m model.dropout=0.1,0.2 seed=1,2 a sweep
 
       Choose from each group with GROUP=OPTION:

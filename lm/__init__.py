@@ -32,14 +32,16 @@ def load(
     device: str = "cpu",
     cell: CellLike | None = None,
     imports: Sequence[str] = (),
+    allow_changes: bool = False,
 ) -> TrainedModel:
     """Opens a run folder, or its `model/`, for scoring and generating.
 
-    `imports` names the modules of your own layers and head, and `cell` your own one-step module.
+    `imports` names the modules of your own layers and head, and `cell` your own one-step module. If that code has
+    changed since the run, it is refused without `allow_changes`.
     """
     from lm.inference.trained import TrainedModel
 
-    return TrainedModel.open(run, backend, device, cell, imports)
+    return TrainedModel.open(run, backend, device, cell, imports, allow_changes)
 
 
 def compose(*overrides: str) -> Config:

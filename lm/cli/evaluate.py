@@ -2,12 +2,14 @@
 
 import dataclasses
 import json
+import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
 
 import numpy as np
 
 from lm.cli import flags
+from lm.cli.opening import each_model
 from lm.data.measure import TextMeasure
 from lm.inference.evaluate import Evaluation
 from lm.inference.methods.tuning import MIXABLE
@@ -19,6 +21,7 @@ from lm.text.layout import Layout
 
 def add_arguments(parser: ArgumentParser) -> None:
     flags.model_and_backend(parser)
+    flags.snapshots(parser)
     flags.encoding(parser)
     flags.json(parser)
     flags.layout(parser)
@@ -33,8 +36,18 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     methods = _methods_named(args)
-    trained = TrainedModel.open(args.run, args.backend, args.device, args.cell, args.imports)
-    blocks, measure = _text_to_evaluate(trained, args)
+    file = None if args.text is None else TextFile.from_argument(args.text, args.encoding, args.as_written)
+    if file is not None and args.snapshots:
+        file.keep()
+    for lead, trained in each_model(args):
+        _print_evaluations(trained, file, methods, lead, args)
+        sys.stdout.flush()
+
+
+def _print_evaluations(
+    trained: TrainedModel, file: TextFile | None, methods: dict[str, str], lead: dict[str, int], args: Namespace
+) -> None:
+    blocks, measure = _text_to_evaluate(trained, file, args)
     if len(methods) > 1:
         blocks = list(blocks)
     for method in methods.values():
@@ -43,10 +56,10 @@ def run(args: Namespace) -> None:
     if args.json:
         perplexities = {key: results[method].ppl for key, method in methods.items()}
         *_, last = results.values()
-        print(json.dumps(dataclasses.asdict(last) | perplexities))
+        print(json.dumps(lead | dataclasses.asdict(last) | perplexities))
         return
     for result in results.values():
-        print(_format_evaluation(result))
+        print(*(f"{name} {count}" for name, count in lead.items()), _format_evaluation(result), sep="  ")
 
 
 def _methods_named(args: Namespace) -> dict[str, str]:
@@ -67,13 +80,14 @@ def _methods_named(args: Namespace) -> dict[str, str]:
     return methods
 
 
-def _text_to_evaluate(trained: TrainedModel, args: Namespace) -> tuple[Iterable[np.ndarray], TextMeasure]:
-    if args.text is None:
+def _text_to_evaluate(
+    trained: TrainedModel, file: TextFile | None, args: Namespace
+) -> tuple[Iterable[np.ndarray], TextMeasure]:
+    if file is None:
         if args.prose or args.keyed or args.column is not None:
             raise UserError("--prose, --keyed and --column are for a text of your own; add --text FILE, or drop them")
         return [trained.corpus.ids(args.split)], trained.corpus.measure(args.split)
     is_prose = args.prose or (trained.description.data.is_prose and not args.as_written)
-    file = TextFile.from_argument(args.text, args.encoding, args.as_written)
     return trained.encode_text(file.text(Layout(is_prose, args.column, args.keyed)))
 
 

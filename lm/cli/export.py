@@ -16,7 +16,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    trained = TrainedModel.open(args.run, "unrolled", cell=args.cell, imports=args.imports)
+    trained = TrainedModel.open(
+        args.run, "unrolled", cell=args.cell, imports=args.imports, allow_changes=args.allow_changes
+    )
     trained.export_onnx(Path(args.onnx).expanduser(), args.format, args.force)
     ids = "vocab.txt" if args.format == "step" or trained.vocabulary.tokenizer_model is None else "tokenizer.model"
     print(f"Wrote {args.onnx}, which takes the ids of the model's {ids}", file=sys.stderr)

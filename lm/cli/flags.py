@@ -33,12 +33,17 @@ def model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cell", metavar="PATH", help="the model's one-step module, if it is your own")
     summary = "a module that has the model's layers or head; repeat it for several"
     parser.add_argument("--import", dest="imports", action="append", default=[], metavar="MODULE", help=summary)
+    parser.add_argument("--allow-changes", action="store_true", help="though that code has changed since training")
 
 
 def model_and_backend(parser: argparse.ArgumentParser) -> None:
     model(parser)
     parser.add_argument("--backend", choices=BACKENDS, help="default: the one that trained the model")
     parser.add_argument("--device", default="cpu", help="cpu (default), cuda or cuda:N")
+
+
+def snapshots(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--snapshots", action="store_true", help="for each of the run's snapshots, led by its count")
 
 
 def encoding(parser: argparse.ArgumentParser) -> None:

@@ -3,8 +3,8 @@
 from argparse import ArgumentParser, Namespace
 
 from lm.cli import flags
+from lm.cli.opening import open_model
 from lm.inference.generate import Sampling
-from lm.inference.trained import TrainedModel
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,7 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     sampling = Sampling(args.temperature, args.top_k, args.top_p, args.seed, args.no_unk)
-    trained = TrainedModel.open(args.run, args.backend, args.device, args.cell, args.imports)
+    trained = open_model(args)
     pieces = trained.continuation_text(args.prompt, args.words, sampling)
     last = " ".join(args.prompt.split())
     if last and args.prompt.endswith(" ") and trained.tokenizer.has_characters:  # the model has read that space

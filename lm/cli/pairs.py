@@ -4,19 +4,22 @@ import itertools
 import json
 from argparse import ArgumentParser, Namespace
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from lm.cli import flags
-from lm.inference.pairs import SENTENCE_COLUMNS, Outcome, judge, read_pairs
-from lm.inference.trained import TrainedModel
+from lm.cli.opening import each_model
+from lm.inference.pairs import SENTENCE_COLUMNS, Outcome, Pair, judge, read_pairs
 from lm.system.errors import UserError
 from lm.text.files import TextFile
 from lm.text.header import plain_name
 from lm.text.printing import format_table
 
+Summary = dict[str, float]
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     flags.model_and_backend(parser)
+    flags.snapshots(parser)
     flags.encoding(parser)
     flags.json(parser)
     parser.add_argument("files", nargs="+", metavar="FILE", help="BLiMP's, or a table with the columns good and bad")
@@ -33,21 +36,28 @@ def run(args: Namespace) -> None:
     columns = SENTENCE_COLUMNS if args.good is None else [(args.good, args.bad)]
     files = [TextFile.from_argument(argument, args.encoding) for argument in args.files]
     pairs = [pair for file in files for pair in read_pairs(file, columns)]
-    trained = TrainedModel.open(args.run, args.backend, args.device, args.cell, args.imports)
+    table = []
+    for lead, trained in each_model(args):
+        overall, paradigms = _summaries(pairs, judge(trained, pairs, args.spell))
+        if args.json:
+            print(json.dumps({**lead, **overall, "paradigms": paradigms}), flush=True)
+        for name, summary in [*paradigms.items(), ("overall", overall)]:
+            table.append([*lead.values(), *_table_row(name, summary)])
+    if not args.json:
+        print(format_table([*lead, "paradigm", *overall], table))
+
+
+def _summaries(pairs: Sequence[Pair], outcomes: Iterable[Outcome]) -> tuple[Summary, dict[str, Summary]]:
+    """Returns the summary of all the pairs, and that of each paradigm."""
     by_paradigm = defaultdict(list)
     spellings: dict[str, str] = {}  # the first way in which each paradigm is written
-    for pair, outcome in zip(pairs, judge(trained, pairs, args.spell), strict=True):
+    for pair, outcome in zip(pairs, outcomes, strict=True):
         by_paradigm[spellings.setdefault(plain_name(pair.paradigm), pair.paradigm)].append(outcome)
     overall = _summary(list(itertools.chain(*by_paradigm.values())))
-    paradigms = {name: _summary(outcomes) for name, outcomes in by_paradigm.items()}
-    if args.json:
-        print(json.dumps({**overall, "paradigms": paradigms}))
-    else:
-        rows = [_table_row(name, summary) for name, summary in [*paradigms.items(), ("overall", overall)]]
-        print(format_table(["paradigm", *overall], rows))
+    return overall, {name: _summary(own) for name, own in by_paradigm.items()}
 
 
-def _summary(outcomes: Sequence[Outcome]) -> dict[str, float]:
+def _summary(outcomes: Sequence[Outcome]) -> Summary:
     correct = sum(outcome.correct for outcome in outcomes)
     return {
         "pairs": len(outcomes),
@@ -58,5 +68,5 @@ def _summary(outcomes: Sequence[Outcome]) -> dict[str, float]:
     }
 
 
-def _table_row(name: str, summary: dict[str, float]) -> list[object]:
+def _table_row(name: str, summary: Summary) -> list[object]:
     return [name, *(summary | {"accuracy": f"{summary['accuracy']:.1%}"}).values()]

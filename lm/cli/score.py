@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from lm.cli import flags
+from lm.cli.opening import each_model
 from lm.inference import word_table
 from lm.inference.alignment import align
 from lm.inference.rows import RowWriter
@@ -33,6 +34,7 @@ class _Line(NamedTuple):
 
 def add_arguments(parser: ArgumentParser) -> None:
     flags.model_and_backend(parser)
+    flags.snapshots(parser)
     flags.encoding(parser)
     flags.json(parser)
     flags.layout(parser).add_argument(
@@ -61,18 +63,19 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     _check_flags(args)
-    trained = TrainedModel.open(args.run, args.backend, args.device, args.cell, args.imports)
-    if args.word_column is None:
-        _print_lines(trained, args)
-        return
-    writer = RowWriter(word_table.COLUMNS, args.json, header=True, spreadsheet=args.spreadsheet)
-    columns = word_table.Columns(args.word_column, args.group, args.position)
-    for file in _files(args):
-        word_table.print_scored(trained, file, columns, writer, args.spell, args.batch_size)
-
-
-def _files(args: Namespace) -> list[TextFile]:
-    return [TextFile.from_argument(argument, args.encoding, args.as_written) for argument in args.files or ["-"]]
+    files = [TextFile.from_argument(argument, args.encoding, args.as_written) for argument in args.files or ["-"]]
+    if args.snapshots:
+        for file in files:
+            file.keep()
+    writer = RowWriter(_columns(args), args.json, args.header or args.word_column is not None, args.spreadsheet)
+    for lead, trained in each_model(args):
+        writer.lead = lead
+        if args.word_column is None:
+            _print_lines(trained, files, writer, args)
+            continue
+        columns = word_table.Columns(args.word_column, args.group, args.position)
+        for file in files:
+            word_table.print_scored(trained, file, columns, writer, args.spell, args.batch_size)
 
 
 def _check_flags(args: Namespace) -> None:
@@ -87,19 +90,20 @@ def _check_flags(args: Namespace) -> None:
 
 
 def _columns(args: Namespace) -> tuple[str, ...]:
+    if args.word_column is not None:
+        return word_table.COLUMNS
     if args.align:
         return _ALIGNED_COLUMNS
     return _WORD_COLUMNS if args.words else _LINE_COLUMNS
 
 
-def _print_lines(trained: TrainedModel, args: Namespace) -> None:
-    writer = RowWriter(_columns(args), args.json, args.header, args.spreadsheet)
+def _print_lines(trained: TrainedModel, files: list[TextFile], writer: RowWriter, args: Namespace) -> None:
     if args.column is None:
         writer.start(["id"] if args.keyed else [])
     word_starts = trained.word_starts if args.align else None
     stories = StoryScorer(trained.model, args.batch_size, word_starts)
     number = 0
-    for lines in _batches(args):
+    for lines in _batches(files, args):
         texts = [line.item.text for line in lines]
         if args.context or word_starts is not None:
             scorer = functools.partial(stories.score, continues=[args.context and line.continues for line in lines])
@@ -114,8 +118,8 @@ def _print_lines(trained: TrainedModel, args: Namespace) -> None:
     writer.start()
 
 
-def _batches(args: Namespace) -> Iterator[list[_Line]]:
-    for file in _files(args):
+def _batches(files: list[TextFile], args: Namespace) -> Iterator[list[_Line]]:
+    for file in files:
         for lines in _lines_of(file, args):
             for first in range(0, len(lines), _LINES_AT_ONCE):
                 yield lines[first : first + _LINES_AT_ONCE]

@@ -15,7 +15,7 @@ from lm.data.sources import find_sources
 from lm.data.vocabulary import Vocabulary
 from lm.inference.methods.tuning import check_method
 from lm.runs import text_paths
-from lm.runs.model_folder import Description
+from lm.runs.model_folder import Description, run_of
 from lm.system.errors import UserError
 
 
@@ -23,7 +23,7 @@ class ModelCorpus:
     """Gives access to the splits of a saved model's corpus. Nothing is read until a split is wanted."""
 
     def __init__(self, description: Description, vocabulary: Vocabulary, folder: Path | None) -> None:
-        paths = text_paths.find(folder, description.token_hashes, description.data.path)
+        paths = text_paths.find(folder and run_of(folder), description.token_hashes, description.data.path)
         self._places = [dataclasses.replace(description.data, path=path) for path in paths]
         self._data = self._places[0] if paths else dataclasses.replace(description.data, path=None)
         self._saved_hashes = description.token_hashes

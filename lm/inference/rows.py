@@ -21,6 +21,7 @@ class RowWriter:
         self._as_json = as_json
         self._wants_header = header and not as_json
         self._spreadsheet = spreadsheet
+        self.lead: Mapping[str, int] = {}  # columns of ours that come before the input's fields
         self._field_names: list[str] | None = None
 
     def start(self, field_names: Sequence[str] = ()) -> None:
@@ -29,15 +30,17 @@ class RowWriter:
             return
         self._field_names = list(field_names)
         if self._wants_header:
-            print("\t".join(map(self._cell, [*_unlike(field_names, self._columns), *self._columns])))
+            renamed = _unlike(field_names, [*self.lead, *self._columns])
+            print("\t".join(map(self._cell, [*self.lead, *renamed, *self._columns])))
 
     def write(self, fields: Mapping[str, Any], row: Mapping[str, Any]) -> None:
         self.start(list(fields))
         if self._as_json:
-            print(json.dumps(dict(zip(_unlike(list(fields), list(row)), fields.values(), strict=True)) | dict(row)))
+            renamed = dict(zip(_unlike(list(fields), [*self.lead, *row]), fields.values(), strict=True))
+            print(json.dumps({**self.lead, **renamed, **row}))
             return
         passed = [_as_text(fields.get(name)) for name in self._names_for(fields)]
-        print("\t".join(map(self._cell, [*passed, *(row[column] for column in self._columns)])))
+        print("\t".join(map(self._cell, [*self.lead.values(), *passed, *(row[name] for name in self._columns)])))
 
     def write_table(self, table: WholeTable, figures: Sequence[Mapping[str, Any]], of_row: Sequence[int]) -> None:
         """Prints what `write` would for each row of the table, but many times as fast.
@@ -50,7 +53,8 @@ class RowWriter:
                 self.write({name: cell for name, cell in fields if cell is not ABSENT}, figures[chosen])
             return
         self.start(list(table.columns))
-        columns = [self._cells(table, name) for name in self._names_for(table.columns)]
+        columns: list[Iterable[str]] = [[str(value)] * len(of_row) for value in self.lead.values()]
+        columns += [self._cells(table, name) for name in self._names_for(table.columns)]
         endings = ["\t".join(self._cell(row[column]) for column in self._columns) + "\n" for row in figures]
         lines = map("\t".join, zip(*columns, map(endings.__getitem__, of_row), strict=True))
         while text := "".join(itertools.islice(lines, _ROWS_AT_ONCE)):

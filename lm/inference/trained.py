@@ -84,13 +84,14 @@ class TrainedModel:
         device: str = "cpu",
         cell: CellLike | None = None,
         imports: Iterable[str] = (),
+        allow_changes: bool = False,
     ) -> "TrainedModel":
         """Opens the model on `backend`: by default the one that trained it, unless that cannot be built here."""
         hardware.use_one_thread_after_fork()
         folder = model_folder.locate(run)
         description = model_folder.describe(folder)
         modules = [imports] if isinstance(imports, str) else list(imports)
-        model_folder.supply_code(folder, description.architecture, cell, modules)
+        model_folder.supply_code(folder, description.architecture, cell, modules, allow_changes)
         vocabulary = model_folder.load_vocabulary(folder, description)
         place = hardware.find_device(device)
         if place.type == "cuda":

@@ -31,7 +31,7 @@ def fit(overrides: Sequence[str], callbacks: Sequence[Callback], started: float)
     try:
         settings = run_settings(request, continues=earlier is not None)
         config = run_config(settings, request.overrides, started)
-        results = train(config, request.folder, started, callbacks, origin and origin.name)
+        results = train(config, request.folder, started, callbacks, origin and origin.name, request.overrides)
     except Interrupted as interruption:
         if interruption.number == signal.SIGINT:
             raise KeyboardInterrupt from None

@@ -25,7 +25,8 @@ def run_config(settings: Settings, overrides: Sequence[str], started: float) -> 
         return config
     if config.model.name == "auto":
         config = text_size.fit_to_text(config, typed)
-    if config.model.parameters is not None:
+    is_sized = config.rerun is not None and not any(key.startswith(("model", "data")) for key in typed)
+    if config.model.parameters is not None and not is_sized:
         config = fit_to_parameters(config, typed)
     if config.minutes is not None:
         config = planning.fit_to_minutes(config, typed, started)

@@ -16,9 +16,8 @@ from pytorch_lightning.loggers.logger import DummyLogger
 from lm.cluster import processes
 from lm.cluster.signals import Interrupted, SignalTrap
 from lm.cluster.workers import Work
-from lm.launch import reporting
+from lm.launch import history, reporting, snapshots
 from lm.launch.budget.keeping import BudgetKeeper
-from lm.launch.budget.open_keys import advice_to_repeat
 from lm.launch.checkpoint_io import AtomicCheckpointIO
 from lm.launch.components import build_module, open_loggers, tell_results
 from lm.launch.loop_control import Pacer
@@ -26,14 +25,12 @@ from lm.launch.prepare import check_callbacks, prepare
 from lm.launch.process_state import borrowed_process
 from lm.launch.saving import RunCheckpoints
 from lm.launch.trainer import build_trainer, leading_callbacks, loop_arguments, own_errors
-from lm.rnn.backends import loop_choice
 from lm.runs import model_folder
 from lm.runs.folder import RunFolder, log
 from lm.runs.settings import Settings, saved_settings
 from lm.settings import own_code
 from lm.settings.cells import confirm_saved_cell
 from lm.training import Config, TextDataModule
-from lm.training.guard import check_perplexity
 
 
 def train(
@@ -42,10 +39,12 @@ def train(
     started: float | None = None,
     callbacks: Sequence[Callback] = (),
     origin: str | None = None,
+    overrides: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Runs `config` in the folder `path`, and returns what results.json holds.
 
-    By `origin`, the sweep or the job that asks for the run will know it again.
+    By `origin`, the sweep or the job that asks for the run will know it again. `overrides` are those that gave
+    `config`, for the record.
     """
     started = time.monotonic() if started is None else started
     options = config.trainer
@@ -61,6 +60,7 @@ def train(
         elif is_first:
             folder.check_unused()
         run = _AssembledRun(config, folder, started, callbacks, trap)
+        history.check_same_text(config, run.module.corpus, overrides)
         wait_for_all()
         if is_first and not resuming:  # only now that nothing has refused it
             stack.enter_context(folder.locked(resuming=False))
@@ -68,9 +68,10 @@ def train(
         trap.arm()
         if is_first:
             folder.on_report = functools.partial(tell_results, loggers, run.settings)
+            history.record(config, folder, overrides)
             stack.enter_context(reporting.recording(folder, run.settings, run.module))
             reporting.report_start(folder, run.module, run.device, run.notes)
-        on_stuck = functools.partial(reporting.report_failure, folder) if is_first else None
+        on_stuck = functools.partial(reporting.report_failure, folder, run.module) if is_first else None
         work = Work(_train_as_worker, run.settings, path)
         with processes.worker_processes(options, work, trap, on_stuck), own_errors():
             wait_for_all()
@@ -83,7 +84,7 @@ def _train_as_worker(settings: Settings, path: Path) -> None:
     if model.get("cell_equations") is None:  # then the user has named the cell to the first process
         confirm_saved_cell(model, model["cell"], path)
     own_code.import_classes(settings, given=own_code.classes_named(settings))
-    train(Config.from_settings(settings), path)
+    train(Config.from_settings(settings | {"allow_changes": True}), path)  # the first process has checked
 
 
 @contextlib.contextmanager
@@ -125,8 +126,7 @@ class _AssembledRun:
         self.folder = folder
         self.device = processes.own_device(options)
         check_callbacks(extra, config)
-        if config.resume is not None:
-            loop_choice.keep_to(folder.results.get("time_loops", []))
+        history.keep_to_time_loops(config, folder)
         prepared = prepare(config, folder, self.device)
         self.notes = prepared.notes
         self.module = build_module(config, prepared.corpus, prepared.model)
@@ -146,6 +146,9 @@ class _AssembledRun:
         write = options.enable_checkpointing and not options.is_dry_run
         self.checkpoints = RunCheckpoints(pacer, folder.checkpoints, self._report, write)
         self.callbacks = [*leading_callbacks(options, self.loop), pacer, *prepared.callbacks, *extra, self.checkpoints]
+        if (config.snapshots or config.resume) and not options.is_dry_run:
+            self.notes += snapshots.check_snapshots(self.module, self.data, self.loop, folder.path)
+            self.callbacks.insert(0, snapshots.Snapshots(snapshots.counts_of(config), folder.path))
         if config.minutes is not None and config.resume is None:
             self.callbacks.insert(0, BudgetKeeper(config.minutes, self.data, self._save_cuts))
         build_trainer(options, self.loop, folder.path, self.callbacks)  # for Lightning's own checks
@@ -196,17 +199,15 @@ class _AssembledRun:
         if module.valid_ppl is None and trainer.enable_validation:  # the run ended between two validations
             trainer.validate(module, self.data, verbose=False)
         if module.valid_ppl is None:
-            check_perplexity("training", module.train_ppl, module.progress.step)
-        check_perplexity("validation", module.valid_ppl, module.progress.step)
+            module.ledger.check_perplexity("training", module.train_ppl)
+        module.ledger.check_perplexity("validation", module.valid_ppl)
         if trainer.is_global_zero:
             self._save_model()
         if self.options.limit_test_batches != 0:
             self._test(trainer)
         if trainer.is_global_zero:
             self._report(status="finished")
-            if self.config.minutes is not None and self.config.model.cuts:
-                log.info(advice_to_repeat(self.config))
-            log.info(f"The model is in {self.folder.model}")
+            reporting.report_end(self.folder, module)
 
     def _adopt_callbacks_average(self, trainer: Trainer) -> None:
         """Puts in the average that one of Lightning's callbacks holds. With nothing to train, Lightning does not."""

@@ -95,12 +95,15 @@ class RunFolder:
         self.write_config(settings)
         self.results.pop("error", None)
         self.results.pop("diverged", None)
+        self.results |= self.results.pop("saved_at", {})
         self.report(status="running", versions=_versions(), commit=_commit())
         with _logging_to(self.path / "train.log"):
             yield
 
     def write_config(self, settings: Settings) -> None:
-        text = yaml.safe_dump(settings | {"resume": None}, sort_keys=False, allow_unicode=True)
+        text = yaml.safe_dump(
+            settings | {"resume": None, "rerun": None, "allow_changes": False}, sort_keys=False, allow_unicode=True
+        )
         atomic.write_text(self.path / "config.yaml", text)
 
     def report(self, **results: Any) -> None:

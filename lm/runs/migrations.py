@@ -34,6 +34,9 @@ _BEFORE_THE_KEY: Plain = {
     "module": None,
     "extra": {},
     "minutes": None,
+    "rerun": None,
+    "allow_changes": False,
+    "snapshots": None,
     "logger": {"tensorboard": {"_target_": "lm.tracking.loggers.tensorboard.RunTensorBoardLogger"}},
     "model": _ONLY_SHAPE
     | {"parameters": None, "forget_bias": 0.0, "adversarial": 0.0, "decay_biases": True, "rotate": False}

@@ -23,14 +23,16 @@ from lm.data.vocabulary import EXTRA_FILES, TOKENIZER_FILE, Vocabulary
 from lm.model import Architecture, LanguageModel, parts, sizes
 from lm.rnn import naming
 from lm.rnn.definition import ModuleCell
-from lm.runs import migrations, text_paths
+from lm.runs import migrations, provenance, text_paths
 from lm.runs.finding import named_folder
 from lm.system import atomic, memory, validation
 from lm.system.errors import UserError, newer_format
 from lm.system.fields import Count
 
 FORMAT_VERSION = 5
-_OWN_FILES = {"config.json", "weights.safetensors", "vocab.txt", *EXTRA_FILES}
+WEIGHTS = "weights.safetensors"
+SNAPSHOTS = "snapshots"  # in a run folder
+_OWN_FILES = {"config.json", WEIGHTS, "vocab.txt", *EXTRA_FILES}
 BackendName = Literal["fused", "cudnn", "unrolled"]
 
 
@@ -83,7 +85,7 @@ def save(
         weights = {
             name: weight.to("cpu", copy=weight.is_cuda).contiguous() for name, weight in distinct_weights(model).items()
         }
-        with atomic.replacing(new / "weights.safetensors") as file:
+        with atomic.replacing(new / WEIGHTS) as file:
             file.write(safetensors.torch.save(weights))
         vocabulary.save(new / "vocab.txt")
         atomic.write_json(new / "config.json", description)
@@ -108,11 +110,25 @@ def locate(run: str | os.PathLike[str]) -> Path:
     """Returns the model folder, given either that folder or its run folder."""
     path = named_folder(run, with_model=True)
     for folder in (path / "model", path, path / ".model.old"):  # .model.old remains if `save` was killed midway
-        if any((folder / name).is_file() for name in ("config.json", "weights.safetensors")):
+        if any((folder / name).is_file() for name in ("config.json", WEIGHTS)):
             return folder
     if (path / "config.yaml").is_file():
         raise UserError(f"{path} has not saved a model yet; finish it with `train.py resume={path}`")
     raise UserError(f"{path} holds no model; give a run folder or its model/")
+
+
+def run_of(folder: Path) -> Path | None:
+    """Returns the run that holds this model or snapshot, or None for a model that stands alone."""
+    parent = folder.resolve().parent
+    run = parent.parent if parent.name == SNAPSHOTS else parent
+    is_the_runs = folder.resolve().name in ("model", ".model.old") or parent.name == SNAPSHOTS
+    return run if is_the_runs and (run / "config.yaml").is_file() else None
+
+
+def snapshots_of(run: Path) -> dict[int, Path]:
+    """Returns a run's snapshots by their counts of tokens, in order."""
+    found = {int(folder.name): folder for folder in (run / SNAPSHOTS).glob("*") if folder.name.isdecimal()}
+    return dict(sorted(found.items()))
 
 
 def _damaged(path: Path, why: str | Exception) -> UserError:
@@ -146,7 +162,11 @@ def describe(folder: Path) -> Description:
 
 
 def supply_code(
-    folder: Path, architecture: Architecture, cell: naming.CellLike | None, imports: Collection[str]
+    folder: Path,
+    architecture: Architecture,
+    cell: naming.CellLike | None,
+    imports: Collection[str],
+    allow_changes: bool,
 ) -> None:
     """Imports the user's own classes that a saved model names, if each is in one of the modules of `imports`."""
 
@@ -165,6 +185,9 @@ def supply_code(
     if cell is None and architecture.has_module_cell and module_of(architecture.cell) in imports:
         cell = architecture.cell
     _supply_cell(folder, architecture, cell)
+    if not allow_changes:
+        way_round = "--allow-changes, or lm.load(RUN, allow_changes=True)"
+        provenance.check_unchanged(run_of(folder), architecture.imported_paths, way_round)
 
 
 def _supply_cell(folder: Path, architecture: Architecture, given: naming.CellLike | None) -> None:
@@ -208,7 +231,7 @@ def load_vocabulary(folder: Path, description: Description) -> Vocabulary:
 
 
 def load_model(folder: Path, description: Description, vocab_size: int, backend: str) -> LanguageModel:
-    path = folder / "weights.safetensors"
+    path = folder / WEIGHTS
     weight_bytes = 4 * sizes.count_weights(sizes.outline(description.architecture, vocab_size))
     try:
         if weight_bytes > path.stat().st_size:

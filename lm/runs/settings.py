@@ -18,7 +18,10 @@ Settings = dict[str, Any]
 
 _SECTIONS = ("model", "data", "trainer")
 # These keys change what is shown or stored, not what is learnt.
-_INCIDENTAL = ("trainer.enable_progress_bar", "trainer.log_every_n_steps", "trainer.logger", "checkpoint_minutes")
+_INCIDENTAL = (
+    *("trainer.enable_progress_bar", "trainer.log_every_n_steps", "trainer.logger"),
+    *("checkpoint_minutes", "snapshots", "allow_changes"),
+)
 SPEED_KEYS = ("backend", "threads", "trainer.devices")
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast, where PyYAML was built with it
 
@@ -120,5 +123,5 @@ def learning_settings(settings: Settings) -> dict[str, Any]:
     values = for_tables(settings)
     if values.get("data.rules") == 1 and values.get("data.min_count") is None:  # a later trial of an old sweep
         values["data.min_count"] = 2 if values.get("data.name") == "prose" else 1
-    untold = ("resume", "data.rules")  # where the rules make a difference, the text's hashes show it
+    untold = ("resume", "rerun", "data.rules")  # where the rules make a difference, the text's hashes show it
     return {key: value for key, value in values.items() if key not in untold and affects_learning(key)}

@@ -40,16 +40,16 @@ def remember(token_hashes: Mapping[str, str], path: str | None) -> None:
         atomic.write_json(_note_of(token_hashes), list(paths))
 
 
-def find(model: Path | None, token_hashes: Mapping[str, str], own_path: str | None) -> list[str]:
+def find(run: Path | None, token_hashes: Mapping[str, str], own_path: str | None) -> list[str]:
     """Returns the places where a model's text may be. If none still exists, it returns the first that is known.
 
-    A path from the run that holds the folder `model`, or else `own_path`, which only an old model has, stands alone.
+    A path from the `run` that holds the model, or else `own_path`, which only an old model has, stands alone.
     The cache may know several, and any of them may have been edited since.
     """
     paths = [own_path]
     with contextlib.suppress(OSError, UserError, KeyError, TypeError):
-        if model is not None and read_results(model.resolve().parent)["token_hashes"] == token_hashes:
-            paths.insert(0, saved_settings(model.resolve().parent)["data"]["path"])
+        if run is not None and read_results(run)["token_hashes"] == token_hashes:
+            paths.insert(0, saved_settings(run)["data"]["path"])
     named = [path for path in paths if isinstance(path, str)]
     remembered = _remembered(token_hashes)
     return list(filter(_may_exist, named))[:1] or list(filter(_may_exist, remembered)) or (named + remembered)[:1]

@@ -13,13 +13,13 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 
-from lm.runs.finding import is_sweep, named_folder
+from lm.runs.finding import is_sweep, named_folder, short_name
 from lm.runs.settings import Settings, affects_learning, conf_files, labs_conf_folder, read_conf, with_defaults
 from lm.system import credentials
 from lm.system.errors import UserError, unknown_key
 
-PATH_KEYS = ("data.path", "data.tokenizer_model", "resume", "init_from", "hydra.run.dir", "hydra.sweep.dir")
-_SHORT_LABEL = 40
+PATH_KEYS = ("data.path", "data.tokenizer_model", "resume", "rerun", "init_from", "hydra.run.dir", "hydra.sweep.dir")
+_SHORT_LABEL = 32
 _GROUPS = ("backend", "model", "data", "trainer", "callbacks", "logger", "experiment")
 _OTHER_CONFIG_FLAGS = ("--config-path", "-cp", "--config-name", "-cn", "--config-dir", "-cd")
 _FLAGS_WITH_VALUES = ("--cfg", "-c", "--package", "-p", *_OTHER_CONFIG_FLAGS)
@@ -68,11 +68,13 @@ def prepare(argv: Sequence[str]) -> CommandLine:
     line = flags_first(argv)
     line.overrides = [_without_credential(_protect(override, line.multirun)) for override in line.overrides]
     parsed = [_parse(override) for override in line.overrides]
-    if not line.names_other_config:
+    given = {override.key_or_group: override for override in parsed}
+    if not line.names_other_config and "hydra.searchpath" not in given:  # or Hydra knows choices that we do not
         for override in parsed:
             _check(override, line.multirun)
 
-    given = {override.key_or_group: override for override in parsed}
+    if "rerun" in given and given["rerun"].value() is not None:
+        _check_rerun(given)
     if "hydra.run.dir" in given:
         line.folder = _path_in(given["hydra.run.dir"])
     if "resume" in given and given["resume"].value() is not None:
@@ -112,6 +114,18 @@ def check_conf_is_outside(resumed: Path) -> None:
     labs_conf = labs_conf_folder()
     if labs_conf is not None and labs_conf.parent.resolve().is_relative_to(resumed.resolve()):
         raise UserError(f"{labs_conf} is within a run or a sweep, and so is not trusted; resume from another folder")
+
+
+def _check_rerun(given: dict[str, Override]) -> None:
+    if "resume" in given and given["resume"].value() is not None:
+        raise UserError("rerun= starts a new run, and resume= goes on with one; drop one of the two")
+    if given["rerun"].is_sweep_override():
+        raise UserError("rerun= takes one run; give each a command of its own")
+    folder = _path_in(given["rerun"])
+    parent = folder.resolve().parent
+    check_conf_is_outside(parent if is_sweep(parent) else folder)
+    if not all((folder / name).is_file() for name in ("config.yaml", "results.json")):
+        raise UserError(f"rerun={folder} is not a run folder; give one, or one trial of a sweep")
 
 
 def _check_resumable(folder: Path, line: CommandLine, names_folder: bool) -> None:
@@ -166,11 +180,11 @@ def _quote_paths(key: str, value: str, multirun: bool) -> str:
 
 
 def _settled_path(key: str, path: str, multirun: bool) -> str:
-    if key in ("resume", "init_from") and path == "latest":
+    if key in ("resume", "rerun", "init_from") and path == "latest":
         path = str(named_folder(path, with_model=key == "init_from"))
     if path.startswith("~/"):
         path = str(Path(path).expanduser())
-    if multirun and key in ("data.path", "init_from"):  # a sweep may be resumed from another folder
+    if multirun and key in ("data.path", "rerun", "init_from"):  # a sweep may be resumed from another folder
         return os.path.abspath(path)
     return path
 
@@ -235,7 +249,8 @@ def _check_choices(override: Override) -> None:
         for choice in choices:
             name = choice.text if isinstance(choice, QuotedString) else choice
             if name not in options_of(group):
-                raise UserError(f"{group}={name} is not valid; use one of {', '.join(options_of(group))}")
+                choices_here = ", ".join(options_of(group))
+                raise UserError(f"{group}={name} is not valid; use one of {choices_here}, or give your --config-dir")
             found, *hidden = conf_files(f"{group}/{glob.escape(str(name))}")
             if hidden and hidden[0].read_bytes() != found.read_bytes():
                 raise UserError(f"{group}={name} is both built in and {hidden[0]}; rename your file")
@@ -267,6 +282,8 @@ def label(overrides: Sequence[str], excluded: Sequence[str] = ()) -> str:
         if key in excluded or key.startswith("hydra"):
             continue
         value = override.partition("=")[2].strip("'\"")
+        if key == "rerun":  # the number of the original is enough
+            value = short_name(Path(value).name)
         short_value = Path(value).name if key in PATH_KEYS else re.sub(r"(\.\d{5})\d+", r"\1", value)
         short_value = short_value.replace("e+", "e")  # or 1e+30 would read as 1e-30
         suffix += "_" + re.sub(r"[^A-Za-z0-9._-]+", "-", f"{key.rpartition('.')[2]}-{short_value}")

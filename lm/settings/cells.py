@@ -6,6 +6,7 @@ from lm.rnn import naming
 from lm.rnn.definition import AnyCell, DefinedCell
 from lm.rnn.equations import storage
 from lm.runs.settings import Settings
+from lm.system import sources
 from lm.system.errors import UserError
 
 
@@ -25,6 +26,16 @@ def import_cell(model: Settings) -> None:
     cell = naming.find_cell(name)
     naming.name_cell(name, cell)
     model["cell_equations"] = _equations_of(cell)
+
+
+def check_same_equations(model: Settings, saved: object) -> None:
+    """Refuses an imported cell that lacks the equations which came with the configuration, as in an old config.yaml."""
+    name = model.get("cell", "")
+    if saved is not None and _is_users_own(name) and model["cell_equations"] != saved:
+        raise UserError(
+            f"the cell {name} in {sources.file_of(name.rpartition('.')[0])} has changed since this configuration was "
+            "saved; restore it, or add allow_changes=true"
+        )
 
 
 def confirm_saved_cell(model: Settings, given: object, source: object) -> None:
@@ -51,7 +62,7 @@ def confirm_saved_cell(model: Settings, given: object, source: object) -> None:
         return
     if _equations_of(cell) != saved:
         raise UserError(
-            f"the cell {name} has changed since {source} was trained; "
+            f"the cell {name} in {sources.file_of(name.rpartition('.')[0])} has changed since {source} was trained; "
             "drop model.cell= to go on with the saved one, or start a new run"
         )
     naming.name_cell(name, cell)

@@ -49,6 +49,7 @@ class Request(NamedTuple):
     composed: DictConfig
     overrides: list[str]  # without Hydra's own
     folder: Path
+    config_folder: Path | None = None  # where the main configuration file is, which may be a run's
 
 
 def compose_request(overrides: Sequence[str]) -> Request:
@@ -92,13 +93,16 @@ def run_settings(request: Request, continues: bool = False) -> Settings:
     With `continues`, the same request has begun the run that is in its folder.
     """
     # These import torch, which --help does not need.
-    from lm.settings import cells, own_code, resuming
+    from lm.runs import model_folder, provenance
+    from lm.settings import cells, own_code, rerunning, resuming
 
-    composed, overrides, folder = request
+    composed, overrides, folder, config_folder = request
     with one_line_hydra_errors():
         resolved: Any = OmegaConf.to_container(composed, resolve=True)
     settings: Settings = resolved
+    settings = {"rerun": None, "allow_changes": False} | settings  # an old run's config.yaml lacks them
     _make_absolute(settings, "init_from")
+    _make_absolute(settings, "rerun")
     if isinstance(settings.get("data"), dict):
         # The configuration may be an old run's config.yaml.
         settings["data"] = migrations.data_section(settings["data"])
@@ -111,6 +115,7 @@ def run_settings(request: Request, continues: bool = False) -> Settings:
         raise UserError("model must be a mapping of keys to values; choose a preset, as in model=small")
     given_cell = settings["model"].get("cell")
     given_classes = own_code.classes_named(settings)
+    earlier_run: Path | None  # the run whose code this one must have
     if settings["resume"] is not None or continues:
         keys = resuming.keys_set_by(overrides)
         if settings["resume"] is None:
@@ -118,12 +123,26 @@ def run_settings(request: Request, continues: bool = False) -> Settings:
             keys = ["resume", *filter(may_change, keys)]
         settings = resuming.resumed_settings(folder, settings, keys)
         cells.confirm_saved_cell(settings["model"], given_cell, folder)
+        earlier_run, its_code = folder, own_code.import_paths(settings)
+        if settings["model"].get("cell_equations") is not None:
+            its_code.remove(settings["model"]["cell"])
+    elif settings["rerun"] is not None:
+        settings = rerunning.rerun_settings(Path(settings["rerun"]), settings, resuming.keys_set_by(overrides))
+        earlier_run, its_code = None, []  # it has checked them
     elif settings["init_from"] is not None:
         resuming.adopt_architecture(settings, overridden)
         cells.confirm_saved_cell(settings["model"], given_cell, settings["init_from"])
+        earlier_run = model_folder.run_of(model_folder.locate(settings["init_from"]))
+        its_code = own_code.model_paths(settings)
     else:
+        saved_equations = settings["model"].pop("cell_equations", None)
         cells.import_cell(settings["model"])
-    own_code.import_classes(settings, given_classes, settings["resume"] or settings["init_from"])
+        if "model.cell" not in overridden and not settings["allow_changes"]:
+            cells.check_same_equations(settings["model"], saved_equations)
+        earlier_run, its_code = config_folder, own_code.import_paths(settings)
+    own_code.import_classes(settings, given_classes, settings["resume"] or settings["rerun"] or settings["init_from"])
+    if not settings["allow_changes"]:
+        provenance.check_unchanged(earlier_run, its_code, rerunning.WAY_ROUND)
     if is_first_process():
         unused_keys.warn_of(overridden, settings)
     hidden: Settings = credentials.hide("", settings)

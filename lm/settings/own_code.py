@@ -3,6 +3,7 @@
 from lm.model import parts
 from lm.rnn.naming import is_import_path
 from lm.runs.settings import Settings
+from lm.settings.resuming import targets_in
 from lm.system.errors import UserError
 
 _MODULE = "module"  # the launcher imports this one itself
@@ -18,6 +19,20 @@ def classes_named(settings: Settings) -> dict[str, str]:
         written = f"[{','.join(map(str, names))}]" if isinstance(value, list) else value
         overrides |= {name: f"{key}={written}" for name in names if isinstance(name, str) and is_import_path(name)}
     return overrides
+
+
+def import_paths(settings: Settings) -> list[str]:
+    """Returns every import path that takes part in training: the classes, the cell, the optimizer and the callbacks."""
+    model = settings["model"]
+    others = [model.get("cell"), model.get("optimizer"), *targets_in(settings.get("callbacks"))]
+    return [*classes_named(settings), *(path for path in others if isinstance(path, str) and is_import_path(path))]
+
+
+def model_paths(settings: Settings) -> list[str]:
+    """Returns the import paths on which the meaning of a run's weights depends. Saved equations need none."""
+    model = settings["model"]
+    paths = [path for path in classes_named(settings) if path != settings.get(_MODULE)]
+    return paths if model.get("cell_equations") else [*paths, str(model.get("cell"))]
 
 
 def import_classes(settings: Settings, given: dict[str, str], source: object = None) -> None:

@@ -42,10 +42,10 @@ def keys_set_by(overrides: Sequence[str]) -> list[str]:
     return keys
 
 
-def resumed_settings(folder: Path, composed: Settings, overridden: list[str]) -> Settings:
+def overridden_settings(folder: Path, composed: Settings, overridden: list[str], asked_by: str) -> Settings:
     """Returns the run's saved settings, with the keys in `overridden` taken from `composed`."""
     if "experiment" in overridden:
-        raise UserError("experiment= cannot be combined with resume=; override single keys instead")
+        raise UserError(f"experiment= cannot be combined with {asked_by}=; override single keys instead")
     saved = saved_settings(folder)
     settings = saved_settings(folder)
     preset = "quick" if _get(composed, "model.name") == "auto" else _get(composed, "model.name")
@@ -56,6 +56,21 @@ def resumed_settings(folder: Path, composed: Settings, overridden: list[str]) ->
         if key in _COMPONENT_GROUPS:
             value = _keeping_saved_arguments(value or {}, saved.get(key) or {})
         _set(settings, key, value)
+    if "model.epochs" in overridden and "trainer.max_epochs" not in overridden:
+        _set(settings, "trainer.max_epochs", None)
+    if _epochs(settings) != _epochs(saved) and "model.cuts" not in overridden:
+        _set(settings, "model.cuts", [])
+    if _get(settings, "model.cell") == _get(saved, "model.cell"):
+        _take_equations(settings, saved)
+    else:
+        settings["model"].pop("cell_equations", None)
+    return settings
+
+
+def resumed_settings(folder: Path, composed: Settings, overridden: list[str]) -> Settings:
+    """Returns the settings with which a run goes on, and refuses the changes that it cannot take."""
+    saved = saved_settings(folder)
+    settings = overridden_settings(folder, composed, overridden, "resume") | {"rerun": None}
     for key in _FIXED_ON_RESUME:
         old = _get(saved, key)
         new = _get(settings, key)
@@ -63,12 +78,7 @@ def resumed_settings(folder: Path, composed: Settings, overridden: list[str]) ->
             raise UserError(
                 f"cannot change {key} from {old} to {new} when resuming; start a new run, with init_from= if it fits"
             )
-    _take_equations(settings, saved)
-    if "model.epochs" in overridden and "trainer.max_epochs" not in overridden:
-        _set(settings, "trainer.max_epochs", None)
-    if _epochs(settings) != _epochs(saved) and "model.cuts" not in overridden:
-        _set(settings, "model.cuts", [])
-    _check_no_code_is_named(folder, settings, composed)
+    check_no_code_is_named(folder, settings, composed)
     return settings
 
 
@@ -84,12 +94,12 @@ def _keeping_saved_arguments(chosen: Settings, saved: Settings) -> Settings:
     kept = dict(chosen)
     for name, component in chosen.items():
         same_class = _get(saved, f"{name}._target_") == _get(component, "_target_")
-        if same_class and name in saved and _targets(saved[name]) == _targets(component):
+        if same_class and name in saved and targets_in(saved[name]) == targets_in(component):
             kept[name] = saved[name]
     return kept
 
 
-def _check_no_code_is_named(folder: Path, settings: Settings, composed: Settings) -> None:
+def check_no_code_is_named(folder: Path, settings: Settings, composed: Settings) -> None:
     """Refuses saved settings that name outside code, unless the user has named that code again.
 
     A run folder is data: it may choose among our own parts and torch's optimizers, but not name other code.
@@ -103,10 +113,10 @@ def _check_no_code_is_named(folder: Path, settings: Settings, composed: Settings
             continue
         if "${" in repr(components):  # Hydra would resolve it, and a resolver can build objects
             raise UserError(f"{folder / 'config.yaml'} has an interpolation in its {group} section; remove it")
-        ours = _targets([read_conf(f"{group}/{option}") for option in options_of(group)])
+        ours = targets_in([read_conf(f"{group}/{option}") for option in options_of(group)])
         for name, component in components.items():
-            allowed = ours + _targets(_get(composed, f"{group}.{name}"))
-            if any(target not in allowed for target in _targets(component)):
+            allowed = ours + targets_in(_get(composed, f"{group}.{name}"))
+            if any(target not in allowed for target in targets_in(component)):
                 raise UserError(
                     f"{folder} uses {group}.{name}, which is from outside wordlm; "
                     f"give its overrides again, or drop it with +{group}.{name}=null"
@@ -160,11 +170,11 @@ def _set(settings: Settings, key: str, value: Any) -> None:
     settings[name] = value
 
 
-def _targets(value: Any) -> list[Any]:
+def targets_in(value: Any) -> list[Any]:
     """Returns every `_target_` within `value`, at any depth."""
     if isinstance(value, dict):
         own = [value["_target_"]] if "_target_" in value else []
-        return own + _targets(list(value.values()))
+        return own + targets_in(list(value.values()))
     if isinstance(value, list):
-        return [target for item in value for target in _targets(item)]
+        return [target for item in value for target in targets_in(item)]
     return []

@@ -67,7 +67,8 @@ def _request_and_origin(
 ) -> tuple[composing.Request, attempts.Origin | None]:
     unresolved: Any = OmegaConf.to_container(context, resolve=False)  # a path may contain ${
     folder = Path(unresolved["runtime"]["output_dir"])
-    request = composing.Request(composed, unresolved["overrides"]["task"], folder)
+    main = next(source for source in unresolved["runtime"]["config_sources"] if source["provider"] == "main")
+    request = composing.Request(composed, unresolved["overrides"]["task"], folder, Path(main["path"]))
     if sweeping:
         return request, attempts.trial_origin(context.job.num, unresolved["job"]["override_dirname"])
     return request, attempts.job_origin(request.overrides)
@@ -104,7 +105,7 @@ def _attempt(
     try:
         settings = composing.run_settings(request, continues)
         config = run_config(settings, request.overrides, started)
-        return train(config, request.folder, started, origin=origin)
+        return train(config, request.folder, started, origin=origin, overrides=request.overrides)
     except Interrupted as interruption:
         sys.exit(interruption.exit_code)
     except Exception as error:

@@ -19,7 +19,7 @@ from lm.runs.finding import HYDRAS_RECORD, SWEEP_RECORD, is_being_written, is_sw
 from lm.runs.settings import may_change
 from lm.settings import arguments, attempts
 from lm.settings.arguments import key_of
-from lm.sweeps import studies
+from lm.sweeps import config_folders, studies
 from lm.system import atomic
 from lm.system.errors import UserError, newer_format, one_line_errors
 
@@ -61,6 +61,9 @@ def expand_resume(argv: Sequence[str]) -> list[str]:
         raise UserError("resume= continues in the sweep's own folder; drop hydra.run.dir and hydra.sweep.dir")
     overrides = _merged(_read_record(folder)["overrides"], given, folder)
     place = [f"hydra.sweep.dir={arguments.quote(str(folder))}", "hydra.callbacks.record.resumed=true"]
+    names_folders = line.names_other_config or "hydra.searchpath" in map(key_of, given)
+    if not names_folders and (places := config_folders.remembered(folder)):
+        place.append(f"hydra.searchpath=[{','.join(map(arguments.quote, places))}]")
     return [*line.flags, *([] if line.multirun else ["-m"]), *overrides, *place]
 
 
@@ -150,6 +153,7 @@ class SweepRecord(Callback):
                 record = {"job": job, "sampler_seed": studies.settle_seed(config.hydra.sweeper)}
             text = yaml.safe_dump(record | _record_of(overrides), allow_unicode=True)
             atomic.write_text(folder / SWEEP_RECORD, text)
+            config_folders.remember(folder, config)
 
     def _check_may_continue(self, folder: Path, is_same_job: bool) -> None:
         if not self._resumed and not (is_same_job and attempts.is_taken_up_again(folder)):

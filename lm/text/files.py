@@ -30,10 +30,16 @@ class TextFile:
         self._as_written = as_written
         self._extension = kinds.extension_of(source) if isinstance(source, Path) and not as_written else ""
         self.name = name_of(source)
+        self._kept: list[str] | None = None
 
     @classmethod
     def from_argument(cls, argument: str, encoding: str, as_written: bool = False) -> "TextFile":
         return cls(None if argument == "-" else Path(argument).expanduser(), encoding, FLAGS, as_written)
+
+    def keep(self) -> None:
+        """Reads a pipe to its end and keeps the text, so that it can be read several times as a file can."""
+        if not isinstance(self._source, Path) or not self._source.is_file():
+            self._kept = list(self._pieces())
 
     def lines(self) -> Iterator[str]:
         return itertools.chain.from_iterable(whole_lines(self._pieces()))
@@ -53,6 +59,8 @@ class TextFile:
         return dataclasses.replace(layout, prose=False) if self._extension == kinds.TREEBANK else layout
 
     def _pieces(self) -> Iterator[str]:
+        if self._kept is not None:
+            return iter(self._kept)
         if isinstance(self._source, Path) and self._source.is_file():
             if self._extension in kinds.SHEETS:
                 return kinds.sheet_as_csv(self._source)

@@ -36,6 +36,7 @@ def _are_in_order(cuts: list[tuple[float, float]]) -> bool:
 Cuts = Annotated[
     list[tuple[NonNegative, Positive]], Predicate(_are_in_order), "pairs of epochs in order, as in [[1.5,3],[2,2.5]]"
 ]
+Snapshots = Annotated[Literal["log"] | list[Count], "log, or counts of tokens as in [1000,50000]"]
 Minutes = Annotated[Finite, Field(gt=0), "a finite number above 0"]
 Abbreviated = Annotated[str, Field(pattern=r"^\d+(\.\d+)?[kKMB]$"), "one such as 2.5M"]
 ImportPath = Annotated[str, Predicate(is_import_path), "an import path such as mylab.NAME"]
@@ -146,6 +147,11 @@ class Config:
     backend: BackendName = setting("what runs the layers: `fused`, `cudnn` or `unrolled`")
     seed: Whole = setting("for the first weights, the masks and the windows", fixed=True)
     resume: str | None = setting("a run or a sweep to continue, or `latest`")
+    rerun: str | None = setting("a run to repeat in a new folder, with any overrides, or `latest`", default=None)
+    allow_changes: StrictBool = setting("go ahead though the text or your own code has changed", default=False)
+    snapshots: Snapshots | None = setting(
+        "save models at these counts of tokens, or with `log` at 1, 2 and 5 times each power of ten", default=None
+    )
     init_from: str | None = setting(
         "a run whose model gives the first weights, the shape and the vocabulary", fixed=True
     )

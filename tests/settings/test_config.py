@@ -8,6 +8,7 @@ from pytorch_lightning import Callback
 
 import lm
 from lm import cli
+from lm.settings.composing import compose_request
 from lm.training.config import Recipe
 from lm.training.initialisation import initial_model
 from lm.training.optim.schedule import TrainingProgress, learning_rate
@@ -176,3 +177,15 @@ def test_the_forget_bias_goes_to_the_forget_gate_of_each_layer(cell, added):
         torch.manual_seed(0)
         biases.append(initial_model(each, np.ones(5), "unrolled").rnn.bias_ih_l1.view(-1, 200))
     torch.testing.assert_close(biases[0] - biases[1], torch.tensor(added).float()[:, None].expand(-1, 200))
+
+
+def test_default_folders_are_short_and_differ_from_their_first_characters(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "outputs/2026-01-31_12-00-00.000000_seed-1").mkdir(parents=True)
+    names = []
+    for _ in range(3):
+        folder = compose_request(["model=small", "model.hidden_size=64", "model.dropout=0.25", "seed=3"]).folder
+        folder.mkdir()
+        names.append(folder.name)
+    assert [name[:4] for name in names] == ["001-", "002-", "003-"]
+    assert names[0].endswith("_dropout-0.25_seed-3") and len(names[0]) <= 40

@@ -206,3 +206,20 @@ def test_hydras_mode_asks_for_a_sweep_without_the_flag(text, tmp_path):
     sweep = [f"hydra.sweep.dir={tmp_path / 'sweep'}", "hydra.mode=MULTIRUN", "trainer.max_steps=1"]
     train(tmp_path / "unused", text, *sweep)
     assert [run.results["steps"] for run in find_runs([tmp_path / "sweep"])] == [1]
+
+
+@pytest.mark.parametrize("way", [["--config-dir", "elsewhere"], ["hydra.searchpath=[file://elsewhere]"]], ids=str)
+def test_a_sweep_from_another_folder_of_settings_resumes(way, text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "elsewhere/experiment").mkdir(parents=True)
+    (tmp_path / "elsewhere/experiment/paper.yaml").write_text("# @package _global_\nmodel: {lr: 0.125}\n")
+    sweep = tmp_path / "sweep"
+    own = ["experiment=paper", "seed=1,2", "trainer.max_steps=1", f"hydra.sweep.dir={sweep}"]
+    cli.main(["train", "-m", *way, *arguments(tmp_path / "unused", text, *own)])
+    shutil.rmtree(sweep / "1_seed-2")
+    monkeypatch.chdir(sweep.parent.parent)
+    cli.main(["train", f"resume={sweep}"])
+    assert [(run.status, run.settings["model.lr"]) for run in find_runs([sweep])] == [("finished", 0.125)] * 2
+
+    monkeypatch.setenv("WORDLM_CACHE", str(tmp_path / "another machine's"))
+    assert "--config-dir" in refusal("train", f"resume={sweep}")

@@ -1,0 +1,32 @@
+"""Opens the model that a verb's flags name, or each of a run's snapshots."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from lm.inference.trained import TrainedModel
+from lm.runs import model_folder
+from lm.runs.finding import named_folder
+from lm.system.errors import UserError
+
+
+class Opened(NamedTuple):
+    lead: dict[str, int]  # what comes first in each of its rows: nothing, or `snapshot` and its count
+    trained: TrainedModel
+
+
+def open_model(args: Namespace, folder: str | None = None) -> TrainedModel:
+    return TrainedModel.open(folder or args.run, args.backend, args.device, args.cell, args.imports, args.allow_changes)
+
+
+def each_model(args: Namespace) -> Iterator[Opened]:
+    """Yields the run's model, or with `--snapshots` its snapshots in order, one in memory at a time."""
+    if not args.snapshots:
+        yield Opened({}, open_model(args))
+        return
+    run = named_folder(args.run)
+    snapshots = model_folder.snapshots_of(model_folder.run_of(run) or run)
+    if not snapshots:
+        raise UserError(f"{run} has no snapshots; train with snapshots=log, or drop --snapshots")
+    for count, folder in snapshots.items():
+        yield Opened({"snapshot": count}, open_model(args, str(folder)))
