@@ -64,7 +64,7 @@ def add_arguments(bench: ArgumentParser) -> None:
     table.add_argument("--rows", type=flags.count, default=1_000_000)
     table.add_argument("--words", type=flags.count, default=10_000, help="the distinct ones (%(default)s)")
 
-    kind("compare", "`compare` on 100 and on 1,000 runs")
+    kind("compare", "`compare` on 100 and on 1,000 runs, and its report on 200")
 
 
 def run(args: Namespace) -> None:

@@ -4,11 +4,13 @@ import csv
 import json
 import sys
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 from typing import Any
 
 from lm.cli import flags
 from lm.runs.finding import named_folder
 from lm.system.errors import UserError
+from lm.system.outputs import Output
 from lm.text.printing import spreadsheet_text
 from lm.tracking.compare import rows, table
 from lm.tracking.plotting import plot_output
@@ -26,7 +28,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--plot", type=flags.picture, metavar="FILE", help="validation perplexity, with a band over seeds"
     )
-    parser.add_argument("--x", choices=("seconds", "steps", "tokens"), help="the plot's axis; default: seconds")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="a report in one file, with tables and curves")
+    parser.add_argument("--x", choices=("seconds", "steps", "tokens"), help="the curves' axis; default: tokens")
     flags.force(parser)
 
 
@@ -34,13 +37,18 @@ def run(args: Namespace) -> None:
     style = args.style
     if style != "text" and (args.json or args.csv):
         raise UserError(f"--{style} cannot be combined with --json or --csv; choose one")
-    if args.x and not args.plot:
-        raise UserError("--x is the axis of a plot; add --plot FILE")
-    runs = find_runs(map(named_folder, args.folders))
-    if args.plot:
-        from lm.tracking import curves
+    if args.x and not args.plot and not args.html:
+        raise UserError("--x is the axis of a plot; add --plot FILE or --html FILE")
+    folders = list(map(named_folder, args.folders))
+    runs = find_runs(folders)
+    if args.html:
+        from lm.tracking.report.page import REPORT, write_report
 
-        curves.plot(runs, plot_output(args.plot, "compare", args.force), args.x)
+        write_report(runs, folders, Output(args.html, REPORT, args.force), args.x or "tokens")
+    if args.plot:
+        from lm.tracking.plot import plot
+
+        plot(runs, plot_output(args.plot, "compare", args.force), args.x or "tokens")
     if args.json:
         print(json.dumps(rows(runs), indent=2, default=str))
     elif args.csv:

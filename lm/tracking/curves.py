@@ -1,27 +1,21 @@
-"""Draws `compare --plot`: a line of validation perplexity for each setting, with a band over its seeds."""
+"""Gathers what the plot and the report draw: a validation curve for each setting, with a band over its seeds."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from lm.data.measure import TextMeasure
 from lm.runs.finding import Run
+from lm.runs.results import is_blown_up
 from lm.system.errors import UserError
-from lm.system.outputs import Output
-from lm.text.printing import printable
 from lm.tracking.groups import by_setting, headline_keys, setting_keys
-from lm.tracking.plotting import plotting
-from lm.tracking.ranking import rankings
+from lm.tracking.ranking import Ranking
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-_X_LABELS = {"seconds": "seconds of training", "steps": "steps", "tokens": "tokens trained on"}
-_MOST_PANELS = 20
-_MOST_LINES = 10  # as many as there are colours
+X_LABELS = {"seconds": "seconds of training", "steps": "steps", "tokens": "tokens trained on"}
+HEADROOM = 1.5  # a failed run is drawn only up to this many times the highest point of the others
+_NARROWEST = 0.01  # the least that an axis spans, as a share of its values
 
 
 class Curve(NamedTuple):
@@ -36,6 +30,27 @@ class Band(NamedTuple):
     highest: np.ndarray
 
 
+class Line(NamedTuple):
+    label: str
+    band: Band  # empty for a failed run with no point to show
+    has_failed: bool
+
+
+class Chart(NamedTuple):
+    lines: list[Line]  # the best first, and unfinished runs last
+    x_label: str
+    y_label: str
+
+    def y_range(self) -> tuple[float, float]:
+        """Returns the limits of the y axis. Curves that differ only by rounding are drawn as one."""
+        values = np.array([value for line in self.lines for value in (*line.band.lowest, *line.band.highest)])
+        if not len(values):
+            return 0.0, 1.0
+        middle = (values.min() + values.max()) / 2
+        half = 0.55 * max(values.max() - values.min(), _NARROWEST * middle)
+        return float(middle - half), float(middle + half)
+
+
 def _position(run: Run, point: dict[str, float], x: str) -> float:
     if x == "steps":
         return point["step"]
@@ -45,7 +60,7 @@ def _position(run: Run, point: dict[str, float], x: str) -> float:
 
 
 def curve_of(run: Run, x: str) -> Curve:
-    points = [point for point in run.results.get("curve", []) if math.isfinite(point["valid_ppl"])]
+    points = run.results.get("curve", [])
     positions = [_position(run, point, x) for point in points]
     return Curve(np.array(positions), np.array([point["valid_ppl"] for point in points]))
 
@@ -80,11 +95,11 @@ def _label(run: Run, keys: Sequence[str]) -> str:
     return ", ".join(f"{key.rpartition('.')[2]}={run.settings.get(key)}" for key in keys)
 
 
-def _lines(runs: Sequence[Run], x: str) -> list[tuple[str, Band]]:
-    """Returns a label and a band for each setting's finished runs, and then for each unfinished run."""
+def _lines(runs: Sequence[Run], x: str) -> list[Line]:
+    """Returns a line for each setting's finished runs, and then for each unfinished run."""
     keys = headline_keys(runs)
     of_settings = setting_keys(runs)
-    runs = [run for run in runs if len(curve_of(run, x).x)]
+    runs = [run for run in runs if len(curve_of(run, x).x) or run.status == "diverged"]
     lines = []
     for group in by_setting(runs):
         seeds = group.seeds
@@ -93,11 +108,22 @@ def _lines(runs: Sequence[Run], x: str) -> list[tuple[str, Band]]:
         label = _label(seeds[0], [key for key in keys if key in of_settings])
         if len(seeds) > 1:
             label = f"{label} ({len(seeds)} seeds)".strip()
-        lines.append((label or seeds[0].path.name, band_of(_at_shared_steps(seeds, x))))
+        lines.append(Line(label or seeds[0].path.name, band_of(_at_shared_steps(seeds, x)), has_failed=False))
+
+    highest = max((curve_of(run, x).y.max() for run in runs if not run.has_failed), default=np.inf)
     for run in runs:
         if run.status != "finished":
-            lines.append((f"{_label(run, keys) or run.path.name} ({run.status})", band_of([curve_of(run, x)])))
+            curve = curve_of(run, x)
+            is_shown = curve.y <= HEADROOM * highest
+            band = band_of([Curve(curve.x[is_shown], curve.y[is_shown])])
+            lines.append(Line(f"{_label(run, keys) or run.path.name} ({run.status})", band, run.has_failed))
     return lines
+
+
+def _without_blown_up_points(run: Run) -> Run:
+    words = run.results.get("vocab_size")
+    curve = [point for point in run.results.get("curve", []) if not is_blown_up(point["valid_ppl"], words)]
+    return dataclasses.replace(run, results=run.results | {"curve": curve})
 
 
 def _in_bits_per_byte(run: Run) -> Run:
@@ -113,42 +139,12 @@ def _in_bits_per_byte(run: Run) -> Run:
     return dataclasses.replace(run, results=run.results | figures)
 
 
-def plot(runs: Sequence[Run], output: Output, x: str | None) -> None:
-    """Draws a panel for each text, since curves on different texts do not compare."""
-    counts_start_up = any("tokens" not in point for run in runs for point in run.results.get("curve", []))
+def chart_of(ranking: Ranking, x: str) -> Chart:
+    """Returns the chart of one text's runs. Curves on different texts do not compare."""
+    counts_start_up = any("tokens" not in point for run in ranking.runs for point in run.results.get("curve", []))
     if x == "seconds" and counts_start_up:
         raise UserError("the seconds of a run from wordlm 0.1 include its start-up, and do not compare; use --x tokens")
-    x = x or ("tokens" if counts_start_up else "seconds")
-    of_each_text = rankings(runs)
-    panels = []
-    for number, ranking in enumerate(of_each_text, start=1):
-        by_bits = ranking.measure == "bits_per_byte"
-        lines = _lines([_in_bits_per_byte(run) if by_bits else run for run in ranking.runs], x)
-        title = f"Text {number} of {len(of_each_text)}" if len(of_each_text) > 1 else ""
-        if lines:
-            panels.append((lines, title, "validation bits per byte" if by_bits else "validation perplexity"))
-    if not panels:
-        raise UserError("none of these runs has validated yet, so there is nothing to plot; drop --plot")
-    if len(panels) > _MOST_PANELS:
-        raise UserError(f"these runs validated on {len(panels)} texts, too many for one plot; name fewer runs")
-    with plotting(output, (7.5, 4.5), len(panels)) as all_axes:
-        for axes, (lines, title, y_label) in zip(all_axes, panels, strict=True):
-            _draw(axes, lines)
-            axes.set(title=title, xlabel=_X_LABELS[x], ylabel=y_label, xlim=(0, None))
-            axes.grid(alpha=0.3)
-
-
-def _draw(axes: "Axes", lines: list[tuple[str, Band]]) -> None:
-    handles = []
-    for _, band in lines[:_MOST_LINES]:
-        (line,) = axes.plot(band.x, band.mean, marker=".")
-        axes.fill_between(band.x, band.lowest, band.highest, color=line.get_color(), alpha=0.2, linewidth=0)
-        handles.append(line)
-    labels = [printable(label) for label, _ in lines[:_MOST_LINES]]
-    others = [axes.plot(band.x, band.mean, color="lightgray", zorder=1)[0] for _, band in lines[_MOST_LINES:]]
-    if others:
-        handles.append(others[0])
-        labels.append(f"{len(others)} others")
-    has_band = any((band.lowest < band.highest).any() for _, band in lines)
-    title = "mean, and range over seeds" if has_band else None
-    axes.legend(handles, labels, title=title, fontsize="small", title_fontsize="small")
+    runs = list(map(_without_blown_up_points, ranking.runs))
+    if ranking.measure == "bits_per_byte":
+        return Chart(_lines(list(map(_in_bits_per_byte, runs)), x), X_LABELS[x], "validation bits per byte")
+    return Chart(_lines(runs, x), X_LABELS[x], "validation perplexity")
