@@ -35,7 +35,7 @@ train: $(FOR_TRAINING)
 	$(PYTHON) train.py $(ARGS)
 
 board: $(FOR_TRAINING)
-	$(PYTHON) -m tensorboard.main --logdir outputs $(ARGS)
+	$(PYTHON) -m lm board $(ARGS)
 
 docs: setup
 	$(PYTHON) -m lm.settings.keys > docs/settings.md.new

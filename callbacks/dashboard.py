@@ -9,13 +9,14 @@ from lm.training import LanguageModelModule
 
 
 def _chart(tag: str) -> list[object]:
-    """Returns the layout of a chart with one tag. A colour stands for a run, so two tags would look alike."""
+    """Returns the layout of a chart with one tag."""
     return ["Multiline", [tag]]
 
 
 LAYOUT = {
     "Perplexity": {
         "Validation": _chart("perplexity/valid"),
+        "Validation and training": ["Multiline", ["perplexity/valid", "perplexity/train"]],
         "Training (an estimate, under a sampled softmax)": _chart("perplexity/train"),
     },
     "Throughput": {

@@ -23,6 +23,7 @@ VERBS = {
     "generate": "sample text",
     "export": "write an ONNX model",
     "compare": "the runs under some folders, best first",
+    "board": "serve their curves in TensorBoard",
     "bench": "timings beside stock PyTorch",
     "selfcheck": "each backend's error against float64",
 }

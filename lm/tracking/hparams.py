@@ -1,14 +1,14 @@
 """Writes a run's row in TensorBoard's HParams: its settings, its status, and the figures of results.json.
 
 TensorBoard keeps the first settings that it reads for a folder. The row therefore has an event file of its own, which
-is replaced. While the run lasts that file is in a subfolder, whose row a running TensorBoard drops when the subfolder
-is deleted.
+is written when the run ends or stops, and deleted when it goes on. `python -m lm board` needs no such file.
 """
 
+import itertools
 import math
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +17,13 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from lm.runs.results import tagged_figures
-from lm.runs.settings import Settings, learning_settings
+from lm.runs.results import shown_status, tagged_figures
+from lm.runs.settings import Settings, affects_learning, learning_settings
 from lm.system import atomic
 
 _SUFFIX = "~results"  # sorts after the files that were opened in the same second
-_STATUS_COLUMN = "_status"  # sorts first, and so is in view
 # TensorBoard has no status for an interrupted run.
-_STATUSES = {"finished": api_pb2.STATUS_SUCCESS, "failed": api_pb2.STATUS_FAILURE}
+_STATUSES = {"finished": api_pb2.STATUS_SUCCESS, "failed": api_pb2.STATUS_FAILURE, "diverged": api_pb2.STATUS_FAILURE}
 # A column cannot be sorted if it has both text and numbers. These keys can be text, so they are always written as text.
 _TEXT_KEYS = (
     "init_from",
@@ -43,21 +42,36 @@ _TEXT_KEYS = (
 
 def write_row(folder: Path, settings: Settings, results: Mapping[str, Any]) -> None:
     """Writes the run's row and deletes any earlier one. `folder` is where the run's other event files are."""
-    status = results["status"]
-    while_running = folder / "running"
-    summaries = [session_start(learning_settings(settings) | {_STATUS_COLUMN: status})]
+    stale = list(folder.glob(f"*{_SUFFIX}*"))
+    if results["status"] != "running":
+        summaries = row(learning_settings(settings), results, shown_status(results), typed_overrides(results))
+        for tag, value in tagged_figures(results).items():
+            summaries.append(Summary(value=[Summary.Value(tag=tag, simple_value=value)]))
+        _write_events(folder, summaries, results["steps"])
+    for path in stale:
+        path.unlink()
+    shutil.rmtree(folder / "running", ignore_errors=True)  # where wordlm 0.2 kept the row while the run lasted
+
+
+def row(settings: Mapping[str, Any], results: Mapping[str, Any], status: str, typed: Sequence[str]) -> list[Summary]:
+    """Returns the summaries of a row. Columns are sorted by name, so those that must be in view start with `_`."""
+    valid_ppl = None if status == "diverged" else results.get("valid_ppl")
+    leading = {"_status": status, "_typed": " ".join(typed), "_valid_ppl": valid_ppl}
+    summaries = [session_start({**settings, **leading})]
     if status != "running":
         end = plugin_data_pb2.SessionEndInfo(status=_STATUSES.get(status, api_pb2.STATUS_UNKNOWN))
         summaries.append(_summary(metadata.SESSION_END_INFO_TAG, session_end_info=end))
-    for tag, value in tagged_figures(results).items():
-        summaries.append(Summary(value=[Summary.Value(tag=tag, simple_value=value)]))
+    return summaries
 
-    stale = [*folder.glob(f"*{_SUFFIX}*"), *while_running.glob(f"*{_SUFFIX}*")]
-    _write_events(while_running if status == "running" else folder, summaries, results["steps"])
-    for path in stale:
-        path.unlink()
-    if status != "running":
-        shutil.rmtree(while_running, ignore_errors=True)
+
+def typed_overrides(results: Mapping[str, Any]) -> list[str]:
+    """Returns the overrides that bear on learning, without their sections. The last, which varies most, is first."""
+    typed = {}
+    for override in itertools.chain.from_iterable(results.get("commands", [])):
+        key, _, value = override.lstrip("+").partition("=")
+        if affects_learning(key) and key != "resume":
+            typed[key] = f"{key.rpartition('.')[2]}={value.lower() if value in ('True', 'False') else value}"
+    return list(reversed(typed.values()))
 
 
 def session_start(columns: Mapping[str, Any]) -> Summary:

@@ -1,0 +1,16 @@
+// Runs before TensorBoard's own script, and sets what its first screen shows.
+const stored = JSON.parse(localStorage.getItem("_tb_global_settings") ?? "{}");
+const layout = {timeSeriesSettingsPaneOpened: false, timeSeriesCardMinWidth: 440, sideBarWidthInPercent: 24};
+// Smoothing would move a short curve's last point.
+const liveAndTrue = {autoReload: true, autoReloadPeriodInMs: 30000, scalarSmoothing: 0};
+localStorage.setItem("_tb_global_settings", JSON.stringify({...layout, ...stored, ...liveAndTrue}));
+
+const address = new URL(location.href);
+if (!address.searchParams.has("pinnedCards")) {
+  const cards = ["perplexity/valid", "throughput/words_per_sec"].map((tag) => ({plugin: "scalars", tag}));
+  address.searchParams.set("pinnedCards", JSON.stringify(cards));
+}
+if (!address.hash.includes("_smoothingWeight")) {
+  address.hash = `${address.hash || "#timeseries"}&_smoothingWeight=0`;  // for the other tabs
+}
+history.replaceState(null, "", address);
