@@ -225,3 +225,20 @@ def plain_trainer(**given):
 
 def weights(module):
     return torch.cat([weight.detach().flatten() for weight in module.parameters()])
+
+
+def random_model(folder, text, *overrides, words=None):
+    """Saves a tiny untrained model whose weights all matter, and returns its folder. `words` reorders the words."""
+    from lm.data.corpus import load_corpus
+    from lm.data.vocabulary import Vocabulary
+    from lm.model import LanguageModel
+    from lm.runs import model_folder
+
+    config = lm.compose(*arguments(folder, text, "model.embedding_size=8", "backend=unrolled", *overrides))
+    corpus = load_corpus(config.data)
+    vocabulary = corpus.vocabulary if words is None else Vocabulary(words(corpus.vocabulary.words))
+    network = LanguageModel(config.model, len(vocabulary), "unrolled").requires_grad_(False)
+    for weight in network.parameters():
+        weight.normal_(0, 0.5)
+    model_folder.save(folder, network, vocabulary, config.data, corpus.token_hashes)
+    return folder

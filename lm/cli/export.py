@@ -1,4 +1,4 @@
-"""`export`: writes a model as an ONNX graph."""
+"""`export`: writes a model as an ONNX graph, or as a folder for Hugging Face's transformers."""
 
 import sys
 from argparse import ArgumentParser, Namespace
@@ -6,19 +6,31 @@ from pathlib import Path
 
 from lm.cli import flags
 from lm.inference.trained import TrainedModel
+from lm.system.errors import UserError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     flags.model(parser)
-    parser.add_argument("--format", choices=("step", "sherpa-online", "sherpa-offline"), default="step")
-    parser.add_argument("--onnx", metavar="FILE", required=True)
+    kind = parser.add_mutually_exclusive_group(required=True)
+    kind.add_argument("--onnx", metavar="FILE")
+    kind.add_argument("--hf", metavar="FOLDER", help="for transformers, minicons and lm-evaluation-harness")
+    parser.add_argument(
+        "--format", choices=("step", "sherpa-online", "sherpa-offline"), help="of --onnx; default: step"
+    )
     flags.force(parser)
 
 
 def run(args: Namespace) -> None:
+    if args.hf is not None and args.format is not None:
+        raise UserError("--format chooses an ONNX graph; drop it, or use --onnx")
     trained = TrainedModel.open(
         args.run, "unrolled", cell=args.cell, imports=args.imports, allow_changes=args.allow_changes
     )
-    trained.export_onnx(Path(args.onnx).expanduser(), args.format, args.force)
-    ids = "vocab.txt" if args.format == "step" or trained.vocabulary.tokenizer_model is None else "tokenizer.model"
+    if args.hf is not None:
+        trained.export_hf(args.hf, args.force)
+        print(f"Wrote {args.hf}, which gives this model's ids and log-probabilities", file=sys.stderr)
+        return
+    format = args.format or "step"
+    trained.export_onnx(Path(args.onnx).expanduser(), format, args.force)
+    ids = "vocab.txt" if format == "step" or trained.vocabulary.tokenizer_model is None else "tokenizer.model"
     print(f"Wrote {args.onnx}, which takes the ids of the model's {ids}", file=sys.stderr)

@@ -11,13 +11,13 @@ _MARK = r"<(?:/?s|eos|bos|sos)>"
 _MARKS = re.compile(rf"{_MARK}(?:[^\S\n]*{_MARK})*(?P<line_end>[^\S\n]*\n)?", re.IGNORECASE)
 _END_MARK = re.compile(r"</s>|<eos>", re.IGNORECASE)
 _ZERO_WIDTH_SPACE = "\u200b"
-_INVISIBLE = re.compile(
+INVISIBLE = re.compile(
     r"[\u00ad\u200b\u2060\u200e\u200f\u061c\u202a-\u202e\u2066-\u2069]"  # hints for breaking lines, and for direction
     r"|\ufeff(?:(?<=\S.)|(?=\S))"  # alone, it is a word of WikiText-2
     r"|[\u200c\u200d](?<![^\x00-\x7f].)(?![^\x00-\x7f])"  # Persian, the Indic scripts and emoji need their joiners
 )
 # One underscore at a word's edge. That leaves snake_case, and a ____ to be filled in.
-_ITALICS = re.compile(r"_(?:(?<!\w.)(?=[^\s_])|(?<=[^\s_].)(?!\w))")
+ITALICS = re.compile(r"_(?:(?<!\w.)(?=[^\s_])|(?<=[^\s_].)(?!\w))")
 
 _Replacement = Callable[[re.Match[str]], str]
 
@@ -59,11 +59,11 @@ class Tidier:
         Most text needs none of them, and is then not searched.
         """
         if not text.isascii():
-            yield _INVISIBLE, _without_invisible
+            yield INVISIBLE, _without_invisible
         if self.marks and "<" in text:
             yield _MARKS, for_marks
         if self.italics and "_" in text:
-            yield _ITALICS, lambda match: ""
+            yield ITALICS, lambda match: ""
 
 
 def _without_invisible(match: re.Match[str]) -> str:

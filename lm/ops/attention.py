@@ -3,6 +3,7 @@
 `attend` runs the CPU kernel where that applies. `_attend_by_tensors` is its plain twin, on PyTorch's own attention.
 """
 
+import contextlib
 from typing import Any, NamedTuple
 
 import torch
@@ -42,7 +43,8 @@ def _attend_by_tensors(window: Window) -> tuple[Tensor, Tensor, Tensor]:
     values = torch.cat([window.old_values, values], dim=2)
     unreached = F.pad(window.reached.log(), (0, len(window.projected)))
     mask = _penalties(window) + unreached[:, None, None]  # [batch, heads, steps, positions]
-    with torch.autocast("cpu", enabled=False):  # a CPU's backward pass is several times as slow in bfloat16
+    # A CPU's backward pass is several times as slow in bfloat16. A tracer must not meet the switch.
+    with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else contextlib.nullcontext():
         mixed = F.scaled_dot_product_attention(queries, keys, values, mask, scale=1.0)
     return mixed.permute(2, 0, 1, 3).flatten(2), keys, values
 

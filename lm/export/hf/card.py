@@ -1,0 +1,76 @@
+"""Writes an export's model card. It has numbers and names from fixed lists, and so no path or text of the user's."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lm.model import LanguageModel, sizes
+from lm.runs import model_folder
+from lm.runs.finding import read_run
+from lm.runs.model_folder import Description
+from lm.system import package
+from lm.text.printing import markdown_table
+
+_SHAPE = (
+    *("layer", "num_layers", "cell", "hidden_size", "embedding_size", "block", "mlp", "conv"),
+    *("head", "tied", "projection", "shortcut"),
+)
+_NAMES_IN_A_RECIPE = ("model.name", "model.optimizer", "model.schedule", "model.loss", "model.average")
+_FIGURES = ("valid_ppl", "test_ppl", "valid_bits_per_byte", "test_bits_per_byte", "steps", "epochs")
+
+_CARD = """---
+library_name: transformers
+pipeline_tag: text-generation
+tags: [wordlm]
+---
+
+# A wordlm language model
+
+It has {parameters:,} parameters and a vocabulary of {words:,}, and was exported by wordlm {version}.
+
+```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(FOLDER, trust_remote_code=True)
+model = AutoModelForCausalLM.from_pretrained(FOLDER, trust_remote_code=True)
+log_probabilities = model(**tokenizer("the market fell", return_tensors="pt")).logits
+```
+
+The tokenizer puts `<eos>` before a text, and reads a line break as `<eos>`. Padding may be on either side. An unknown
+word costs only `<unk>`, so perplexities compare only with those of models that have this vocabulary.
+
+## Figures
+
+{figures}
+
+## Settings
+
+{settings}
+"""
+
+
+def model_card(model: LanguageModel, description: Description, folder: Path | None) -> str:
+    settings = {f"model.{key}": getattr(description.architecture, key) for key in _SHAPE}
+    for section in ("layer_args", "head_args"):
+        settings |= _numbers(getattr(description.architecture, section), f"model.{section}.")
+    settings |= {f"data.{key}": getattr(description.data, key) for key in ("name", "tokenizer", "lowercase")}
+    figures = "None were saved with this model."
+    run_folder = folder and model_folder.run_of(folder)
+    if folder is not None and run_folder is not None:
+        run = read_run(run_folder)
+        recipe = {key: value for key, value in run.settings.items() if key.startswith("model.") or key == "seed"}
+        settings |= _numbers(recipe) | {key: recipe[key] for key in _NAMES_IN_A_RECIPE if key in recipe}
+        if folder.resolve().parent == run_folder and run.status == "finished":  # a snapshot has other figures
+            rows = [[name, f"{value:.6g}"] for name in _FIGURES if (value := run.figure(name)) is not None]
+            figures = "wordlm measured these on running text.\n\n" + markdown_table(["Figure", "Value"], rows)
+    return _CARD.format(
+        parameters=sizes.count_weights(model),
+        words=model.vocab_size,
+        version=package.VERSION,
+        figures=figures,
+        settings=markdown_table(["Key", "Value"], list(settings.items())),
+    )
+
+
+def _numbers(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    return {prefix + key: value for key, value in values.items() if isinstance(value, int | float)}

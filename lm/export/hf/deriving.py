@@ -1,0 +1,135 @@
+"""Derives Python source for one step of a network, by tracing the network's own forward pass.
+
+The source has only PyTorch's operators, numbers, and names that we have made.
+"""
+
+import math
+import operator
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.export.graph_signature import InputKind
+from torch.fx import Node
+
+from lm.export.stepping import Step, culprit_in
+from lm.model import LanguageModel
+from lm.system.errors import UserError, first_line
+
+_HEADER = '''"""One step of the network, as wordlm traced it.
+
+`token` is [batch], and `state` has parts [batch, width].
+"""
+
+import torch
+
+aten = torch.ops.aten
+'''
+_ARITHMETIC = {operator.add: "+", operator.sub: "-", operator.mul: "*", operator.floordiv: "//", operator.mod: "%"}
+_CHECKS = ("_assert", "sym_constrain")  # of what was seen while tracing, such as the device
+
+
+class Derived(NamedTuple):
+    source: str  # defines `predict` and `read`
+    weights: dict[str, Tensor]  # by the names that the source has for them
+    state_widths: list[int]
+
+
+class _Unwritable(Exception):
+    pass
+
+
+def derive(model: LanguageModel) -> Derived:
+    step = Step(model, with_hidden=True)
+    token, parts = step.example_inputs()
+    batch = {0: torch.export.Dim("batch")}
+    try:
+        program = torch.export.export(step, (token, parts), dynamic_shapes=(batch, [batch] * len(parts)))
+        inputs, weights = _inputs_of(program)
+        log_probabilities, hidden, *state = program.graph.output_node().args[0]  # type: ignore[misc,union-attr]
+        functions = [
+            _function(
+                "predict", "the next word's log-probabilities", program.graph.nodes, inputs, [log_probabilities, *state]
+            ),
+            _function("read", "the head's input", program.graph.nodes, inputs, [hidden, *state]),
+        ]
+    except Exception as error:  # a part may be anyone's
+        raise UserError(
+            f"torch cannot export {culprit_in(model)} ({first_line(error)}); simplify its forward"
+        ) from error
+    return Derived("\n\n".join([_HEADER, *functions]), weights, [part.shape[1] for part in parts])
+
+
+def _inputs_of(program: torch.export.ExportedProgram) -> tuple[dict[str, str], dict[str, Tensor]]:
+    """Returns the expression for each of the graph's inputs, and the tensors among them. A tied matrix appears once."""
+    tensors = program.state_dict | program.constants
+    specs = program.graph_signature.input_specs
+    token, *state = (spec.arg.name for spec in specs if spec.kind == InputKind.USER_INPUT)
+    expressions = {token: "token"} | {name: f"state[{place}]" for place, name in enumerate(state)}
+    weights: dict[str, Tensor] = {}
+    for spec in specs:
+        if spec.kind != InputKind.USER_INPUT:
+            tensor = tensors[str(spec.target)]
+            assert isinstance(tensor, Tensor)
+            name = next((name for name, known in weights.items() if known.is_set_to(tensor)), None)
+            name = name or _new_name(str(spec.target), weights)
+            weights[name] = tensor.detach()
+            expressions[spec.arg.name] = f"weights[{name!r}]"
+    return expressions, weights
+
+
+def _new_name(target: str, taken: Iterable[str]) -> str:
+    name = "w_" + re.sub(r"\W", "_", target.removeprefix("model."), flags=re.ASCII)
+    while name in taken:
+        name += "_"
+    return name
+
+
+def _function(name: str, result: str, nodes: Iterable[Node], inputs: dict[str, str], outputs: list[Any]) -> str:
+    """Writes the operations that these outputs need. An operation that writes in place is always kept."""
+    operations = [node for node in nodes if node.op == "call_function" and not _is_check(node)]
+    needed = {*outputs, *filter(_writes_in_place, operations)}
+    for node in reversed(operations):
+        if node in needed:
+            needed.update(node.all_input_nodes)
+    names = inputs | {node.name: f"v{number}" for number, node in enumerate(filter(needed.__contains__, operations))}
+    body = [f"{names[node.name]} = {_call(node, names)}" for node in operations if node in needed]
+    body.append(f"return {_value(outputs[0], names)}, {_value(outputs[1:], names)}")
+    lines = [f'"""Returns {result}, and the next state."""', *body]
+    return f"def {name}(weights, token, state):\n" + "".join(f"    {line}\n" for line in lines)
+
+
+def _is_check(node: Node) -> bool:
+    return any(mark in str(node.target) for mark in _CHECKS)
+
+
+def _writes_in_place(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _call(node: Node, names: dict[str, str]) -> str:
+    arguments = [_value(argument, names) for argument in node.args]
+    if node.target is operator.getitem:
+        return f"{arguments[0]}[{arguments[1]}]"
+    if node.target in _ARITHMETIC:
+        return f" {_ARITHMETIC[node.target]} ".join(arguments)
+    if not isinstance(node.target, torch._ops.OpOverload) or node.target.namespace != "aten":
+        raise _Unwritable(f"it uses {node.target}, which is not one of PyTorch's plain operators")
+    arguments += [f"{key}={_value(value, names)}" for key, value in node.kwargs.items()]
+    return f"{node.target}({', '.join(arguments)})"
+
+
+def _value(value: Any, names: dict[str, str]) -> str:
+    if isinstance(value, Node):
+        return names[value.name]
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(_value(item, names) for item in value)}]"
+    if isinstance(value, torch.device):
+        return "token.device"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f'float("{value}")'
+    if isinstance(value, int | float | str | None | torch.dtype | torch.layout | torch.memory_format):
+        return repr(value)
+    raise _Unwritable(f"it passes on a {type(value).__name__}")
