@@ -27,21 +27,22 @@ if package.CONF_PARENT != package.FOLDER:  # so that a checkout has lm.conf and 
 
 
 def load(
-    run: str | os.PathLike[str],
+    run: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     backend: str | None = None,
     device: str = "cpu",
     cell: CellLike | None = None,
     imports: Sequence[str] = (),
     allow_changes: bool = False,
 ) -> TrainedModel:
-    """Opens a run folder, or its `model/`, for scoring and generating.
+    """Opens a run folder, or its `model/`, for scoring and generating. A list of them is an ensemble.
 
     `imports` names the modules of your own layers and head, and `cell` your own one-step module. If that code has
     changed since the run, it is refused without `allow_changes`.
     """
     from lm.inference.trained import TrainedModel
 
-    return TrainedModel.open(run, backend, device, cell, imports, allow_changes)
+    runs = [run] if isinstance(run, str | os.PathLike) else list(run)
+    return TrainedModel.open_all(runs, backend, device, cell, imports, allow_changes)
 
 
 def compose(*overrides: str) -> Config:

@@ -36,6 +36,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     methods = _methods_named(args)
+    if args.dynamic and args.others:
+        raise UserError("--dynamic trains one model as it reads, and --with joins several; drop one of the two")
     file = None if args.text is None else TextFile.from_argument(args.text, args.encoding, args.as_written)
     if file is not None and args.snapshots:
         file.keep()

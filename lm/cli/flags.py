@@ -38,6 +38,8 @@ def model(parser: argparse.ArgumentParser) -> None:
 
 def model_and_backend(parser: argparse.ArgumentParser) -> None:
     model(parser)
+    summary = "another model with the same words, for the mean of their probabilities; repeat it for several"
+    parser.add_argument("--with", dest="others", action="append", default=[], metavar="RUN", help=summary)
     parser.add_argument("--backend", choices=BACKENDS, help="default: the one that trained the model")
     parser.add_argument("--device", default="cpu", help="cpu (default), cuda or cuda:N")
 

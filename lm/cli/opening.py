@@ -16,7 +16,8 @@ class Opened(NamedTuple):
 
 
 def open_model(args: Namespace, folder: str | None = None) -> TrainedModel:
-    return TrainedModel.open(folder or args.run, args.backend, args.device, args.cell, args.imports, args.allow_changes)
+    runs = [folder or args.run, *args.others]
+    return TrainedModel.open_all(runs, args.backend, args.device, args.cell, args.imports, args.allow_changes)
 
 
 def each_model(args: Namespace) -> Iterator[Opened]:
@@ -24,6 +25,8 @@ def each_model(args: Namespace) -> Iterator[Opened]:
     if not args.snapshots:
         yield Opened({}, open_model(args))
         return
+    if args.others:
+        raise UserError("--snapshots follows one run, and --with joins several; drop one of the two")
     run = named_folder(args.run)
     snapshots = model_folder.snapshots_of(model_folder.run_of(run) or run)
     if not snapshots:

@@ -11,6 +11,7 @@ from torch import Tensor
 from lm.data.vocabulary import EOS_ID
 from lm.inference.fused_decoder import FusedDecoder
 from lm.model import LanguageModel, State
+from lm.model.ensemble import Predictor
 from lm.model.network import carried
 from lm.system.errors import ArgumentError
 
@@ -48,11 +49,12 @@ class DecoderState:
 
 
 class Decoder:
-    def __init__(self, model: LanguageModel) -> None:
+    def __init__(self, model: Predictor) -> None:
         self._model = model
         self._device = model.device
         first = model.initial_state(1)
-        self._widths = [part.shape[1] for part in first] if model.architecture.is_classic else []
+        is_classic = isinstance(model, LanguageModel) and model.architecture.is_classic
+        self._widths = [part.shape[1] for part in first] if is_classic else []
         self._form = _form_of(self._packed(first, 1))
         self._weights = list(model.parameters())
         self._fused: FusedDecoder | None = None
@@ -66,7 +68,10 @@ class Decoder:
         """Returns the fused decoder, or None if it does not suit the model. Repacks it if a weight was written to."""
         versions = [weight._version for weight in self._weights]
         if versions != self._packed_versions:
-            self._fused = FusedDecoder(self._model) if FusedDecoder.suits(self._model) else None
+            model = self._model
+            self._fused = (
+                FusedDecoder(model) if isinstance(model, LanguageModel) and FusedDecoder.suits(model) else None
+            )
             self._packed_versions = versions
         return self._fused
 

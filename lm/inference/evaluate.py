@@ -12,7 +12,7 @@ from tqdm import tqdm
 from lm.data.batches import Window, unbroken_windows
 from lm.data.vocabulary import UNK_ID
 from lm.inference.methods.tuning import Method, static_method
-from lm.model import LanguageModel
+from lm.model.ensemble import Predictor
 from lm.model.perplexity import known_perplexity, perplexity
 from lm.system.errors import UserError
 
@@ -30,7 +30,7 @@ class Evaluation:
     bits_per_character: float | None = None  # for a model of characters
 
 
-def evaluate(model: LanguageModel, blocks: Iterable[np.ndarray]) -> Evaluation:
+def evaluate(model: Predictor, blocks: Iterable[np.ndarray]) -> Evaluation:
     """Evaluates the network alone on a stream, given as blocks of ids."""
     return evaluate_method(blocks, "static", static_method(model))
 

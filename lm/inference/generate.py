@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from lm.data.vocabulary import EOS_ID, UNK_ID
-from lm.model import LanguageModel, State
+from lm.model import State
+from lm.model.ensemble import Predictor
 from lm.system.errors import UserError
 
 
@@ -50,7 +51,7 @@ class Sampling:
 
 
 @torch.no_grad()
-def next_word(model: LanguageModel, ids: Sequence[int], state: State | None) -> tuple[Tensor, State]:
+def next_word(model: Predictor, ids: Sequence[int], state: State | None) -> tuple[Tensor, State]:
     """Reads `ids`, and returns the log-probability of every next word."""
     inputs = torch.tensor(ids, device=model.device)[:, None]
     if len(inputs) > 1:
@@ -59,7 +60,7 @@ def next_word(model: LanguageModel, ids: Sequence[int], state: State | None) -> 
     return log_probabilities[0, 0].cpu(), state
 
 
-def generate(model: LanguageModel, prompt: Sequence[int], count: int, sampling: Sampling) -> Iterator[int]:
+def generate(model: Predictor, prompt: Sequence[int], count: int, sampling: Sampling) -> Iterator[int]:
     generator = torch.Generator()
     if sampling.seed is None:
         generator.seed()

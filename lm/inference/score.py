@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from lm.data.vocabulary import EOS, EOS_ID, UNK_ID
-from lm.model import Features, LanguageModel, State
+from lm.model import Features, State
+from lm.model.ensemble import Predictor
 
 _WINDOW_TOKENS = 4096  # a longer batch is read a window at a time
 
@@ -64,7 +65,7 @@ NO_CONTEXT = Context()
 
 
 @torch.no_grad()
-def read_context(model: LanguageModel, ids: list[int]) -> Context:
+def read_context(model: Predictor, ids: list[int]) -> Context:
     *before, last = [EOS_ID, *ids]
     state = None
     for first in range(0, len(before), _WINDOW_TOKENS):
@@ -74,7 +75,7 @@ def read_context(model: LanguageModel, ids: list[int]) -> Context:
 
 
 def score_and_go_on(
-    model: LanguageModel, ids: list[int], context: Context, word_starts: Tensor | None = None
+    model: Predictor, ids: list[int], context: Context, word_starts: Tensor | None = None
 ) -> tuple[np.ndarray, Context]:
     """Scores one line as `score_ids` does, and also returns the context for a line that continues it."""
     scores = _room_for(ids, word_starts)
@@ -83,7 +84,7 @@ def score_and_go_on(
 
 
 def score_ids(
-    model: LanguageModel,
+    model: Predictor,
     lines: Sequence[list[int]],
     batch_size: int,
     context: Context = NO_CONTEXT,
@@ -106,14 +107,14 @@ def _room_for(ids: list[int], word_starts: Tensor | None) -> np.ndarray:
     return np.empty((2 if word_starts is None else 3, len(ids)))
 
 
-def _break_losses(model: LanguageModel, features: Features, targets: Tensor, word_starts: Tensor) -> Tensor:
+def _break_losses(model: Predictor, features: Features, targets: Tensor, word_starts: Tensor) -> Tensor:
     of_any_start = [part[..., word_starts].logsumexp(-1) for part in model.predictions(features)]
     return torch.where(word_starts[targets], -torch.cat(of_any_start), 0)
 
 
 @torch.no_grad()
 def _score_batch(
-    model: LanguageModel, lines: list[list[int]], scores: list[np.ndarray], context: Context, word_starts: Tensor | None
+    model: Predictor, lines: list[list[int]], scores: list[np.ndarray], context: Context, word_starts: Tensor | None
 ) -> State | None:
     """Writes the scores of a batch of lines into `scores`, and returns the state after the last window.
 

@@ -7,13 +7,13 @@ import numpy as np
 from torch import Tensor
 
 from lm.inference.score import NO_CONTEXT, score_and_go_on, score_ids
-from lm.model import LanguageModel
+from lm.model.ensemble import Predictor
 
 
 class StoryScorer:
     """Scores lines that are given in order, a batch at a time. A story may go on from one batch into the next."""
 
-    def __init__(self, model: LanguageModel, batch_size: int, word_starts: Tensor | None = None) -> None:
+    def __init__(self, model: Predictor, batch_size: int, word_starts: Tensor | None = None) -> None:
         """Starts with no context. `word_starts` marks the pieces that can start a word, as for `score_ids`."""
         self._word_starts = word_starts
         self._model = model

@@ -1,11 +1,12 @@
 """A saved model with its vocabulary and tokenizer: what `lm.load` returns."""
 
+import dataclasses
 import itertools
 import math
 import operator
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -27,6 +28,7 @@ from lm.inference.methods.tuning import Tuner
 from lm.inference.model_corpus import ModelCorpus
 from lm.inference.score import NO_CONTEXT, Context, IdScorer, LineScore, read_context, score_ids
 from lm.model import LanguageModel
+from lm.model.ensemble import Ensemble, Predictor
 from lm.rnn.backends.building import build_kernels
 from lm.rnn.naming import CellLike
 from lm.runs import model_folder
@@ -71,7 +73,7 @@ def _default_backend(description: model_folder.Description, device: torch.device
 
 @dataclass(eq=False, repr=False)
 class TrainedModel:
-    model: LanguageModel
+    model: Predictor
     vocabulary: Vocabulary
     description: model_folder.Description
     folder: Path | None = None
@@ -102,6 +104,52 @@ class TrainedModel:
             backend = _default_backend(description, place)
         model = model_folder.load_model(folder, description, len(vocabulary), backend)
         return cls(model.to(place).requires_grad_(False), vocabulary, description, folder.absolute())
+
+    @classmethod
+    def open_all(
+        cls,
+        runs: Sequence[str | os.PathLike[str]],
+        backend: str | None = None,
+        device: str = "cpu",
+        cell: CellLike | None = None,
+        imports: Iterable[str] = (),
+        allow_changes: bool = False,
+    ) -> "TrainedModel":
+        """Opens several models as an ensemble, which has the ids and the corpus of the first."""
+        if not runs:
+            raise ArgumentError("there is no model to open; give a run's folder, or a list of them")
+        if len(runs) == 1:
+            return cls.open(runs[0], backend, device, cell, imports, allow_changes)
+        members = []
+        for folder in map(model_folder.locate, runs):
+            needs_cell = model_folder.describe(folder).architecture.has_module_cell
+            members.append(cls.open(folder, backend, device, cell if needs_cell else None, imports, allow_changes))
+            members[0]._check_can_join(members[-1])
+        first = members[0]
+        ids = [member.vocabulary.encode(first.vocabulary.words) for member in members]
+        return dataclasses.replace(first, model=Ensemble([member.network for member in members], ids).eval())
+
+    def _check_can_join(self, other: "TrainedModel") -> None:
+        if unshared := sorted(self.vocabulary.ids.keys() ^ other.vocabulary.ids.keys()):
+            raise ArgumentError(
+                f"{self.folder} and {other.folder} have different words, such as {unshared[0]!r}; "
+                "an ensemble needs models of one text and one vocabulary"
+            )
+        ways = [
+            (each.description.data.tokenizer, each.tokenizer.folds_case, each.vocabulary.tokenizer_model)
+            for each in (self, other)
+        ]
+        if ways[0] != ways[1]:
+            raise ArgumentError(
+                f"{self.folder} and {other.folder} split text differently; join models of one tokenizer"
+            )
+
+    @property
+    def network(self) -> LanguageModel:
+        """The model's one network. An ensemble has none."""
+        if not isinstance(self.model, LanguageModel):
+            raise ArgumentError("an ensemble is not one network; open one of its models by itself")
+        return self.model
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -139,7 +187,7 @@ class TrainedModel:
         return self.score_with(lambda ids: self.score_ids(ids, batch_size, before), lines, spell)
 
     def score_ids(self, lines: list[list[int]], batch_size: int, context: Context = NO_CONTEXT) -> list[np.ndarray]:
-        if prefixes.suits(self.model, len(lines)):
+        if isinstance(self.model, LanguageModel) and prefixes.suits(self.model, len(lines)):
             return prefixes.score_as_trees(self.model, lines, batch_size, context)
         return score_ids(self.model, lines, batch_size, context)
 
@@ -284,4 +332,15 @@ class TrainedModel:
         """
         from lm.export.onnx_file import export_onnx
 
-        export_onnx(self.model, self.vocabulary, self.description.data, Path(path), format, force)
+        export_onnx(self.network, self.vocabulary, self.description.data, Path(path), format, force)
+
+    def export_hf(self, folder: str | os.PathLike[str], force: bool = False) -> None:
+        """Writes a folder that Hugging Face's transformers loads where wordlm is not installed.
+
+        Without `force`, the folder must be new, empty or an earlier export.
+        """
+        from lm.export.hf.folder import Source, export_hf
+
+        export_hf(
+            Source(self.network, self.vocabulary, self.tokenizer, self.description, self.folder), Path(folder), force
+        )

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from lm.data.batches import PADDING, Window
-from lm.model import LanguageModel, State
+from lm.model import State
+from lm.model.ensemble import Predictor
 
 Reading = tuple[Window, Tensor, Tensor]  # a window, its losses, and the head's inputs
 
@@ -19,7 +20,7 @@ def perplexity(total_loss: float, tokens: float) -> float:
 
 
 @torch.no_grad()
-def read_window(model: LanguageModel, window: Window, state: State | None) -> tuple[Tensor, Tensor, State]:
+def read_window(model: Predictor, window: Window, state: State | None) -> tuple[Tensor, Tensor, State]:
     """Returns the losses of a window's real tokens, the head's inputs for them, and the next state."""
     with torch.autocast(model.device.type, enabled=False):
         features = model(window.inputs.to(model.device), state)
@@ -31,7 +32,7 @@ def read_window(model: LanguageModel, window: Window, state: State | None) -> tu
         return losses[real], features.head_input[real], state
 
 
-def read_windows(model: LanguageModel, windows: Iterable[Window]) -> Iterator[Reading]:
+def read_windows(model: Predictor, windows: Iterable[Window]) -> Iterator[Reading]:
     """Yields each window with its losses and the head's inputs, carrying the state from one window to the next."""
     state = None
     for window in windows:
@@ -39,7 +40,7 @@ def read_windows(model: LanguageModel, windows: Iterable[Window]) -> Iterator[Re
         yield window, losses, head_input
 
 
-def total_loss(model: LanguageModel, windows: Iterable[Window]) -> tuple[float, int]:
+def total_loss(model: Predictor, windows: Iterable[Window]) -> tuple[float, int]:
     """Returns the summed loss and the number of tokens."""
     total = torch.zeros((), dtype=torch.float64, device=model.device)
     tokens = 0

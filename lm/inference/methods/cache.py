@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lm.data.batches import Window
-from lm.model import LanguageModel
+from lm.model.ensemble import Predictor
 from lm.model.perplexity import Reading, read_windows
 
 _BLOCK = 256
@@ -66,7 +66,7 @@ def _mix(losses: Tensor, cached: Tensor, share: float) -> Tensor:
     return torch.where(cached.isnan(), losses, mixed)
 
 
-def cached_losses(model: LanguageModel, windows: Iterable[Window], settings: CacheSettings) -> Iterable[Tensor]:
+def cached_losses(model: Predictor, windows: Iterable[Window], settings: CacheSettings) -> Iterable[Tensor]:
     cache = Cache(settings.window)
     for window, losses, states in read_windows(model, windows):
         words = window.targets.flatten().to(model.device)
@@ -74,7 +74,7 @@ def cached_losses(model: LanguageModel, windows: Iterable[Window], settings: Cac
         yield _mix(losses, cached, settings.share)
 
 
-def tune_cache(model: LanguageModel, windows: Iterable[Window]) -> CacheSettings:
+def tune_cache(model: Predictor, windows: Iterable[Window]) -> CacheSettings:
     """Returns the cache settings with the lowest loss on `windows`, which must be validation text."""
     return best_cache(read_windows(model, windows))
 

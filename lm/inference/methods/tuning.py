@@ -14,6 +14,7 @@ from lm.inference.methods import dynamic
 from lm.inference.methods.cache import Cache, CacheSettings, best_cache, cached_losses, tune_cache
 from lm.inference.methods.ngram import NgramReader, build_ngram
 from lm.model import LanguageModel
+from lm.model.ensemble import Predictor
 from lm.model.perplexity import Reading, read_windows
 from lm.system.errors import ArgumentError
 
@@ -36,14 +37,14 @@ def check_method(name: str) -> None:
         )
 
 
-def static_method(model: LanguageModel) -> Method:
+def static_method(model: Predictor) -> Method:
     return Method(lambda windows: (losses for _, losses, _ in read_windows(model, windows)), {})
 
 
 class Tuner:
     """Builds tuned methods, and caches the parts that they share. Only the n-gram requires `training`."""
 
-    def __init__(self, model: LanguageModel, validation: np.ndarray, training: np.ndarray | None = None) -> None:
+    def __init__(self, model: Predictor, validation: np.ndarray, training: np.ndarray | None = None) -> None:
         self._model = model
         self._validation = validation[:_TUNING_TOKENS]
         self._training = training
@@ -62,6 +63,12 @@ class Tuner:
             return Method(self._dynamic_losses, self._dynamic._asdict(), _DYNAMIC_WINDOW)
         return self._mixture(parts)
 
+    @property
+    def _network(self) -> LanguageModel:
+        if not isinstance(self._model, LanguageModel):
+            raise ArgumentError("dynamic evaluation trains one model, and this is an ensemble; drop one of the two")
+        return self._model
+
     @functools.cached_property
     def _ngram(self) -> KneserNey:
         if self._training is None:
@@ -70,14 +77,14 @@ class Tuner:
 
     @functools.cached_property
     def _statistics(self) -> dynamic.Statistics | None:
-        return None if self._training is None else dynamic.gradient_statistics(self._model, self._training)
+        return None if self._training is None else dynamic.gradient_statistics(self._network, self._training)
 
     @functools.cached_property
     def _dynamic(self) -> dynamic.DynamicSettings:
-        return dynamic.tune_dynamic(self._model, self._validation, self._statistics)
+        return dynamic.tune_dynamic(self._network, self._validation, self._statistics)
 
     def _read_dynamically(self, windows: Iterable[Window]) -> Iterator[Reading]:
-        return dynamic.read_dynamically(self._model, windows, self._dynamic, self._statistics)
+        return dynamic.read_dynamically(self._network, windows, self._dynamic, self._statistics)
 
     def _dynamic_losses(self, windows: Iterable[Window]) -> Iterator[Tensor]:
         return (losses for _, losses, _ in self._read_dynamically(windows))
