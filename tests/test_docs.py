@@ -7,6 +7,7 @@ import os
 import pkgutil
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -29,10 +30,12 @@ from tests.support import (
     book,
     checkpoint,
     curve,
+    finish,
     losses,
     refusal,
     results,
     sentences,
+    start,
     train,
     write_lines,
 )
@@ -226,3 +229,28 @@ def test_links_in_the_docs_lead_somewhere():
             target = path.parent / file if file else path
             assert target.exists(), f"{path.name}: {file}"
             assert not anchor or anchor in anchors_of(target), f"{path.name}: {file}#{anchor}"
+
+
+@pytest.mark.slow
+def test_the_page_on_other_tools(run, text, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(run, "outputs/RUN")
+    shutil.copytree(text, "corpus")
+    words = list(dict.fromkeys((text / "train.txt").read_text().replace("\n", " <eos> ").split()))
+    write_lines(tmp_path / "vocab.txt", words)
+    nn = torch.nn
+    theirs = {"encoder": nn.Embedding(len(words), 4), "rnn": nn.GRU(4, 4), "decoder": nn.Linear(4, len(words))}
+    torch.save(nn.ModuleDict(theirs).state_dict(), "model.pt")
+
+    for language, code in blocks_of("other-tools.md"):
+        if language == "python":
+            environment = {"HF_HOME": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "1"}
+            assert finish(start("-c", f"{code}print(text)", cwd=tmp_path, env=environment))[0].startswith(
+                "<eos> the cat sees a "
+            )
+            continue
+        for command in code.splitlines():
+            capsys.readouterr()
+            cli.main(shlex.split(command)[3:])
+    together = float(capsys.readouterr().out.split()[1])
+    assert lm.load(run).perplexity() < together < 2 * lm.load(run).perplexity()
