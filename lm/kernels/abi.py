@@ -55,6 +55,17 @@ def pack(name: str, device: torch.device, **fields: Tensor | float | None) -> ct
     return struct
 
 
+def save_for_backward(ctx: Any, fields: Fields) -> None:
+    """Keeps a struct's fields in an autograd context. Its tensors go where autograd frees them, and hooks see them."""
+    ctx.tensor_names = [name for name, value in fields.items() if isinstance(value, Tensor)]
+    ctx.other_fields = {name: value for name, value in fields.items() if name not in ctx.tensor_names}
+    ctx.save_for_backward(*(fields[name] for name in ctx.tensor_names))
+
+
+def saved_fields(ctx: Any) -> Fields:
+    return {**ctx.other_fields, **dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True))}
+
+
 def precision_of(weight: Tensor) -> int:
     """Returns the `Precision` of products with this weight: the weight's own dtype, or autocast's."""
     if weight.dtype != torch.float64 and is_autocast(weight):

@@ -95,16 +95,18 @@ class _Attend(torch.autograd.Function):
         keys = buffers.empty((batch, heads, positions, width), projected)
         values = buffers.empty(keys.shape, projected)
         shares = buffers.empty((batch, heads, positions, steps), projected)
-        ctx.fields = fields | {"keys": keys.detach(), "values": values.detach(), "shares": shares}
+        fields = fields | {"keys": keys.detach(), "values": values.detach(), "shares": shares}
+        abi.save_for_backward(ctx, fields)
         ctx.set_materialize_grads(False)
-        library.call_on_cpu("attention_forward", "Attention", ctx.fields | {"mixed": mixed})
+        library.call_on_cpu("attention_forward", "Attention", fields | {"mixed": mixed})
         return mixed, keys, values
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor, Tensor, None]:
         d_mixed, d_keys, d_values = (None if each is None else each.contiguous() for each in upstream)
-        projected = ctx.fields["projected"]
+        fields = abi.saved_fields(ctx)
+        projected = fields["projected"]
         steps, batch, _, heads, width = projected.shape
         gradients = {
             "d_mixed": projected.new_zeros(steps, batch, heads * width) if d_mixed is None else d_mixed,
@@ -114,5 +116,5 @@ class _Attend(torch.autograd.Function):
         d_projected = buffers.empty(projected.shape, projected)
         d_sharpness = projected.new_empty(batch, heads)
         wanted = {"d_projected": d_projected, "d_sharpness": d_sharpness}
-        library.call_on_cpu("attention_backward", "Attention", ctx.fields | gradients | wanted)
+        library.call_on_cpu("attention_backward", "Attention", fields | gradients | wanted)
         return d_projected, d_sharpness.sum(0), None

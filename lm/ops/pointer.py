@@ -70,10 +70,11 @@ class _Pointed(torch.autograd.Function):
         """Runs the kernel on `fields`. The four tensors are there already, and are passed for autograd to see."""
         shape = (fields["batch"], fields["positions"], fields["steps"])
         sentinel_losses, log_odds, totals, matching = (sentinel.new_empty(sentinel.shape) for _ in range(4))
-        ctx.fields = fields | {"exponentials": buffers.empty(shape, queries), "totals": totals, "matching": matching}
+        fields = fields | {"exponentials": buffers.empty(shape, queries), "totals": totals, "matching": matching}
+        abi.save_for_backward(ctx, fields)
         ctx.shapes = [tensor.shape for tensor in (queries, sentinel, newest_keys, offsets)]
         results = {"sentinel_losses": sentinel_losses, "log_odds": log_odds}
-        library.call_on_cpu("pointer_forward", "Pointer", ctx.fields | results)
+        library.call_on_cpu("pointer_forward", "Pointer", fields | results)
         return sentinel_losses, log_odds
 
     @staticmethod
@@ -89,7 +90,7 @@ class _Pointed(torch.autograd.Function):
             "d_newest_keys": d_newest_keys,
             "d_offsets": d_offsets,
         }
-        library.call_on_cpu("pointer_backward", "Pointer", ctx.fields | fields)
+        library.call_on_cpu("pointer_backward", "Pointer", abi.saved_fields(ctx) | fields)
         return d_queries, d_sentinel, d_newest_keys, d_offsets, None
 
 
