@@ -16,8 +16,11 @@ from lm.text.reading import BinaryFileError, read_text
 _LITTER = re.compile(r"\..*|~\$.*|.*~|__MACOSX|Thumbs\.db|desktop\.ini")  # left by systems and editors
 _FIRST_MARKUP = {".html", ".htm", ".xml", ".css", ".js", ".yaml", ".rtf"}  # what `data.rules=1` leaves out
 _SIGNS_OF_A_RUN = [{".lock", "config.yaml"}, {"results.json", "config.yaml"}, {"sweep.yaml"}, {"multirun.yaml"}]
-_SIGNS_OF_A_MODEL = {"weights.safetensors", "config.json"}
-_PARTS_OF_A_RUN = re.compile(r"checkpoints|tensorboard|csv|wandb|mlflow|train\.log|\w+\.yaml|(results|trace)\.json")
+_SIGNS_OF_A_MODEL = [{"weights.safetensors", "config.json"}, {"model.safetensors", "modeling_wordlm.py"}]
+_PARTS_OF_A_RUN = re.compile(
+    r"checkpoints|snapshots|source(-until-step-\d+)?|tensorboard|csv|wandb|mlflow"
+    r"|train\.log|\w+\.yaml|(results|trace)\.json"
+)
 _KINDS = mimetypes.MimeTypes()  # Python's own table, which is the same on every machine
 
 
@@ -58,7 +61,7 @@ def without_outputs(paths: Iterable[Path], root: Path) -> list[Path]:
 
     def is_output(path: Path) -> bool:
         for folder in path.parents:
-            if has(folder, *_SIGNS_OF_A_MODEL):
+            if any(has(folder, *signs) for signs in _SIGNS_OF_A_MODEL):
                 return True
             is_run = any(has(folder, *signs) for signs in _SIGNS_OF_A_RUN)
             if is_run and (root in folder.parents or _PARTS_OF_A_RUN.fullmatch(path.relative_to(folder).parts[0])):
