@@ -114,8 +114,8 @@ def test_an_edited_cell_is_noticed_by_resuming_and_by_compare(file, text, tmp_pa
 
     file.write_text(SOURCE.replace("0.5 *", "0.25 *"))
     forget_imports()
-    assert "owncells.leaky has changed" in refusal("train", f"resume={run}", options[0])
-    assert "owncells.leaky has changed" in refusal(
+    assert f"owncells.leaky in {file} has changed" in refusal("train", f"resume={run}", options[0])
+    assert f"owncells.leaky in {file} has changed" in refusal(
         "train", *arguments(tmp_path / "b", text, f"init_from={run}", *options)
     )
     assert "holds its own cell" in refusal("generate", run, "--cell", "owncells.leaky")

@@ -144,6 +144,7 @@ def test_a_released_run_whose_interval_outlasts_its_epoch_resumes(text, tmp_path
 @pytest.mark.parametrize(("has_it", "chosen"), [(True, "bf16-mixed"), (False, "32-true")])
 def test_auto_precision_follows_the_hardware_and_the_run_keeps_it(has_it, chosen, text, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_it)
+    monkeypatch.setattr("lm.system.hardware.matrix_unit_type", lambda: None)
     for preset, expected in {"quick": chosen, "strong": chosen, "medium": "32-true"}.items():
         for backend in ("fused", "cudnn", "unrolled"):
             config = lm.compose(f"model={preset}", f"backend={backend}", "trainer.accelerator=cpu")

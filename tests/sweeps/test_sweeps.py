@@ -37,7 +37,7 @@ def test_a_grid_finishes_around_a_diverging_trial_and_ranks_the_rest(text, tmp_p
     cli.main(["train", *sweep(tmp_path, text, "model.lr=1e38,0.01,0.5", "model.clip=null", "seed=1,2")])
     table = capsys.readouterr().out
     rows = json.loads(compare(capsys, tmp_path, "--json"))
-    assert [row["status"] for row in rows] == ["finished"] * 4 + ["failed"] * 2
+    assert [row["status"] for row in rows] == ["finished"] * 4 + ["diverged"] * 2
     assert [row["settings"]["model.lr"] for row in rows] == [0.5, 0.5, 0.01, 0.01, 1e38, 1e38]
     assert set(rows[0]["settings"]) == {"seed", "model.lr"} and "non-finite" in rows[-1]["error"]
     assert rows[0]["valid_ppl_mean"] == pytest.approx(statistics.mean(row["valid_ppl"] for row in rows[:2]))

@@ -122,7 +122,7 @@ def test_rows_after_the_last_checkpoint_are_replaced_on_resuming(text, tmp_path)
 def test_trainer_logger_false_turns_them_all_off(text, tmp_path):
     overrides = ["logger=[tensorboard,csv,wandb,mlflow]", "callbacks=detailed", "trainer.max_steps=2"]
     run = train(tmp_path / "run", text, *overrides, "trainer.logger=false")
-    assert sorted(path.name for path in run.iterdir() if path.is_dir()) == ["checkpoints", "model"]
+    assert sorted(path.name for path in run.iterdir() if path.is_dir()) == ["checkpoints", "model", "source"]
 
 
 @pytest.mark.parametrize("package", ["wandb", "mlflow"])

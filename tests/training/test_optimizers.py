@@ -102,7 +102,7 @@ def test_a_replayed_graph_accumulates_as_eager_passes_do(text, tmp_path, monkeyp
     class Replayed(GraphedPasses):
         """As a captured graph does, it writes every window's gradients into the same tensors."""
 
-        def __init__(self, model, objective, window, state):
+        def __init__(self, model, objective, window, state, before_reading):
             self._model = model
             self._objective = objective
             self._window = window

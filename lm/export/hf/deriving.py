@@ -48,7 +48,7 @@ def derive(model: LanguageModel) -> Derived:
     try:
         program = torch.export.export(step, (token, parts), dynamic_shapes=(batch, [batch] * len(parts)))
         inputs, weights = _inputs_of(program)
-        log_probabilities, hidden, *state = program.graph.output_node().args[0]  # type: ignore[misc,union-attr]
+        log_probabilities, hidden, *state = program.graph.output_node().args[0]
         functions = [
             _function(
                 "predict", "the next word's log-probabilities", program.graph.nodes, inputs, [log_probabilities, *state]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
-from .step_wordlm import predict, read  # type: ignore[import-not-found]
+from .step_wordlm import predict, read
 
 # Releases of transformers differ in what they call the state.
 _STATE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
