@@ -107,9 +107,9 @@ def _print_lines(trained: TrainedModel, files: list[TextFile], writer: RowWriter
         texts = [line.item.text for line in lines]
         if args.context or word_starts is not None:
             scorer = functools.partial(stories.score, continues=[args.context and line.continues for line in lines])
-            scores = trained.score_with(scorer, texts, args.spell)
         else:
-            scores = trained.score(texts, args.batch_size, spell=args.spell)
+            scorer = functools.partial(trained.score_ids, batch_size=args.batch_size, entropy=args.words)
+        scores = trained.score_with(scorer, texts, args.spell)
         for line, score in zip(lines, scores, strict=True):
             number += 1
             for row in _rows(trained, number, score, args):

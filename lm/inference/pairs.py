@@ -95,7 +95,8 @@ def _value_or_none(row: Row, column: str, name: str) -> str | None:
 def _score_alike(trained: TrainedModel, lines: list[list[int]]) -> list[np.ndarray]:
     """Scores lines of ids, each distinct line only once, so that rounding cannot break a tie between equal lines."""
     distinct = list(dict.fromkeys(map(tuple, lines)))
-    scores = dict(zip(distinct, trained.score_ids([list(ids) for ids in distinct], _BATCH_SIZE), strict=True))
+    found = trained.score_ids([list(ids) for ids in distinct], _BATCH_SIZE, entropy=False)
+    scores = dict(zip(distinct, found, strict=True))
     return [scores[tuple(ids)].copy() for ids in lines]
 
 

@@ -89,17 +89,18 @@ def score_ids(
     batch_size: int,
     context: Context = NO_CONTEXT,
     word_starts: Tensor | None = None,
+    entropy: bool = True,
 ) -> list[np.ndarray]:
     """Returns the surprisals and entropies of each line of ids, in nats: float64 [2, tokens].
 
     `word_starts` marks the pieces that can start a word. A third row then has, for each such piece, the surprisal of
-    there being any of them in its place.
+    there being any of them in its place. Without `entropy` the entropies are NaN.
     """
     order = sorted(range(len(lines)), key=lambda index: -len(lines[index]))
     scores = [_room_for(line, word_starts) for line in lines]
     for first in range(0, len(order), batch_size):
         batch = order[first : first + batch_size]
-        _score_batch(model, [lines[i] for i in batch], [scores[i] for i in batch], context, word_starts)
+        _score_batch(model, [lines[i] for i in batch], [scores[i] for i in batch], context, word_starts, entropy)
     return scores
 
 
@@ -114,7 +115,12 @@ def _break_losses(model: Predictor, features: Features, targets: Tensor, word_st
 
 @torch.no_grad()
 def _score_batch(
-    model: Predictor, lines: list[list[int]], scores: list[np.ndarray], context: Context, word_starts: Tensor | None
+    model: Predictor,
+    lines: list[list[int]],
+    scores: list[np.ndarray],
+    context: Context,
+    word_starts: Tensor | None,
+    entropy: bool = True,
 ) -> State | None:
     """Writes the scores of a batch of lines into `scores`, and returns the state after the last window.
 
@@ -135,7 +141,9 @@ def _score_batch(
 
         live = (torch.arange(steps)[:, None] < torch.tensor(lengths)).to(model.device)  # [steps, lines]
         targets = ids[:, 1:].T
-        figures, state = model.token_scores(features, targets, live, entropy=True)  # [steps, lines, kinds]
+        figures, state = model.token_scores(features, targets, live, entropy)
+        if not entropy:
+            figures = torch.stack([figures, torch.full_like(figures, math.nan)], dim=2)  # [steps, lines, kinds]
         if word_starts is not None:
             figures = torch.cat([figures, _break_losses(model, features, targets, word_starts)[..., None]], dim=2)
         values = figures.transpose(0, 1)[live.T].T.cpu().numpy()  # [kinds, tokens], line after line

@@ -186,10 +186,13 @@ class TrainedModel:
         before = read_context(self.model, self._prompt_ids(context + " "))  # a line starts with a word of its own
         return self.score_with(lambda ids: self.score_ids(ids, batch_size, before), lines, spell)
 
-    def score_ids(self, lines: list[list[int]], batch_size: int, context: Context = NO_CONTEXT) -> list[np.ndarray]:
+    def score_ids(
+        self, lines: list[list[int]], batch_size: int, context: Context = NO_CONTEXT, entropy: bool = True
+    ) -> list[np.ndarray]:
+        """Scores lines of ids. Without `entropy`, a pointer or an ensemble need not predict every word."""
         if isinstance(self.model, LanguageModel) and prefixes.suits(self.model, len(lines)):
             return prefixes.score_as_trees(self.model, lines, batch_size, context)
-        return score_ids(self.model, lines, batch_size, context)
+        return score_ids(self.model, lines, batch_size, context, entropy=entropy)
 
     def score_with(self, scorer: IdScorer, lines: Iterable[str], spell: bool) -> list[LineScore]:
         texts = [clean(line).rstrip("\r\n") for line in lines]
