@@ -284,7 +284,7 @@ def label(overrides: Sequence[str], excluded: Sequence[str] = ()) -> str:
         value = override.partition("=")[2].strip("'\"")
         if key == "rerun":  # the number of the original is enough
             value = short_name(Path(value).name)
-        short_value = Path(value).name if key in PATH_KEYS else re.sub(r"(\.\d{5})\d+", r"\1", value)
+        short_value = Path(value).name if key in PATH_KEYS or "/" in value else re.sub(r"(\.\d{5})\d+", r"\1", value)
         short_value = short_value.replace("e+", "e")  # or 1e+30 would read as 1e-30
         suffix += "_" + re.sub(r"[^A-Za-z0-9._-]+", "-", f"{key.rpartition('.')[2]}-{short_value}")
     return suffix[:120]

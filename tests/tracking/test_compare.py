@@ -171,6 +171,7 @@ def test_a_report_names_no_path_and_keeps_runs_with_like_names_apart(tmp_path, c
     for number, home in enumerate(["/home/ada/secret", "C:\\Users\\ada\\secret"]):
         run = RunFolder(tmp_path / "secret" / str(number))
         extra = {"files": [f"{home}/list.txt"], "note": f"from {home}/a b.txt", "ratio": "1/2"}
+        extra |= {"store": f"sqlite:///{home}/m.db", "lexicon": f"/Smith, J{home}/words"}
         run.write_config({"init_from": f"{home}/model", "extra": extra, "data": {"path": f"{home}/{number}.txt"}})
         commands = [[f"data.path='{home}/my text.txt'", f"++extra.file={home}/x", "seed=2"], [f"resume='{run.path}'"]]
         run.report(status="finished", valid_ppl=80 + number, commands=commands, cache=f"{home}/cache")

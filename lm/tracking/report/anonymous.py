@@ -11,8 +11,11 @@ from lm.runs.finding import Run
 from lm.runs.results import own_figures
 
 _PATH_KEYS = ("data.path", "data.tokenizer_model", "init_from", "resume", "rerun")
-# In any other value: what starts at the root, the home folder, a drive or a parent, up to a comma, bracket or quote.
-_PATH = re.compile(r"""(?<![^\s=,:\[{('"])(?:file://)?(?:~\w*|[A-Za-z]:|\.\.?)?[/\\](?!/)[^,\]}'"]+""")
+_START = (
+    r"(?:\w+://|(?:~\w*|[A-Za-z]:|\.\.?)?[/\\])"  # of an address, or at the root, a home folder, a drive or a parent
+)
+# A value that starts so is one path. Within another value, a path runs up to a comma, a bracket or a quote.
+_PATH = re.compile(rf"""^{_START}.+|(?<='){_START}[^']+|(?<=[\s=,:\[{{("]){_START}[^,\]}}'"]+""", re.DOTALL)
 
 
 class _Names:
