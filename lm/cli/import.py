@@ -33,6 +33,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     output = args.output.resolve()
     model_folder.check_replaceable(output)
+    if model_folder.run_of(output) is not None:
+        raise UserError(f"{args.output} belongs to a run, whose figures would not be this model's; give another folder")
     if any(output.glob("*")) and not args.force:
         raise UserError(f"{args.output} already holds a model; give another folder, or add --force")
     saved = SavedModel(args.file, args.cell)

@@ -155,6 +155,9 @@ def test_the_folder_has_a_card_and_gives_away_no_more_than_a_model(run, text, tm
     (folder / "notes.txt").write_text("mine")
     cli.main(["export", str(run), "--hf", str(folder)])
     assert (folder / "notes.txt").read_text() == "mine"
+    (folder / "README.md").write_text(f"My words.\n{card}")
+    assert "has been edited" in refusal("export", run, "--hf", folder)
+    assert "give the run that it was exported from" in refusal("evaluate", folder)
     assert "add --force" in refusal("export", run, "--hf", write_lines(tmp_path / "paper/README.md", ["mine"]).parent)
     assert "own models" in refusal("export", run, "--hf", shutil.copytree(run / "model", tmp_path / "copy"), "--force")
 

@@ -79,6 +79,7 @@ def test_it_is_an_ordinary_model_to_evaluate_export_and_train(words, text, tmp_p
     run = train(
         tmp_path / "run", None, f"init_from={ours}", *own, "model.epochs=4", f"hydra.run.dir={tmp_path / 'run'}"
     )
+    assert "belongs to a run" in refusal(*command[:3], run / "model", *command[4:], "--force")
     assert results(run)["test_ppl"] < 0.8 * lm.load(ours).perplexity()
 
 

@@ -1,5 +1,6 @@
 """Writes an export's model card. It has numbers and names from fixed lists, and so no path or text of the user's."""
 
+import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -63,13 +64,24 @@ def model_card(model: LanguageModel, description: Description, folder: Path | No
         if folder.resolve().parent == run_folder and run.status == "finished":  # a snapshot has other figures
             rows = [[name, f"{value:.6g}"] for name in _FIGURES if (value := run.figure(name)) is not None]
             figures = "wordlm measured these on running text.\n\n" + markdown_table(["Figure", "Value"], rows)
-    return _CARD.format(
+    text = _CARD.format(
         parameters=sizes.count_weights(model),
         words=model.vocab_size,
         version=package.VERSION,
         figures=figures,
         settings=markdown_table(["Key", "Value"], list(settings.items())),
     )
+    return text + _seal_of(text)
+
+
+def _seal_of(text: str) -> str:
+    return f"\n<!-- as wordlm wrote it: {hashlib.sha256(text.encode()).hexdigest()[:16]} -->\n"
+
+
+def is_unedited(card: Path) -> bool:
+    text = card.read_text(encoding="utf-8", errors="replace")
+    body = text.rpartition("\n<!--")[0]
+    return text == body + _seal_of(body)
 
 
 def _numbers(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -18,7 +18,7 @@ import torch
 
 from lm.data.tokenizer import Tokenizer
 from lm.data.vocabulary import EOS, EOS_ID, UNK, Vocabulary
-from lm.export.hf.card import model_card
+from lm.export.hf.card import is_unedited, model_card
 from lm.export.hf.deriving import Derived, derive
 from lm.model import LanguageModel
 from lm.runs.model_folder import WEIGHTS, Description
@@ -76,6 +76,9 @@ def _check_may_write(folder: Path, force: bool) -> None:
     is_an_export = (folder / f"{_MODELING}.py").is_file()
     if any(folder.glob("*")) and not is_an_export and not force:
         raise UserError(f"{folder} holds something other than an export by wordlm; give a new folder, or add --force")
+    card = folder / "README.md"
+    if card.is_file() and not is_unedited(card) and not force:
+        raise UserError(f"{card} has been edited, and would be replaced; move it aside, or add --force")
 
 
 def _write_the_rest(folder: Path, source: Source, derived: Derived) -> None:

@@ -103,13 +103,15 @@ class WordlmForCausalLM(_WordlmBase, GenerationMixin):
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
         labels: Tensor | None = None,
+        output_hidden_states: bool | None = None,
         **others: Any,
     ) -> CausalLMOutputWithPast:
         logits, state = self._run(predict, input_ids, attention_mask, _state_in(others))
         loss = None
         if labels is not None:
             loss = nn.functional.nll_loss(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
-        return CausalLMOutputWithPast(loss=loss, logits=logits, **{_STATE: state})
+        hidden = self._run(read, input_ids, attention_mask, _state_in(others))[:1] if output_hidden_states else None
+        return CausalLMOutputWithPast(loss=loss, logits=logits, hidden_states=hidden, **{_STATE: state})
 
     def prepare_inputs_for_generation(
         self,
