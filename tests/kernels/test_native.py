@@ -79,6 +79,7 @@ def test_each_kind_of_machine_gets_flags_that_its_compilers_know(system, machine
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="x86 flags")
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["-march=haswell", "-march=x86-64 -fno-openmp"])
 def test_narrower_vectors_and_threads_without_openmp(flags, monkeypatch, threads):
     if "haswell" in flags and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
