@@ -30,7 +30,7 @@ from lm.inference.score import NO_CONTEXT, Context, IdScorer, LineScore, read_co
 from lm.model import LanguageModel
 from lm.model.ensemble import Ensemble, Predictor
 from lm.rnn.backends.building import build_kernels
-from lm.rnn.naming import CellLike
+from lm.rnn.naming import CellLike, path_of
 from lm.runs import model_folder
 from lm.system import hardware, validation
 from lm.system.errors import ArgumentError, BuildError
@@ -122,8 +122,9 @@ class TrainedModel:
             return cls.open(runs[0], backend, device, cell, imports, allow_changes)
         members = []
         for folder in map(model_folder.locate, runs):
-            needs_cell = model_folder.describe(folder).architecture.has_module_cell
-            members.append(cls.open(folder, backend, device, cell if needs_cell else None, imports, allow_changes))
+            name = model_folder.describe(folder).architecture.cell.rpartition(".")[2]
+            own_cell = cell if cell is not None and path_of(cell).rpartition(".")[2] == name else None
+            members.append(cls.open(folder, backend, device, own_cell, imports, allow_changes))
             members[0]._check_can_join(members[-1])
         first = members[0]
         ids = [member.vocabulary.encode(first.vocabulary.words) for member in members]

@@ -146,7 +146,7 @@ class _AssembledRun:
         write = options.enable_checkpointing and not options.is_dry_run
         self.checkpoints = RunCheckpoints(pacer, folder.checkpoints, self._report, write)
         self.callbacks = [*leading_callbacks(options, self.loop), pacer, *prepared.callbacks, *extra, self.checkpoints]
-        if (config.snapshots or config.resume) and not options.is_dry_run:
+        if config.snapshots and not options.is_dry_run:
             self.notes += snapshots.check_snapshots(self.module, self.data, self.loop, folder.path)
             self.callbacks.insert(0, snapshots.Snapshots(snapshots.counts_of(config), folder.path))
         if config.minutes is not None and config.resume is None:

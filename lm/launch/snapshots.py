@@ -66,7 +66,7 @@ class Snapshots(Callback):
         """Removes the snapshots that a killed run took after its last checkpoint, since it goes on from there."""
         if trainer.is_global_zero:
             for count, folder in model_folder.snapshots_of(self._run).items():
-                if count > module.progress.tokens:
+                if count > module.progress.tokens and count in self._counts:
                     shutil.rmtree(folder)
         self._counts = [count for count in self._counts if count > module.progress.tokens]
 

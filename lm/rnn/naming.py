@@ -40,6 +40,14 @@ def find_cell(cell: CellLike) -> AnyCell:
     return _as_cell(_import(cell), cell)
 
 
+def path_of(cell: CellLike) -> str:
+    """Returns the import path of a one-step module, however it is given."""
+    if isinstance(cell, str):
+        return cell
+    kind = cell.module_class if isinstance(cell, ModuleCell) else cell
+    return f"{kind.__module__}.{getattr(kind, '__name__', kind)}"
+
+
 def _as_cell(found: object, name: str) -> AnyCell:
     if isinstance(found, DefinedCell | ModuleCell):
         return found

@@ -109,6 +109,8 @@ def _for_sharing(vocabulary: Vocabulary) -> Vocabulary:
 def locate(run: str | os.PathLike[str]) -> Path:
     """Returns the model folder, given either that folder or its run folder."""
     path = named_folder(run, with_model=True)
+    if (path / "model.safetensors").is_file() and not (path / WEIGHTS).exists():
+        raise UserError(f"{path} is a folder for Hugging Face's transformers; give the run that it was exported from")
     for folder in (path / "model", path, path / ".model.old"):  # .model.old remains if `save` was killed midway
         if any((folder / name).is_file() for name in ("config.json", WEIGHTS)):
             return folder
@@ -127,7 +129,8 @@ def run_of(folder: Path) -> Path | None:
 
 def snapshots_of(run: Path) -> dict[int, Path]:
     """Returns a run's snapshots by their counts of tokens, in order."""
-    found = {int(folder.name): folder for folder in (run / SNAPSHOTS).glob("*") if folder.name.isdecimal()}
+    folders = (weights.parent for weights in (run / SNAPSHOTS).glob(f"*/{WEIGHTS}"))
+    found = {int(folder.name): folder for folder in folders if folder.name.isdecimal()}
     return dict(sorted(found.items()))
 
 
@@ -187,7 +190,9 @@ def supply_code(
     _supply_cell(folder, architecture, cell)
     if not allow_changes:
         way_round = "--allow-changes, or lm.load(RUN, allow_changes=True)"
-        provenance.check_unchanged(run_of(folder), architecture.imported_paths, way_round)
+        provenance.check_unchanged(run_of(folder), architecture.own_parts, way_round)
+        if cell is not None and architecture.has_module_cell:
+            provenance.check_stands_for(run_of(folder), architecture.cell, naming.path_of(cell), way_round)
 
 
 def _supply_cell(folder: Path, architecture: Architecture, given: naming.CellLike | None) -> None:

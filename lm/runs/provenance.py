@@ -76,10 +76,12 @@ def read(run: Path) -> Record | None:
         raise UserError(f"{path} is damaged; restore it, or delete it to go on unchecked") from error
 
 
-def changes(run: Path, import_paths: Sequence[str], strictly: bool = False) -> list[Change]:
+def changes(
+    run: Path, import_paths: Sequence[str], strictly: bool = False, moved_to: str | None = None
+) -> list[Change]:
     """Returns the files behind these import paths that no longer do what the run's copies do.
 
-    With `strictly` any difference counts, even one in a comment.
+    With `strictly` any difference counts, even one in a comment. `moved_to` is the module that they now lie in.
     """
     record = read(run) if import_paths else None
     if record is None:
@@ -88,7 +90,10 @@ def changes(run: Path, import_paths: Sequence[str], strictly: bool = False) -> l
     for path in import_paths:
         own_module, _, name = path.rpartition(".")
         for module in record.code.get(path, []):
-            change = Change(module, sources.file_of(module), _copy_of(run, module))
+            if module == "__main__":  # today's is another program
+                continue
+            now = moved_to if module == own_module and moved_to else module
+            change = Change(module, sources.file_of(now), _copy_of(run, module))
             if not _is_unchanged(change, [name] if module == own_module else None, strictly):
                 found[module] = change
     return list(found.values())
@@ -106,6 +111,18 @@ def _is_unchanged(change: Change, names: list[str] | None, strictly: bool) -> bo
 def check_unchanged(run: Path | None, import_paths: Sequence[str], way_round: str) -> None:
     """Refuses code that would give the run's weights another meaning. `way_round` says how the user can insist."""
     if run is not None and (found := changes(run, import_paths)):
+        raise UserError(f"{found[0].describe(run)}, or add {way_round}")
+
+
+def check_stands_for(run: Path | None, recorded: str, supplied: str, way_round: str) -> None:
+    """Refuses a class that the user supplies for the one that the run had, unless it is the same code."""
+    record = None if run is None else read(run)
+    if run is None or record is None or recorded not in record.code:
+        return
+    module, _, name = supplied.rpartition(".")
+    if name != recorded.rpartition(".")[2]:
+        raise UserError(f"{run} was trained with {recorded}, not {supplied}; name that one, or add {way_round}")
+    if sources.file_of(module) and (found := changes(run, [recorded], moved_to=module)):
         raise UserError(f"{found[0].describe(run)}, or add {way_round}")
 
 

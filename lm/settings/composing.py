@@ -128,6 +128,8 @@ def run_settings(request: Request, continues: bool = False) -> Settings:
             its_code.remove(settings["model"]["cell"])
     elif settings["rerun"] is not None:
         settings = rerunning.rerun_settings(Path(settings["rerun"]), settings, resuming.keys_set_by(overrides))
+        if "init_from" in overridden and settings["init_from"] is not None:
+            resuming.adopt_architecture(settings, overridden)
         earlier_run, its_code = None, []  # it has checked them
     elif settings["init_from"] is not None:
         resuming.adopt_architecture(settings, overridden)

@@ -18,7 +18,7 @@ from lm.cluster.signals import Interrupted
 from lm.cluster.slurm import is_first_process
 from lm.runs.finding import Run
 from lm.runs.folder import RunFolder
-from lm.runs.settings import Settings
+from lm.runs.settings import Settings, conf_folder
 from lm.settings import arguments, attempts, composing
 from lm.sweeps import parallel, studies
 from lm.system import startup
@@ -74,6 +74,16 @@ def _request_and_origin(
     return request, attempts.job_origin(request.overrides)
 
 
+def _config_flags() -> list[str]:
+    """Returns the flags with which this command has named configuration files of the user's own."""
+    context: Any = OmegaConf.to_container(HydraConfig.get(), resolve=False)
+    names = {"main": "--config-path", "command-line": "--config-dir"}
+    sources = [source for source in context["runtime"]["config_sources"] if source["provider"] in names]
+    flags = [f"{names[each['provider']]}={each['path']}" for each in sources if Path(each["path"]) != conf_folder()]
+    name = context["job"]["config_name"]
+    return flags if name == "config" else [*flags, f"--config-name={name}"]
+
+
 def _varied_keys(request: composing.Request, context: HydraConf) -> list[str]:
     fixed_keys = context.job.config.override_dirname.exclude_keys
     return [key for key in map(arguments.key_of, request.overrides) if key not in fixed_keys]
@@ -105,7 +115,7 @@ def _attempt(
     try:
         settings = composing.run_settings(request, continues)
         config = run_config(settings, request.overrides, started)
-        return train(config, request.folder, started, origin=origin, overrides=request.overrides)
+        return train(config, request.folder, started, origin=origin, overrides=[*_config_flags(), *request.overrides])
     except Interrupted as interruption:
         sys.exit(interruption.exit_code)
     except Exception as error:

@@ -36,7 +36,7 @@ def _are_in_order(cuts: list[tuple[float, float]]) -> bool:
 Cuts = Annotated[
     list[tuple[NonNegative, Positive]], Predicate(_are_in_order), "pairs of epochs in order, as in [[1.5,3],[2,2.5]]"
 ]
-Snapshots = Annotated[Literal["log"] | list[Count], "log, or counts of tokens as in [1000,50000]"]
+Snapshots = Annotated[Literal["log"] | list[Annotated[int, Field(ge=1)]], "log, or counts of tokens as in [1000,50000]"]
 Minutes = Annotated[Finite, Field(gt=0), "a finite number above 0"]
 Abbreviated = Annotated[str, Field(pattern=r"^\d+(\.\d+)?[kKMB]$"), "one such as 2.5M"]
 ImportPath = Annotated[str, Predicate(is_import_path), "an import path such as mylab.NAME"]

@@ -140,7 +140,8 @@ def test_a_users_module_must_be_named_again(file, text, tmp_path):
     assert_same_weights(run, whole)
     assert "use --backend unrolled" in refusal("generate", run, "--cell", "owncells.Plain", "--backend", "fused")
     assert "name that module" in refusal("generate", run, "--cell", "lstm")
-    assert "does not fit the module" in refusal("generate", run, "--cell", "mogrifier")
+    assert "trained with owncells.Plain, not mogrifier" in refusal("generate", run, "--cell", "mogrifier")
+    assert "does not fit the module" in refusal("generate", run, "--cell", "mogrifier", "--allow-changes")
     assert_exports(run, "--cell", "owncells.Plain", cell=sys.modules["owncells"].Plain)
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import lm
+from lm import cli
 from lm.rnn import naming
 from lm.runs.settings import saved_settings
 from lm.system.sources import do_the_same
@@ -38,7 +39,7 @@ STEPPER, SIMPLE = "model.cell=lab_parts.Stepper", "model.cell=lab_cells.simple"
 
 
 def forget_imports():
-    for name in FILES:
+    for name in [*FILES, "lab_moved"]:
         sys.modules.pop(name.removesuffix(".py"), None)
     naming._named.clear()
 
@@ -125,6 +126,27 @@ def test_changed_code_is_refused_wherever_it_would_give_other_figures(lab, text,
     assert (run / "source-until-step-3/lab_helper.py.txt").read_text() == FILES["lab_helper.py"]
     assert output(capsys, *evaluate) != before
     assert "resumed with another version of lab_helper" in refusal("train", f"rerun={run}", STEPPER)
+
+
+def test_a_module_that_is_named_for_a_model_must_be_its_code(lab, text, capsys):
+    run = train(lab / "run", text, *SHORT, STEPPER)
+    before = output(capsys, "evaluate", run, "--cell", "lab_parts.Stepper")
+    moved = (lab / "lab_parts.py").rename(lab / "lab_moved.py")
+    edit(moved, "class Stepper", "class Other(torch.nn.LSTMCell):\n    pass\n\nclass Stepper")
+    assert output(capsys, "evaluate", run, "--cell", "lab_moved.Stepper") == before
+    assert "not lab_moved.Other" in refusal("evaluate", run, "--cell", "lab_moved.Other")
+    other = train(lab / "other", text, *SHORT, "model.cell=lab_moved.Other")
+    assert "uses the one-step module lab_moved.Other" in refusal(
+        "evaluate", run, "--with", other, "--cell", "lab_moved.Stepper"
+    )
+    edit(moved, "SCALE * x", "x")
+    assert "lab_moved.py has changed" in refusal("evaluate", run, "--cell", "lab_moved.Stepper")
+
+
+def test_the_recorded_command_names_the_users_configuration(lab, text):
+    run = train(lab / "run", text, *SHORT)
+    cli.main(["train", "--config-path", str(run), "seed=5", "hydra.run.dir=again"])
+    assert results(lab / "again")["commands"] == [[f"--config-path={run}", "seed=5"]]
 
 
 def test_a_cells_saved_equations_serve_once_its_file_is_gone(lab, text):

@@ -33,7 +33,9 @@ def test_snapshots_change_nothing_and_survive_a_stop_and_a_crash(unbroken, text,
     with pytest.raises(RuntimeError):
         train(run, None, f"resume={run}", "+callbacks.kill=null", *saboteur_named("crash", "Crash", step=22))
     assert list(snapshots_of(run)) == [50, 100, 200, 500]
+    notes = write_lines(run / "snapshots/20261230/notes.txt", ["mine"])
     train(run, None, f"resume={run}", "+callbacks.crash=null")
+    assert notes.exists()
 
     assert_same_weights(run, train(tmp_path / "without", text, *RECIPE))
     assert list(snapshots_of(run)) == COUNTS and weights_by_count(run) == weights_by_count(unbroken)
@@ -44,7 +46,7 @@ def saboteur_named(name, kind, **given):
 
 
 def test_a_snapshot_is_the_model_of_the_first_step_past_its_count(unbroken, text, tmp_path):
-    short = train(tmp_path / "run", text, *RECIPE, "trainer.max_steps=5", "snapshots=[96,97,5000]")
+    short = train(tmp_path / "run", text, *RECIPE, "trainer.max_steps=5", "snapshots=[96,97,5e3]")
     assert weights_by_count(short)[97] == weights_by_count(unbroken)[100] != weights_by_count(short)[96]
     assert weights_by_count(short)[97] == (short / "model/weights.safetensors").read_bytes()
     assert "before its snapshot at 5,000" in (short / "train.log").read_text()
