@@ -1,8 +1,8 @@
 // Runs before TensorBoard's own script, and sets what its first screen shows.
 const stored = JSON.parse(localStorage.getItem("_tb_global_settings") ?? "{}");
 const layout = {timeSeriesSettingsPaneOpened: false, timeSeriesCardMinWidth: 440, sideBarWidthInPercent: 24};
-// Smoothing would move a short curve's last point.
-const liveAndTrue = {autoReload: true, autoReloadPeriodInMs: 30000, scalarSmoothing: 0};
+// Smoothing would move a short curve's last point, and the best point of all would count as an outlier.
+const liveAndTrue = {autoReload: true, autoReloadPeriodInMs: 30000, scalarSmoothing: 0, ignoreOutliers: false};
 localStorage.setItem("_tb_global_settings", JSON.stringify({...layout, ...stored, ...liveAndTrue}));
 
 const address = new URL(location.href);
