@@ -13,6 +13,7 @@ from lm.runs.settings import SPEED_KEYS, learning_settings, saved_settings
 from lm.settings import own_code
 from lm.settings.arguments import key_of
 from lm.settings.rerunning import WAY_ROUND
+from lm.system import credentials
 from lm.system.errors import UserError
 from lm.training import Config
 
@@ -25,8 +26,9 @@ def record(config: Config, folder: RunFolder, overrides: Sequence[str]) -> None:
     """Adds this command to the run's results, and writes its source/. Call it before config.yaml is rewritten."""
     settings = config.as_settings()
     paths = own_code.import_paths(settings)
-    has_begun = config.resume is not None and folder.results["steps"] > 0
-    folder.results["commands"] = [*folder.results.get("commands", []), list(overrides)]
+    has_begun = folder.results["steps"] > 0 or (folder.checkpoints / "last.ckpt").exists()
+    command = list(map(credentials.without_passwords, overrides))  # a sweep's values come as they were typed
+    folder.results["commands"] = [*folder.results.get("commands", []), command]
     if not has_begun:
         first_weights = config.init_from and model_folder.locate(config.init_from) / model_folder.WEIGHTS
         provenance.write(folder.path, paths, first_weights or None)

@@ -99,8 +99,7 @@ def run_settings(request: Request, continues: bool = False) -> Settings:
     composed, overrides, folder, config_folder = request
     with one_line_hydra_errors():
         resolved: Any = OmegaConf.to_container(composed, resolve=True)
-    settings: Settings = resolved
-    settings = {"rerun": None, "allow_changes": False} | settings  # an old run's config.yaml lacks them
+    settings: Settings = {"rerun": None, "allow_changes": False} | resolved  # an old run's config.yaml lacks them
     _make_absolute(settings, "init_from")
     _make_absolute(settings, "rerun")
     if isinstance(settings.get("data"), dict):
