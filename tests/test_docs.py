@@ -94,6 +94,7 @@ def test_the_examples_of_the_api(text, tmp_path, monkeypatch):
         assert name in dir(names["module"])
 
 
+@pytest.mark.slow
 def test_the_walk_from_a_papers_equations_to_a_sweep(text, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
@@ -126,6 +127,7 @@ def test_the_walk_from_a_papers_equations_to_a_sweep(text, tmp_path, monkeypatch
     assert readme_cell["ugrnn"].forget_gate == names["ugrnn"].forget_gate
 
 
+@pytest.mark.slow
 def test_the_walk_from_a_papers_equations_to_a_table(text, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     smaller = [*TINY[2:4], *TINY[5:], "data=text", f"data.path={text}", "trainer.max_steps=3"]

@@ -10,6 +10,7 @@ import pytest
 from tests.support import arguments, finish, results, start
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_only_lm_and_trains_outside_the_checkout(text, tmp_path):
     finish(start("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path))
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:

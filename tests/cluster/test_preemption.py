@@ -60,6 +60,7 @@ def test_a_requeued_job_takes_up_its_own_run_in_a_named_folder_and_no_other(comm
     assert results(tmp_path / "mine")["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_a_requeued_job_finishes_its_sweep(command, monkeypatch):
     warning = saboteur("SignalOnce", number=signal.SIGUSR1, step=3, marker="marker", trial=1)
     with pytest.raises(SystemExit):

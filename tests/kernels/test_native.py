@@ -29,6 +29,7 @@ def toy(tmp_path, monkeypatch):
     return build.BuildPlan("toy", [tmp_path / "toy.cpp"], ["g++", "-fPIC"], ["g++", "-shared"], [], "")
 
 
+@pytest.mark.slow
 def test_a_killed_build_blocks_nobody_and_two_runs_share_one_build(toy, tmp_path):
     source, calls = toy.sources[0], tmp_path / "calls"
     source.with_suffix(".sh").write_text(f'echo call >> "{calls}"; sleep 1; exec g++ -fPIC "$@"')

@@ -78,6 +78,7 @@ def assert_exports(run, *flags, cell=None):
     assert total == pytest.approx(model.score(LINE).logprob, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_users_cell_gives_one_model_on_both_backends_and_outlives_its_file(file, text, tmp_path):
     options = ["model.cell=owncells.leaky", "model.dropout=0.2", "model.zoneout_c=0.1"]
     whole = train(tmp_path / "whole", text, *options)
@@ -123,6 +124,7 @@ def test_an_edited_cell_is_noticed_by_resuming_and_by_compare(file, text, tmp_pa
     assert [row["seeds"] for row in rows(find_runs([tmp_path / "runs"]))] == [1, 1, 1]
 
 
+@pytest.mark.slow
 def test_a_users_module_must_be_named_again(file, text, tmp_path):
     options = ["model.cell=owncells.Plain", "backend=unrolled", "model.tied=true", "model.embedding_size=8"]
     options += ["model.num_layers=3", "model.weight_drop=0.2", "model.epochs=1"]

@@ -78,6 +78,7 @@ def whole(text, tmp_path_factory):
     ("name", "step"),
     [("SIGTERM", 30), ("SIGINT", 24), ("SIGHUP", 3), ("SIGUSR1", 25), ("SIGUSR2", 47), ("SIGKILL", 30)],
 )
+@pytest.mark.slow
 def test_a_killed_run_resumes_bit_for_bit(name, step, whole, text, tmp_path):
     number, cut = signal.Signals[name], tmp_path / "cut"
     overrides = arguments(cut, text, *DROPOUT, *saboteur("Signal", number=number, step=step))

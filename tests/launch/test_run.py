@@ -176,6 +176,7 @@ def test_divergence_stops_the_run_before_it_reaches_a_checkpoint(backend, text, 
     assert results(run)["status"] == "failed" and checkpoint(run)["global_step"] == 3
 
 
+@pytest.mark.slow
 def test_cudnn_needs_no_compiler_and_the_screen_stays_clean(text, tmp_path):
     overrides = ["backend=cudnn", "trainer.enable_progress_bar=true", "trainer.max_steps=9"]
     folder = tmp_path / "é, (x)=[1] ${y} 'z'"

@@ -56,6 +56,7 @@ def test_a_refused_trial_has_a_row_and_a_sweep_with_no_survivor_fails(text, tmp_
     assert_board_is_true(tmp_path / "0_dropout-1.5")
 
 
+@pytest.mark.slow
 def test_optuna_finds_the_lowest_validation_perplexity(text, tmp_path):
     storage = f"hydra.sweeper.storage=sqlite:///{tmp_path}/study.db"
     finish(start(ROOT / "train.py", *sweep(tmp_path, text, "experiment=optuna", "hydra.sweeper.n_trials=3", storage)))
@@ -91,6 +92,7 @@ def table_of(folder):
     return [(run.path.name, run.status, *map(run.figure, figures)) for run in find_runs([folder])]
 
 
+@pytest.mark.slow
 def test_an_interrupted_grid_is_refused_a_new_start_and_resumes_to_the_unbroken_table(text, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     grid = ["model.lr=1e38,0.5", "model.clip=null", "seed=1,2,3", "model.dropout=0.2"]

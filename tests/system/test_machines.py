@@ -52,6 +52,7 @@ def remove_compiler(monkeypatch):
 
 
 @pytest.mark.parametrize(("cell", "backend"), [("lstm", "cudnn"), ("peephole", "unrolled")])
+@pytest.mark.slow
 def test_a_saved_model_needs_no_compiler(cell, backend, remove_compiler, text, tmp_path, capsys):
     run = train(tmp_path / "run", text, f"model.cell={cell}", "trainer.max_steps=3")
     expected = lm.load(run).score("the cat sees a dog").logprob
