@@ -19,12 +19,13 @@ class Perplexity(Callback):
         if not module.log_due:
             return
         loss = module.ledger.recent_loss
+        is_off_the_chart = module.ledger.is_off_the_chart
         metrics = {}
-        if loss is not None and not module.ledger.is_off_the_chart:
+        if loss is not None and not is_off_the_chart:
             metrics = {"loss/train": loss, "perplexity/train": perplexity(loss, 1)}
         elif loss is not None and not self._was_off_the_chart:
             log.info(f"The loss is {loss:.3g} at step {module.progress.step}; it is not charted until it recovers")
-        self._was_off_the_chart = module.ledger.is_off_the_chart
+        self._was_off_the_chart = is_off_the_chart
         module.log_scalars({**metrics, "lr": module.recent[-1].lr})
 
     def on_validation_end(self, trainer: Trainer, module: LanguageModelModule) -> None:

@@ -10,6 +10,7 @@ from lm.launch.budget import scaling
 from lm.launch.budget.open_keys import SCALED_PRESET, is_scaled, open_keys
 from lm.training import Config
 from lm.training.initialisation import training_corpus
+from lm.training.optim.schedule import schedule_epochs
 
 _TINY_TEXT_TOKENS = 150_000
 _BATCH_OF_A_TINY_TEXT = 16  # half of `quick`'s, with which such a text would give too few steps
@@ -26,7 +27,7 @@ def fit_to_text(config: Config, typed: Collection[str]) -> Config:
         return config
 
     keys = open_keys(config, typed)
-    given_epochs = max(config.trainer.max_epochs or 0, 0) or recipe.epochs
+    given_epochs = schedule_epochs(recipe, config.trainer.max_epochs)
     epochs = scaling.default_epochs(tokens) if "epochs" in keys else given_epochs
     batch_size = recipe.batch_size
     if tokens < _TINY_TEXT_TOKENS and "model.batch_size" not in typed and batch_size == 2 * _BATCH_OF_A_TINY_TEXT:
