@@ -95,6 +95,23 @@ def flatten(section: Settings, prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def get_key(settings: Any, key: str) -> Any:
+    """Returns the value under a dotted key, or None if there is none."""
+    for part in key.split("."):
+        settings = settings.get(part) if isinstance(settings, dict) else None
+    return settings
+
+
+def set_key(settings: Settings, key: str, value: Any) -> None:
+    """Puts a value under a dotted key, and makes any section that is missing."""
+    *sections, name = key.split(".")
+    for section in sections:
+        if not isinstance(settings.get(section), dict):
+            settings[section] = {}
+        settings = settings[section]
+    settings[name] = value
+
+
 def for_tables(settings: Settings) -> dict[str, Any]:
     """Returns each value under its dotted key, with a digest in place of the equations of a user's cell."""
     model = settings.get("model")

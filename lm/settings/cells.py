@@ -5,7 +5,7 @@ from typing import Any
 from lm.rnn import naming
 from lm.rnn.definition import AnyCell, DefinedCell
 from lm.rnn.equations import storage
-from lm.runs.settings import Settings
+from lm.runs.settings import Settings, get_key, set_key
 from lm.system import sources
 from lm.system.errors import UserError
 
@@ -26,6 +26,13 @@ def import_cell(model: Settings) -> None:
     cell = naming.find_cell(name)
     naming.name_cell(name, cell)
     model["cell_equations"] = _equations_of(cell)
+
+
+def take_equations(settings: Settings, saved: Settings) -> None:
+    """Gives `settings` the cell's equations that `saved` has. No override sets them."""
+    equations = get_key(saved, "model.cell_equations")
+    if equations != get_key(settings, "model.cell_equations"):
+        set_key(settings, "model.cell_equations", equations)
 
 
 def check_same_equations(model: Settings, saved: object) -> None:

@@ -94,7 +94,7 @@ def run_settings(request: Request, continues: bool = False) -> Settings:
     """
     # These import torch, which --help does not need.
     from lm.runs import model_folder, provenance
-    from lm.settings import cells, own_code, rerunning, resuming
+    from lm.settings import cells, first_model, own_code, rerunning, resuming
 
     composed, overrides, folder, config_folder = request
     with one_line_hydra_errors():
@@ -128,10 +128,10 @@ def run_settings(request: Request, continues: bool = False) -> Settings:
     elif settings["rerun"] is not None:
         settings = rerunning.rerun_settings(Path(settings["rerun"]), settings, resuming.keys_set_by(overrides))
         if "init_from" in overridden and settings["init_from"] is not None:
-            resuming.adopt_architecture(settings, overridden)
+            first_model.adopt_architecture(settings, overridden)
         earlier_run, its_code = None, []  # it has checked them
     elif settings["init_from"] is not None:
-        resuming.adopt_architecture(settings, overridden)
+        first_model.adopt_architecture(settings, overridden)
         cells.confirm_saved_cell(settings["model"], given_cell, settings["init_from"])
         earlier_run = model_folder.run_of(model_folder.locate(settings["init_from"]))
         its_code = own_code.model_paths(settings)

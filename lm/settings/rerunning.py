@@ -27,7 +27,7 @@ def rerun_settings(run: Path, composed: Settings, overridden: list[str]) -> Sett
             _check_same_first_weights(run, settings["init_from"])
     _settle_what_the_machine_chose(settings, results, overridden)
     _choose_cell(run, settings["model"], composed["model"].get("cell"))
-    resuming.check_no_code_is_named(run, settings, composed)
+    own_code.check_no_code_is_named(run, settings, composed)
     _note_other_versions(run)
     return settings
 
