@@ -13,13 +13,12 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 
-from lm.runs.finding import is_sweep, named_folder, short_name
-from lm.runs.settings import Settings, affects_learning, conf_files, labs_conf_folder, read_conf, with_defaults
+from lm.runs.finding import is_sweep, named_folder
+from lm.runs.settings import Settings, conf_files, labs_conf_folder, read_conf, with_defaults
 from lm.system import credentials
 from lm.system.errors import UserError, unknown_key
 
 PATH_KEYS = ("data.path", "data.tokenizer_model", "resume", "rerun", "init_from", "hydra.run.dir", "hydra.sweep.dir")
-_SHORT_LABEL = 32
 _GROUPS = ("backend", "model", "data", "trainer", "callbacks", "logger", "experiment")
 _OTHER_CONFIG_FLAGS = ("--config-path", "-cp", "--config-name", "-cn", "--config-dir", "-cd")
 _FLAGS_WITH_VALUES = ("--cfg", "-c", "--package", "-p", *_OTHER_CONFIG_FLAGS)
@@ -272,30 +271,3 @@ def _leaves(section: Settings, prefix: str = "") -> Iterator[str]:
             yield from _leaves(value, f"{prefix}{key}.")
         else:
             yield prefix + key
-
-
-def label(overrides: Sequence[str], excluded: Sequence[str] = ()) -> str:
-    """Returns a suffix for a folder's name that says what the overrides change."""
-    suffix = ""
-    for override in overrides:
-        key = key_of(override)
-        if key in excluded or key.startswith("hydra"):
-            continue
-        value = override.partition("=")[2].strip("'\"")
-        if key == "rerun":  # the number of the original is enough
-            value = short_name(Path(value).name)
-        short_value = Path(value).name if key in PATH_KEYS or "/" in value else re.sub(r"(\.\d{5})\d+", r"\1", value)
-        short_value = short_value.replace("e+", "e")  # or 1e+30 would read as 1e-30
-        suffix += "_" + re.sub(r"[^A-Za-z0-9._-]+", "-", f"{key.rpartition('.')[2]}-{short_value}")
-    return suffix[:120]
-
-
-def short_label(overrides: Sequence[str]) -> str:
-    """Returns a suffix that fits TensorBoard's list of runs. It keeps the last overrides, which people vary most."""
-    suffix = ""
-    for override in reversed(overrides):
-        part = label([override]) if affects_learning(key_of(override)) else ""
-        if suffix and len(part + suffix) > _SHORT_LABEL:
-            break
-        suffix = part + suffix
-    return suffix[:_SHORT_LABEL]

@@ -1,22 +1,15 @@
 """Finds the run that a command began, when the command runs again in a resumed sweep or a requeued job."""
 
 import hashlib
-import secrets
 import shutil
-import string
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
-
-from omegaconf import ListConfig, OmegaConf
+from typing import NamedTuple
 
 from lm.cluster import slurm
-from lm.runs.finding import NUMBERED, Run, read_run, run_folders
+from lm.runs.finding import Run, read_run, run_folders
 from lm.runs.results import saved_position
-from lm.settings.arguments import key_of
-
-_KEYS_OF_SEVERAL_PROCESSES = ("trainer", "trainer.devices", "trainer.num_nodes", "experiment")
 
 
 class Origin(NamedTuple):
@@ -88,23 +81,3 @@ def forget(refused: Run) -> None:
         shutil.rmtree(refused.path / name, ignore_errors=True)
     for name in ("config.yaml", "results.json"):
         (refused.path / name).unlink()
-
-
-def new_folder(parent: str, suffix: str, overrides: ListConfig) -> str:
-    """Returns the folder for a run or a sweep. OmegaConf calls this as a resolver.
-
-    Its name starts with the next number, or with the Slurm job so that a requeued job finds it again. Runs that start
-    together may get one number, so three random characters follow it.
-    """
-    as_typed: Any = OmegaConf.to_container(overrides, resolve=False)
-    origin = job_origin(as_typed)
-    if origin is not None:
-        shares_run = any(key_of(override) in _KEYS_OF_SEVERAL_PROCESSES for override in as_typed)
-        task = "" if shares_run or slurm.tasks() == 1 else f"-task-{slurm.task_number()}"
-        folder = f"{parent}/{origin.name}{task}{suffix}"
-        if is_taken_up_again(Path(folder)):
-            return folder
-    taken = [NUMBERED.match(path.name) for path in Path(parent).glob("*")]
-    number = 1 + max((int(match[1]) for match in taken if match), default=0)
-    tag = "".join(secrets.choice(string.ascii_lowercase + string.digits) for _ in range(3))
-    return f"{parent}/{number:03}-{tag}{suffix}"

@@ -17,15 +17,15 @@ from lm.cluster.slurm import is_first_process
 from lm.runs import migrations
 from lm.runs.finding import is_sweep
 from lm.runs.settings import Settings, conf_folder, may_change
-from lm.settings import arguments, attempts, unused_keys
+from lm.settings import arguments, folder_names, unused_keys
 from lm.system import credentials
 from lm.system.errors import UserError
 
 
 def register_resolvers() -> None:
-    OmegaConf.register_new_resolver("label", arguments.label, replace=True)
-    OmegaConf.register_new_resolver("short_label", arguments.short_label, replace=True)
-    OmegaConf.register_new_resolver("new_folder", attempts.new_folder, replace=True, use_cache=True)
+    OmegaConf.register_new_resolver("label", folder_names.label, replace=True)
+    OmegaConf.register_new_resolver("short_label", folder_names.short_label, replace=True)
+    OmegaConf.register_new_resolver("new_folder", folder_names.new_folder, replace=True, use_cache=True)
 
 
 @contextmanager
