@@ -11,7 +11,8 @@ from lm.cluster.signals import Interrupted
 from lm.launch.requests import config_for, run_config
 from lm.launch.run import train
 from lm.settings import attempts
-from lm.settings.composing import compose_request, run_settings
+from lm.settings.composing import compose_request
+from lm.settings.resolving import run_settings
 from lm.training import Config
 from lm.training.optim.building import try_optimizer
 

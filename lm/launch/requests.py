@@ -9,7 +9,8 @@ from lm.launch.fitting import fit_to_parts
 from lm.launch.sizing import fit_to_parameters
 from lm.runs.settings import Settings
 from lm.settings.arguments import key_of
-from lm.settings.composing import compose_request, run_settings
+from lm.settings.composing import compose_request
+from lm.settings.resolving import run_settings
 from lm.system.errors import UserError
 from lm.training import Config
 

@@ -107,13 +107,14 @@ def _attempt(
     with startup.without_full_collections(), one_line_errors():
         from lm.launch.requests import run_config
         from lm.launch.run import train  # it imports Lightning, which --help does not need
+        from lm.settings.resolving import run_settings
 
         if is_first_trial:  # in a later trial, freezing would keep the previous trial's garbage
             gc.freeze()
 
     settings = None
     try:
-        settings = composing.run_settings(request, continues)
+        settings = run_settings(request, continues)
         config = run_config(settings, request.overrides, started)
         return train(config, request.folder, started, origin=origin, overrides=[*_config_flags(), *request.overrides])
     except Interrupted as interruption:
