@@ -31,7 +31,7 @@ from lm.model import LanguageModel
 from lm.model.ensemble import Ensemble, Predictor
 from lm.rnn.backends.building import build_kernels
 from lm.rnn.naming import CellLike, path_of
-from lm.runs import model_folder
+from lm.runs import model_code, model_folder
 from lm.system import hardware, validation
 from lm.system.errors import ArgumentError, BuildError
 from lm.system.fields import Count, Natural
@@ -93,7 +93,7 @@ class TrainedModel:
         folder = model_folder.locate(run)
         description = model_folder.describe(folder)
         modules = [imports] if isinstance(imports, str) else list(imports)
-        model_folder.supply_code(folder, description.architecture, cell, modules, allow_changes)
+        model_code.supply_code(folder, description.architecture, cell, modules, allow_changes)
         vocabulary = model_folder.load_vocabulary(folder, description)
         place = hardware.find_device(device)
         if place.type == "cuda":

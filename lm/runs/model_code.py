@@ -1,0 +1,65 @@
+"""Supplies the user's own classes that a saved model needs. Only what the user has named is imported."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+
+from lm.model import Architecture, parts
+from lm.rnn import naming
+from lm.rnn.definition import ModuleCell
+from lm.runs import provenance
+from lm.runs.model_folder import run_of
+from lm.system.errors import UserError
+
+
+def supply_code(
+    folder: Path,
+    architecture: Architecture,
+    cell: naming.CellLike | None,
+    imports: Collection[str],
+    allow_changes: bool,
+) -> None:
+    """Imports the user's own classes that a saved model names, if each is in one of the modules of `imports`."""
+
+    def module_of(path: str) -> str:
+        return path.rpartition(".")[0]
+
+    if missing := [path for path in architecture.own_parts if module_of(path) not in imports]:
+        modules = list(dict.fromkeys(map(module_of, architecture.own_parts)))
+        flags = " ".join(f"--import {module}" for module in modules)
+        raise UserError(
+            f"{folder} uses {', '.join(missing)}, and a model cannot make wordlm import code; "
+            f"allow it with {flags}, or lm.load(RUN, imports={json.dumps(modules)})"
+        )
+    for path in architecture.own_parts:
+        parts.import_part(path)
+    if cell is None and architecture.has_module_cell and module_of(architecture.cell) in imports:
+        cell = architecture.cell
+    _supply_cell(folder, architecture, cell)
+    if not allow_changes:
+        way_round = "--allow-changes, or lm.load(RUN, allow_changes=True)"
+        provenance.check_unchanged(run_of(folder), architecture.own_parts, way_round)
+        if cell is not None and architecture.has_module_cell:
+            provenance.check_stands_for(run_of(folder), architecture.cell, naming.path_of(cell), way_round)
+
+
+def _supply_cell(folder: Path, architecture: Architecture, given: naming.CellLike | None) -> None:
+    """Checks the cell that the user names for a saved model, and registers it if the model needs it.
+
+    Only a one-step module of the user's own needs naming.
+    """
+    if given is None:
+        if architecture.has_module_cell:
+            name = architecture.cell
+            raise UserError(
+                f"{folder} uses the one-step module {name}, and a model cannot make wordlm import code; "
+                f'name it again with --cell {name}, or lm.load(RUN, cell="{name}")'
+            )
+        return
+    cell = naming.find_cell(given)
+    if architecture.has_module_cell and not isinstance(cell, ModuleCell):
+        raise UserError(f"{folder} uses the one-step module {architecture.cell}, not {cell.name}; name that module")
+    if architecture.has_module_cell:
+        naming.name_cell(architecture.cell, cell)
+    elif not naming.are_same(cell, architecture.resolved_cell):
+        raise UserError(f"{folder} holds its own cell, {architecture.cell}, and {cell.name} differs; give no cell")
