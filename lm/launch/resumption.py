@@ -1,0 +1,83 @@
+"""Reads what a resumed run goes on from, and refuses it if its model could get worse or its text has changed."""
+
+from lm.data.corpus import Corpus, load_corpus
+from lm.data.vocabulary import Vocabulary
+from lm.launch.saving import BestWeights
+from lm.runs.checkpoints import Checkpoint, read_checkpoint, saved_vocabulary
+from lm.runs.folder import RunFolder
+from lm.runs.results import saved_position
+from lm.runs.settings import saved_settings
+from lm.system.errors import UserError
+from lm.training.config import Config
+
+
+def checkpoint_to_resume(config: Config, folder: RunFolder) -> Checkpoint | None:
+    """Returns last.ckpt, or None if the run starts from its first step."""
+    if config.resume is None:
+        return None
+    if config.trainer.is_dry_run:
+        raise UserError("trainer.fast_dev_run would replace the run's model and results; try it in a new run")
+    last = folder.checkpoints / "last.ckpt"
+    if not last.exists():
+        had_checkpoints = saved_settings(folder.path).get("trainer", {}).get("enable_checkpointing")
+        if folder.model.exists() or (saved_position(folder.results)["steps"] and had_checkpoints):
+            raise UserError(
+                f"{last} is missing, so the run cannot resume; use init_from={folder.path} to go on from its model"
+            )
+        return None
+    checkpoint = read_checkpoint(last)
+    if "optimizer_states" not in checkpoint:
+        raise UserError(f"{last} holds only weights, so the run cannot resume; restore it, or use init_from=")
+    if config.model.keep == "best":
+        _check_best(folder, checkpoint)
+    _check_reaches_model(config, folder, checkpoint)
+    return checkpoint
+
+
+def _check_reaches_model(config: Config, folder: RunFolder, checkpoint: Checkpoint) -> None:
+    """Refuses to replace a model that is ahead of last.ckpt, as it is after training without checkpoints."""
+    position = saved_position(folder.results)
+    steps = position["steps"]
+    if not folder.model.exists() or steps <= checkpoint["wordlm"]["progress"]["step"]:
+        return
+    fewer_steps = 0 < (config.trainer.max_steps or -1) < steps
+    fewer_epochs = 0 < (config.trainer.max_epochs or config.model.epochs) < position["epochs"]
+    if fewer_steps or fewer_epochs or (config.trainer.seconds and folder.results["status"] == "finished"):
+        raise UserError(
+            f"{folder.path} reached step {steps} without checkpoints, and this run could replace its model with an "
+            f"earlier one; lift the trainer's limits, or use init_from={folder.path}"
+        )
+
+
+def _check_best(folder: RunFolder, checkpoint: Checkpoint) -> None:
+    """Refuses to resume without the best weights, since the run would replace its model with a worse one."""
+    path = folder.checkpoints / "best.ckpt"
+    progress = checkpoint["wordlm"]["progress"]
+    best = BestWeights.read(path) if path.exists() else None
+    if best is not None:
+        # It is newer than last.ckpt if the run was killed between the two.
+        progress["best_valid_ppl"] = best.valid_ppl
+    elif progress["best_valid_ppl"] is not None:
+        raise UserError(
+            f"{path} is missing, and model.keep=best needs it; restore it, or start anew with init_from={folder.path}"
+        )
+
+
+def check_same_text(config: Config, corpus: Corpus, checkpoint: Checkpoint) -> None:
+    saved = checkpoint["wordlm"]["results"]
+    changed = [split for split, digest in corpus.token_hashes.items() if digest != saved["token_hashes"][split]]
+    if saved["vocabulary_hash"] != corpus.vocabulary.digest():
+        changed.append("train")
+    if changed:
+        raise UserError(
+            f"the {changed[0]} text at data.path={config.data.path} has changed since "
+            "this run began; point data.path at the original, or start a new run with init_from="
+        )
+
+
+def resumed_corpus(config: Config, folder: RunFolder, checkpoint: Checkpoint) -> Corpus:
+    """Returns the run's corpus. A resumed run needs neither the model nor the file that gave its vocabulary."""
+    vocabulary = saved_vocabulary(checkpoint)
+    if vocabulary is None and config.init_from:
+        vocabulary = Vocabulary.load(folder.checkpoints / "vocab.txt")
+    return load_corpus(config.data, vocabulary)
