@@ -39,10 +39,10 @@ def load(
     `imports` names the modules of your own layers and head, and `cell` your own one-step module. If that code has
     changed since the run, it is refused without `allow_changes`.
     """
-    from lm.inference.trained import TrainedModel
+    from lm.inference.loading import open_runs
 
     runs = [run] if isinstance(run, str | os.PathLike) else list(run)
-    return TrainedModel.open_all(runs, backend, device, cell, imports, allow_changes)
+    return open_runs(runs, backend, device, cell, imports, allow_changes)
 
 
 def compose(*overrides: str) -> Config:

@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 from lm.data.corpus import load_corpus
+from lm.inference.loading import open_runs
 from lm.inference.trained import TrainedModel
 from lm.launch.requests import config_for
 from lm.runs import model_folder
@@ -21,4 +22,4 @@ def untrained_model(preset: str) -> TrainedModel:
     with tempfile.TemporaryDirectory() as folder:
         model = initial_model(config.model, corpus.counts, "fused")
         model_folder.save(Path(folder) / "model", model, corpus.vocabulary, config.data, corpus.token_hashes)
-        return TrainedModel.open(folder)
+        return open_runs([folder])

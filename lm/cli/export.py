@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from lm.cli import flags
-from lm.inference.trained import TrainedModel
+from lm.inference.loading import open_runs
 from lm.system.errors import UserError
 
 
@@ -23,9 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     if args.hf is not None and args.format is not None:
         raise UserError("--format chooses an ONNX graph; drop it, or use --onnx")
-    trained = TrainedModel.open(
-        args.run, "unrolled", cell=args.cell, imports=args.imports, allow_changes=args.allow_changes
-    )
+    trained = open_runs([args.run], "unrolled", cell=args.cell, imports=args.imports, allow_changes=args.allow_changes)
     if args.hf is not None:
         trained.export_hf(args.hf, args.force)
         print(f"Wrote {args.hf}, which gives this model's ids and log-probabilities", file=sys.stderr)

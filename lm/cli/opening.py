@@ -4,6 +4,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from lm.inference.loading import open_runs
 from lm.inference.trained import TrainedModel
 from lm.runs import model_folder
 from lm.runs.finding import named_folder
@@ -17,7 +18,7 @@ class Opened(NamedTuple):
 
 def open_model(args: Namespace, folder: str | None = None) -> TrainedModel:
     runs = [folder or args.run, *args.others]
-    return TrainedModel.open_all(runs, args.backend, args.device, args.cell, args.imports, args.allow_changes)
+    return open_runs(runs, args.backend, args.device, args.cell, args.imports, args.allow_changes)
 
 
 def each_model(args: Namespace) -> Iterator[Opened]:

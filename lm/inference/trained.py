@@ -1,12 +1,10 @@
 """A saved model with its vocabulary and tokenizer: what `lm.load` returns."""
 
-import dataclasses
 import itertools
 import math
 import operator
 import os
-import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -28,12 +26,10 @@ from lm.inference.methods.tuning import Tuner
 from lm.inference.model_corpus import ModelCorpus
 from lm.inference.score import NO_CONTEXT, Context, IdScorer, LineScore, read_context, score_ids
 from lm.model import LanguageModel
-from lm.model.ensemble import Ensemble, Predictor
-from lm.rnn.backends.building import build_kernels
-from lm.rnn.naming import CellLike, path_of
-from lm.runs import model_code, model_folder
-from lm.system import hardware, validation
-from lm.system.errors import ArgumentError, BuildError
+from lm.model.ensemble import Predictor
+from lm.runs import model_folder
+from lm.system import validation
+from lm.system.errors import ArgumentError
 from lm.system.fields import Count, Natural
 from lm.text.files import TextFile
 from lm.text.layout import Layout
@@ -58,92 +54,12 @@ def _check_text(name: str, value: object) -> None:
         raise ArgumentError(f"{name} is a {type(value).__name__}; give one string")
 
 
-def _default_backend(description: model_folder.Description, device: torch.device) -> str:
-    if description.backend == "fused":
-        architecture = description.architecture
-        try:
-            build_kernels(
-                architecture.resolved_cell if architecture.has_cell else None, architecture.has_zoneout, device
-            )
-        except BuildError as error:
-            print(f"Using the {error.instead} backend, which is slower, since {error.problem}.", file=sys.stderr)
-            return error.instead
-    return description.backend
-
-
 @dataclass(eq=False, repr=False)
 class TrainedModel:
     model: Predictor
     vocabulary: Vocabulary
     description: model_folder.Description
     folder: Path | None = None
-
-    @classmethod
-    def open(
-        cls,
-        run: str | os.PathLike[str],
-        backend: str | None = None,
-        device: str = "cpu",
-        cell: CellLike | None = None,
-        imports: Iterable[str] = (),
-        allow_changes: bool = False,
-    ) -> "TrainedModel":
-        """Opens the model on `backend`: by default the one that trained it, unless that cannot be built here."""
-        hardware.use_one_thread_after_fork()
-        folder = model_folder.locate(run)
-        description = model_folder.describe(folder)
-        modules = [imports] if isinstance(imports, str) else list(imports)
-        model_code.supply_code(folder, description.architecture, cell, modules, allow_changes)
-        vocabulary = model_folder.load_vocabulary(folder, description)
-        place = hardware.find_device(device)
-        if place.type == "cuda":
-            hardware.set_tf32(False)
-        if backend:
-            backend = validation.convert(model_folder.BackendName, backend, "backend")
-        else:
-            backend = _default_backend(description, place)
-        model = model_folder.load_model(folder, description, len(vocabulary), backend)
-        return cls(model.to(place).requires_grad_(False), vocabulary, description, folder.absolute())
-
-    @classmethod
-    def open_all(
-        cls,
-        runs: Sequence[str | os.PathLike[str]],
-        backend: str | None = None,
-        device: str = "cpu",
-        cell: CellLike | None = None,
-        imports: Iterable[str] = (),
-        allow_changes: bool = False,
-    ) -> "TrainedModel":
-        """Opens several models as an ensemble, which has the ids and the corpus of the first."""
-        if not runs:
-            raise ArgumentError("there is no model to open; give a run's folder, or a list of them")
-        if len(runs) == 1:
-            return cls.open(runs[0], backend, device, cell, imports, allow_changes)
-        members = []
-        for folder in map(model_folder.locate, runs):
-            name = model_folder.describe(folder).architecture.cell.rpartition(".")[2]
-            own_cell = cell if cell is not None and path_of(cell).rpartition(".")[2] == name else None
-            members.append(cls.open(folder, backend, device, own_cell, imports, allow_changes))
-            members[0]._check_can_join(members[-1])
-        first = members[0]
-        ids = [member.vocabulary.encode(first.vocabulary.words) for member in members]
-        return dataclasses.replace(first, model=Ensemble([member.network for member in members], ids).eval())
-
-    def _check_can_join(self, other: "TrainedModel") -> None:
-        if unshared := sorted(self.vocabulary.ids.keys() ^ other.vocabulary.ids.keys()):
-            raise ArgumentError(
-                f"{self.folder} and {other.folder} have different words, such as {unshared[0]!r}; "
-                "an ensemble needs models of one text and one vocabulary"
-            )
-        ways = [
-            (each.description.data.tokenizer, each.tokenizer.folds_case, each.vocabulary.tokenizer_model)
-            for each in (self, other)
-        ]
-        if ways[0] != ways[1]:
-            raise ArgumentError(
-                f"{self.folder} and {other.folder} split text differently; join models of one tokenizer"
-            )
 
     @property
     def network(self) -> LanguageModel:
