@@ -20,8 +20,7 @@ _WIDEST_VECTOR = 16
 def _packed(weight: Tensor) -> Tensor:
     outputs, inputs = weight.shape
     packed = buffers.empty((outputs + -outputs % _WIDEST_VECTOR, inputs), weight)
-    struct = abi.pack("Packing", _CPU, outputs=outputs, inputs=inputs, weight=weight, packed=packed)
-    library.library_for(_CPU).call("pack", struct, _CPU)
+    library.call_on_cpu("pack", "Packing", {"outputs": outputs, "inputs": inputs, "weight": weight, "packed": packed})
     return packed
 
 

@@ -190,12 +190,12 @@ class TrainedModel:
 
     def evaluate_measured(self, blocks: Iterable[np.ndarray], measure: TextMeasure, method: str) -> Evaluation:
         """Evaluates blocks of ids, and adds bits per byte. `measure` need be complete only once `blocks` are read."""
-        result = self.evaluate_ids(blocks, method)
+        result = self._evaluate_ids(blocks, method)
         result.bits_per_byte = measure.bits_per_byte(result.ppl)
         result.bits_per_character = measure.bits_per_character(result.ppl)
         return result
 
-    def evaluate_ids(self, blocks: Iterable[np.ndarray], method: str) -> Evaluation:
+    def _evaluate_ids(self, blocks: Iterable[np.ndarray], method: str) -> Evaluation:
         if method == "static":
             return evaluate(self.model, blocks)
         self.corpus.check_can_tune(method)
@@ -219,15 +219,11 @@ class TrainedModel:
 
     def continuation_text(self, prompt: str, words: int, sampling: Sampling) -> Iterator[str]:
         """Samples the next `words` tokens, and yields the text that each adds to the prompt."""
-        before = self._prompt_tokens(prompt)
-        tokens = itertools.chain(before, self.continuation(prompt, words, sampling))
-        return itertools.islice(self.tokenizer.join(tokens), len(before), None)
-
-    def continuation(self, prompt: str, words: int, sampling: Sampling) -> Iterator[str]:
-        """Yields the next `words` tokens after the prompt, as they are drawn."""
         validation.convert(Natural, words, "words")
-        ids = generate(self.model, self._prompt_ids(prompt), words, sampling)
-        return (self.vocabulary.words[index] for index in ids)
+        before = self._prompt_tokens(prompt)
+        ids = generate(self.model, self.vocabulary.encode(before), words, sampling)
+        tokens = itertools.chain(before, (self.vocabulary.words[index] for index in ids))
+        return itertools.islice(self.tokenizer.join(tokens), len(before), None)
 
     def generate(
         self,

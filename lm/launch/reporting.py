@@ -53,7 +53,7 @@ def report_failure(folder: RunFolder, module: LanguageModelModule, error: BaseEx
 
 def report_start(folder: RunFolder, module: LanguageModelModule, device: torch.device, notes: list[str]) -> None:
     config = module.config
-    if config.init_from:  # for a checkpoint of format 1, which holds no vocabulary
+    if config.init_from:
         Vocabulary(module.corpus.vocabulary.words).save(folder.checkpoints / "vocab.txt")
     machine = hardware.describe(device)
     folder.report(

@@ -36,11 +36,9 @@ class Lag:
 
     def catch_up(self, rows: Tensor | None = None) -> None:
         """Gives these rows, or all of them, the steps that they have missed."""
-        request = abi.pack(
-            "CatchUp",
-            _CPU,
-            parameter=ctypes.addressof(self._parameter),
-            rows=None if rows is None else rows.contiguous(),
-            count=0 if rows is None else rows.numel(),
-        )
-        library.library_for(_CPU).call("catch_up", request, _CPU)
+        fields = {
+            "parameter": ctypes.addressof(self._parameter),
+            "rows": None if rows is None else rows.contiguous(),
+            "count": 0 if rows is None else rows.numel(),
+        }
+        library.call_on_cpu("catch_up", "CatchUp", fields)

@@ -28,20 +28,18 @@ def own_product(a: Tensor, b: Tensor, precision: int, c: Tensor) -> None:
     """Writes a @ b to c with our kernel. The caller has checked their shapes and types."""
     a_depth_major = not a.is_contiguous()
     b_depth_major = b.is_contiguous()
-    struct = abi.pack(
-        "Product",
-        torch.device("cpu"),
-        precision=precision,
-        rows=a.shape[0],
-        columns=b.shape[1],
-        depth=a.shape[1],
-        a=a.T.contiguous() if a_depth_major else a,
-        a_depth_major=a_depth_major,
-        b=b if b_depth_major else b.T.contiguous(),
-        b_depth_major=b_depth_major,
-        c=c,
-    )
-    library.library_for(c.device).call("product", struct, c.device)
+    fields = {
+        "precision": precision,
+        "rows": a.shape[0],
+        "columns": b.shape[1],
+        "depth": a.shape[1],
+        "a": a.T.contiguous() if a_depth_major else a,
+        "a_depth_major": a_depth_major,
+        "b": b if b_depth_major else b.T.contiguous(),
+        "b_depth_major": b_depth_major,
+        "c": c,
+    }
+    library.call_on_cpu("product", "Product", fields)
 
 
 class _Linear(torch.autograd.Function):

@@ -111,7 +111,9 @@ def _path_in(override: Override) -> Path:
 def check_conf_is_outside(resumed: Path) -> None:
     """Refuses to take a conf/ from within a run or a sweep, since such a file could name code to import."""
     labs_conf = labs_conf_folder()
-    if labs_conf is not None and labs_conf.parent.resolve().is_relative_to(resumed.resolve()):
+    parent = resumed.resolve().parent
+    untrusted = parent if is_sweep(parent) else resumed.resolve()
+    if labs_conf is not None and labs_conf.parent.resolve().is_relative_to(untrusted):
         raise UserError(f"{labs_conf} is within a run or a sweep, and so is not trusted; resume from another folder")
 
 
@@ -121,15 +123,13 @@ def _check_rerun(given: dict[str, Override]) -> None:
     if given["rerun"].is_sweep_override():
         raise UserError("rerun= takes one run; give each a command of its own")
     folder = _path_in(given["rerun"])
-    parent = folder.resolve().parent
-    check_conf_is_outside(parent if is_sweep(parent) else folder)
+    check_conf_is_outside(folder)
     if not all((folder / name).is_file() for name in ("config.yaml", "results.json")):
         raise UserError(f"rerun={folder} is not a run folder; give one, or one trial of a sweep")
 
 
 def _check_resumable(folder: Path, line: CommandLine, names_folder: bool) -> None:
-    parent = folder.resolve().parent
-    check_conf_is_outside(parent if is_sweep(parent) else folder)
+    check_conf_is_outside(folder)
     if not (folder / "config.yaml").is_file():
         raise UserError(f"resume={folder} is not a run folder: it has no config.yaml; give a run's or a sweep's")
     if line.multirun:

@@ -10,6 +10,7 @@ from lm.training import loop_state
 from lm.training.config import BatchSettings, Config
 from lm.training.initialisation import training_corpus
 from lm.training.loaders import TrainingWindows, UnbrokenWindows, ValidationWindows
+from lm.training.trainer_options import portion
 
 
 class TextDataModule(LightningDataModule):
@@ -83,9 +84,7 @@ class TextDataModule(LightningDataModule):
         steps = self.epoch_edges(epoch)[window]
         for earlier in range(epoch):
             edges = self.epoch_edges(earlier)
-            windows = len(edges) - 1
-            used = min(limit, windows) if isinstance(limit, int) else int(limit * windows)
-            steps += edges[used]
+            steps += edges[portion(limit, len(edges) - 1)]
         return steps * self.config.model.batch_size
 
     def _place(self) -> tuple[int, int]:
