@@ -252,6 +252,17 @@ def test_the_chosen_width_suits_the_layer_and_a_resumed_run_keeps_it(text, tmp_p
         lm.compose("model.parameters=1000", "data=text", f"data.path={text}")
 
 
+def test_a_preset_that_is_sized_by_its_parameters_can_go_on_from_its_own_run(text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_lines(tmp_path / "conf/model/sized.yaml", ["defaults: [small, _self_]", "name: sized", "parameters: 5000"])
+    words = [word for word in arguments("run", text, "model=sized") if "hidden_size" not in word]
+    lm.fit(*words, "trainer.max_steps=1")
+    further = lm.compose("init_from=run", "model=sized", "data=text", f"data.path={text}")
+    assert further.model.hidden_size == 16
+    with pytest.raises(lm.UserError, match=r"init_from has model\.hidden_size=16, but this run asks for 200"):
+        lm.compose("init_from=run", "model=small")
+
+
 def test_a_labs_presets_module_and_keys_serve_sweeps_and_resuming(text, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write_lines(tmp_path / "conf/model/mine.yaml", ["defaults: [quick, _self_]", "name: mine", f"layer: {OWN}.Normed"])
