@@ -186,7 +186,7 @@ def table(path):
     return list(csv.DictReader(path.read_text().splitlines(), delimiter="\t"))
 
 
-def test_the_guide_to_reading_times(tmp_path, monkeypatch):
+def test_the_guide_to_reading_times_and_grammar_tests(tmp_path, monkeypatch):
     write_lines(tmp_path / "book.txt", [book(100)])
     follow_guide("surprisal.md", tmp_path, monkeypatch)
     tokens, words, rows = (table(tmp_path / f"{name}.tsv") for name in ("surprisal", "story", "scored"))
@@ -195,11 +195,6 @@ def test_the_guide_to_reading_times(tmp_path, monkeypatch):
     assert [row["word"] for row in words if row["line"] == "2"] == ["The", "horse", "fell.", "<eos>"]
     assert [row["word"] for row in rows if row["eos_surprisal"]] == ["fell.", "what?", "Hello."]
     assert results(tmp_path / "outputs/mine")["unknown_rate"]["train"] > 0
-
-
-def test_the_guide_to_grammar_tests(tmp_path, monkeypatch):
-    write_lines(tmp_path / "book.txt", [book(100)])
-    follow_guide("grammar.md", tmp_path, monkeypatch)
     found = json.loads((tmp_path / "accuracy.json").read_text())
     assert (found["pairs"], found["correct"], list(found["paradigms"])) == (2, 2, ["agreement", "order"])
 
