@@ -150,7 +150,7 @@ hydra:
       _target_: lm.sweeps.summary.SweepSummary
   help:
     template: |
-      Train a word-level recurrent language model.
+      Train a word-level language model.
 
         python train.py                                   a good model in minutes
         python train.py minutes=10                        a recipe scaled to take that long

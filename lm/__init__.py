@@ -1,4 +1,4 @@
-"""wordlm: word-level recurrent language models."""
+"""wordlm trains small word-level language models, and scores text with them."""
 
 from __future__ import annotations
 

@@ -51,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _chosen_verb(first_word: list[str]) -> str:
-    parser = Parser(prog="wordlm", description="Word-level recurrent language models.")
+    parser = Parser(prog="wordlm", description="Small word-level language models.")
     parser.add_argument("--version", action="version", version=f"wordlm {package.VERSION}")
     verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
     for name, summary in VERBS.items():
