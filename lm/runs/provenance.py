@@ -16,7 +16,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import Field
 
 from lm.runs.finding import is_sweep
-from lm.system import atomic, sources, validation
+from lm.system import atomic, package, sources, validation
 from lm.system.errors import UserError
 
 FOLDER = "source"
@@ -135,7 +135,9 @@ def hash_of(path: Path) -> str:
 def installed_packages() -> dict[str, str]:
     """Returns the version of every package. Of two with one name, the first on the path counts."""
     headers = [distribution.metadata for distribution in importlib.metadata.distributions()]
-    return dict(sorted({each["Name"]: each["Version"] for each in reversed(headers) if "Name" in each}.items()))
+    versions = {each["Name"]: each["Version"] for each in reversed(headers) if "Name" in each}
+    versions["wordlm"] = package.VERSION  # pip's record of a checkout stays as it was when that was installed
+    return dict(sorted(versions.items()))
 
 
 def _repository_state(places: list[Path]) -> dict[str, Any] | None:

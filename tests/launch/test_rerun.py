@@ -76,6 +76,7 @@ def test_a_run_records_the_code_the_repository_and_the_packages(lab, text):
     assert (run / "source/lab_helper.py.txt").read_text() == "SCALE = 0.25\n"
     assert (record["git"]["commit"], record["git"]["changed_files"]) == (git("rev-parse", "HEAD"), ["lab_helper.py"])
     assert torch.__version__.startswith(record["packages"]["torch"])
+    assert record["packages"]["wordlm"] == lm.__version__
     assert results(run)["commands"][0][-1] == STEPPER
     assert sorted(path.name for path in (run / "model").iterdir()) == [
         "config.json",
