@@ -14,7 +14,7 @@ from lm.runs.results import FORMAT_VERSION as RESULTS_VERSION
 from lm.sweeps import record as sweeps
 from lm.tracking.ranking import find_runs
 from lm.training import LanguageModelModule
-from tests.support import ROOT, checkpoint, losses, results, snapshot, train, write_lines, zipf_lines
+from tests.support import ROOT, checkpoint, losses, output, refusal, results, snapshot, train, write_lines, zipf_lines
 
 FORMATS = ROOT / "tests/formats"
 RUNS = sorted(FORMATS.glob("[0-9]*"))
@@ -27,6 +27,7 @@ LAST_VALID_PPL = {
     "4-pieces": 23.426854066609955,
     "5": 13.477008718245232,
     "6": 5.824169913718583,
+    "7": 10.549496765498409,
 }
 
 
@@ -51,6 +52,20 @@ def test_a_saved_checkpoint_loads_as_a_module(saved, tmp_path):
     LanguageModelModule.load_from_checkpoint(saved / "checkpoints/last.ckpt").save_model(tmp_path / "model")
     for name in ("weights.safetensors", "vocab.txt"):
         assert (tmp_path / "model" / name).read_bytes() == (saved / "model" / name).read_bytes()
+
+
+def test_a_saved_run_keeps_its_snapshots_and_the_record_of_its_code(text, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    run = shutil.copytree(FORMATS / "7", tmp_path / "run")
+    early = json.loads(output(capsys, "evaluate", run, "--snapshots", "--text", text / "test.txt", "--json"))
+    assert (early["snapshot"], early["ppl"]) == (200, pytest.approx(15.383908180241773, rel=1e-5))
+
+    again = train(tmp_path / "again", None, f"rerun={run}", f"data.path={text}", "hydra.run.dir=again")
+    assert results(again)["test_ppl"] == pytest.approx(results(run)["test_ppl"], rel=1e-5)
+
+    source = (run / "source/frozen_cells.py.txt").read_text()
+    write_lines(tmp_path / "frozen_cells.py", [source.replace("tanh", "relu")])
+    assert "frozen_cells.py has changed" in refusal("train", f"rerun={run}", f"data.path={text}")
 
 
 def test_naming_a_retuned_preset_again_keeps_the_saved_recipe_and_shape():
@@ -105,7 +120,7 @@ def test_a_saved_grid_runs_the_trial_that_it_lacks(text, tmp_path, monkeypatch):
 
 
 def test_an_older_run_or_sweep_keeps_the_first_rules():
-    assert [lm.compose(f"resume={run}").data.rules for run in RUNS] == [1, 1, 1, 1, 1, 2, 2]
+    assert [lm.compose(f"resume={run}").data.rules for run in RUNS] == [1, 1, 1, 1, 1, 2, 2, 2]
     assert [("data.rules=1" in sweeps.expand_resume([f"resume={FORMATS}/sweep-{n}"])) for n in (1, 2)] == [True, False]
 
 
