@@ -31,8 +31,7 @@ def check_memory(
         stream_bytes = _measured_stream_bytes(recipe, network)
     needed = 4 * weights * copies + recipe.batch_size // config.trainer.world_size * stream_bytes
     what = f"training {weights:,} weights (a vocabulary of {vocab_size:,})"
-    width = "model.hidden_size" if recipe.has_cell else "model.embedding_size"
-    cure = f"lower {width}, model.batch_size or data.max_vocab"
+    cure = f"lower model.{recipe.width_key}, model.batch_size or data.max_vocab"
     if device.type == "cuda":
         memory.require(needed, what, cure, torch.cuda.mem_get_info(device)[0])
     else:

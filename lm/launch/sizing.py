@@ -24,7 +24,7 @@ _SEARCHED = 64  # widths on each side
 def fit_to_parameters(config: Config, typed: Collection[str]) -> Config:
     recipe = config.model
     assert recipe.parameters is not None
-    key = "hidden_size" if recipe.has_cell else "embedding_size"
+    key = recipe.width_key
     if f"model.{key}" in typed:
         raise UserError(f"model.parameters chooses model.{key}; drop one of the two")
     if config.init_from is not None:

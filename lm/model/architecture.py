@@ -96,6 +96,11 @@ class Architecture:
         return RECURRENT in self.layer_names
 
     @property
+    def width_key(self) -> str:
+        """The name of the setting that makes the network wider."""
+        return "hidden_size" if self.has_cell else "embedding_size"
+
+    @property
     def is_classic(self) -> bool:
         """Whether it is plain recurrent layers under a bare softmax: the shape that the fastest paths suit."""
         return not self.has_blocks and self.head == "softmax" and self.head_args.get("temperature", 1) == 1

@@ -13,7 +13,6 @@ from lm.system.errors import UserError
 _ARCHITECTURE = [f"model.{field.name}" for field in dataclasses.fields(Architecture)]
 _SHAPE = [key for key in _ARCHITECTURE if key not in ("model.zoneout_h", "model.zoneout_c", "model.cell_equations")]
 _IMPLIED = ("model.block", "model.layer_args", "model.head_args")  # a run may have settled its preset's otherwise
-_WIDTHS = ("model.hidden_size", "model.embedding_size")  # `model.parameters` chooses one of them
 _TOKENS = ["data.tokenizer", "data.lowercase"]
 # These presets change shape between releases, so naming one beside `init_from=` asks only for its way of training.
 _RETUNED_PRESETS = ("auto", "quick", "strong")
@@ -21,9 +20,9 @@ _RETUNED_PRESETS = ("auto", "quick", "strong")
 
 def adopt_architecture(settings: Settings, typed: list[str]) -> None:
     """Gives `settings` the shape and tokenizer of the model that init_from names. `typed` has the overrides' keys."""
-    description = dataclasses.asdict(model_folder.describe(model_folder.locate(settings["init_from"])))
-    source = {"model": description["architecture"], "data": description["data"]}
-    asked_for = {*typed, *_keys_that_the_preset_asks_for(settings, typed)}
+    description = model_folder.describe(model_folder.locate(settings["init_from"]))
+    source = {"model": dataclasses.asdict(description.architecture), "data": dataclasses.asdict(description.data)}
+    asked_for = {*typed, *_keys_that_the_preset_asks_for(settings, typed, description.architecture)}
     for key in _SHAPE + _TOKENS:
         old = get_key(source, key)
         new = get_key(settings, key)
@@ -33,13 +32,15 @@ def adopt_architecture(settings: Settings, typed: list[str]) -> None:
             raise UserError(f"init_from has {key}={old}, but this run asks for {new}; drop that override")
         set_key(settings, key, old)
     take_equations(settings, source)
-    _check_same_pieces(get_key(settings, "data.tokenizer_model"), description["vocabulary_hash"])
+    _check_same_pieces(get_key(settings, "data.tokenizer_model"), description.vocabulary_hash)
 
 
-def _keys_that_the_preset_asks_for(settings: Settings, typed: list[str]) -> list[str]:
+def _keys_that_the_preset_asks_for(settings: Settings, typed: list[str], saved: Architecture) -> list[str]:
     if "model" not in typed or get_key(settings, "model.name") in _RETUNED_PRESETS:
         return []
-    left_open = _IMPLIED if get_key(settings, "model.parameters") is None else _IMPLIED + _WIDTHS
+    left_open = list(_IMPLIED)
+    if get_key(settings, "model.parameters") is not None:  # the width that it chooses depends on the text
+        left_open.append(f"model.{saved.width_key}")
     return [key for key in _SHAPE if key not in left_open]
 
 

@@ -261,6 +261,9 @@ def test_a_preset_that_is_sized_by_its_parameters_can_go_on_from_its_own_run(tex
     assert further.model.hidden_size == 16
     with pytest.raises(lm.UserError, match=r"init_from has model\.hidden_size=16, but this run asks for 200"):
         lm.compose("init_from=run", "model=small")
+    write_lines(tmp_path / "conf/model/thin.yaml", ["defaults: [sized, _self_]", "embedding_size: 4"])
+    with pytest.raises(lm.UserError, match=r"init_from has model\.embedding_size=None, but this run asks for 4"):
+        lm.compose("init_from=run", "model=thin")
 
 
 def test_a_labs_presets_module_and_keys_serve_sweeps_and_resuming(text, tmp_path, monkeypatch, capsys):
