@@ -22,8 +22,8 @@ from lm.system.errors import UserError
 class ModelCorpus:
     """Gives access to the splits of a saved model's corpus. Nothing is read until a split is wanted."""
 
-    def __init__(self, description: Description, vocabulary: Vocabulary, folder: Path | None) -> None:
-        paths = text_paths.find(folder and run_of(folder), description.token_hashes, description.data.path)
+    def __init__(self, description: Description, vocabulary: Vocabulary, folder: Path) -> None:
+        paths = text_paths.find(run_of(folder), description.token_hashes, description.data.path)
         self._places = [dataclasses.replace(description.data, path=path) for path in paths]
         self._data = self._places[0] if paths else dataclasses.replace(description.data, path=None)
         self._saved_hashes = description.token_hashes

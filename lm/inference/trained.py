@@ -59,7 +59,7 @@ class TrainedModel:
     model: Predictor
     vocabulary: Vocabulary
     description: model_folder.Description
-    folder: Path | None = None
+    folder: Path
 
     @property
     def network(self) -> LanguageModel:

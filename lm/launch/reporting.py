@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from lm.cluster.signals import Interrupted
-from lm.data.vocabulary import Vocabulary
 from lm.launch.budget.open_keys import advice_to_repeat
 from lm.model import Architecture
 from lm.model.layers import RECURRENT
@@ -53,8 +52,6 @@ def report_failure(folder: RunFolder, module: LanguageModelModule, error: BaseEx
 
 def report_start(folder: RunFolder, module: LanguageModelModule, device: torch.device, notes: list[str]) -> None:
     config = module.config
-    if config.init_from:
-        Vocabulary(module.corpus.vocabulary.words).save(folder.checkpoints / "vocab.txt")
     machine = hardware.describe(device)
     folder.report(
         backend=config.backend,

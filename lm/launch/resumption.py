@@ -78,6 +78,6 @@ def check_same_text(config: Config, corpus: Corpus, checkpoint: Checkpoint) -> N
 def resumed_corpus(config: Config, folder: RunFolder, checkpoint: Checkpoint) -> Corpus:
     """Returns the run's corpus. A resumed run needs neither the model nor the file that gave its vocabulary."""
     vocabulary = saved_vocabulary(checkpoint)
-    if vocabulary is None and config.init_from:
+    if vocabulary is None and config.init_from:  # format 1 kept it beside the checkpoint
         vocabulary = Vocabulary.load(folder.checkpoints / "vocab.txt")
     return load_corpus(config.data, vocabulary)

@@ -40,16 +40,6 @@ def read_windows(model: Predictor, windows: Iterable[Window]) -> Iterator[Readin
         yield window, losses, head_input
 
 
-def total_loss(model: Predictor, windows: Iterable[Window]) -> tuple[float, int]:
-    """Returns the summed loss and the number of tokens."""
-    total = torch.zeros((), dtype=torch.float64, device=model.device)
-    tokens = 0
-    for _, losses, _ in read_windows(model, windows):
-        total += losses.sum(dtype=torch.float64)
-        tokens += len(losses)
-    return float(total), tokens
-
-
 def known_perplexity(total_loss: float, tokens: float, unknown_loss: float, unknown: float) -> float | None:
     """Returns the perplexity of the targets that are not <unk>, or None if there are no such targets."""
     return perplexity(total_loss - unknown_loss, tokens - unknown) if tokens > unknown else None

@@ -8,7 +8,15 @@ from torch import nn
 
 from lm.data.batches import Streams, unbroken_windows
 from lm.model import Architecture, Dropout, LanguageModel, sizes
-from lm.model.perplexity import perplexity, total_loss
+from lm.model.perplexity import perplexity
+from lm.training.evaluation import LossTotal
+
+
+def total_loss(model, windows):
+    total = LossTotal()
+    for window in windows:
+        total.read(model, window)
+    return tuple(total.sums.tolist())
 
 
 @pytest.mark.parametrize(

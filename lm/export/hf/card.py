@@ -50,14 +50,14 @@ word costs only `<unk>`, so perplexities compare only with those of models that 
 """
 
 
-def model_card(model: LanguageModel, description: Description, folder: Path | None) -> str:
+def model_card(model: LanguageModel, description: Description, folder: Path) -> str:
     settings = {f"model.{key}": getattr(description.architecture, key) for key in _SHAPE}
     for section in ("layer_args", "head_args"):
         settings |= _numbers(getattr(description.architecture, section), f"model.{section}.")
     settings |= {f"data.{key}": getattr(description.data, key) for key in ("name", "tokenizer", "lowercase")}
     figures = "None were saved with this model."
-    run_folder = folder and model_folder.run_of(folder)
-    if folder is not None and run_folder is not None:
+    run_folder = model_folder.run_of(folder)
+    if run_folder is not None:
         run = read_run(run_folder)
         recipe = {key: value for key, value in run.settings.items() if key.startswith("model.") or key == "seed"}
         settings |= _numbers(recipe) | {key: recipe[key] for key in _NAMES_IN_A_RECIPE if key in recipe}

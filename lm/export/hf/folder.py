@@ -48,7 +48,7 @@ class Source(NamedTuple):
     vocabulary: Vocabulary
     tokenizer: Tokenizer
     description: Description
-    folder: Path | None
+    folder: Path
 
 
 def export_hf(source: Source, folder: Path, force: bool = False) -> None:
