@@ -34,12 +34,15 @@ def open_runs(
         raise ArgumentError("there is no model to open; give a run's folder, or a list of them")
     hardware.use_one_thread_after_fork()
     modules = [imports] if isinstance(imports, str) else list(imports)
-    members = []
+    members: list[TrainedModel] = []
     for folder in map(model_folder.locate, runs):
         description = model_folder.describe(folder)
         own_cell = cell if len(runs) == 1 or _is_cell_of(description, cell) else None
         model_code.supply_code(folder, description.architecture, own_cell, modules, allow_changes)
-        members.append(_open(folder, description, backend, device))
+        member = _open(folder, description, backend, device)
+        if members:
+            _check_can_join(members[0], member)
+        members.append(member)
     return members[0] if len(members) == 1 else _joined(members)
 
 
@@ -76,8 +79,6 @@ def _default_backend(description: Description, device: torch.device) -> str:
 
 def _joined(members: list[TrainedModel]) -> TrainedModel:
     first = members[0]
-    for other in members[1:]:
-        _check_can_join(first, other)
     ids = [member.vocabulary.encode(first.vocabulary.words) for member in members]
     ensemble = Ensemble([member.network for member in members], ids)
     return dataclasses.replace(first, model=ensemble.eval())

@@ -62,7 +62,7 @@ def keep_to_time_loops(config: Config, folder: RunFolder) -> None:
         loop_choice.keep_to(read_results(Path(config.rerun)).get("time_loops", []))
 
 
-def check_same_text(config: Config, corpus: Corpus, overrides: Sequence[str]) -> None:
+def check_repeated_text(config: Config, corpus: Corpus, overrides: Sequence[str]) -> None:
     """Refuses to repeat a run whose text has changed. A `data.path` that the user has given is taken as meant."""
     if config.rerun is None or config.resume is not None or config.allow_changes:
         return

@@ -14,7 +14,7 @@ from lm.data.corpus import Corpus
 from lm.launch.backend_check import ready_backend
 from lm.launch.components import build_callbacks
 from lm.launch.memory_check import check_memory
-from lm.launch.resumption import check_same_text, checkpoint_to_resume, resumed_corpus
+from lm.launch.resumption import check_resumed_text, checkpoint_to_resume, resumed_corpus
 from lm.model import LanguageModel
 from lm.rnn.definition import ModuleCell
 from lm.runs.checkpoints import Checkpoint
@@ -48,7 +48,7 @@ def prepare(config: Config, folder: RunFolder, device: torch.device) -> Prepared
     corpus = training_corpus(config) if checkpoint is None else resumed_corpus(config, folder, checkpoint)
     check_batches(config.model, corpus, config.trainer.world_size)
     if checkpoint is not None:
-        check_same_text(config, corpus, checkpoint)
+        check_resumed_text(config, corpus, checkpoint)
     elif not config.data.has_first_rules:
         _check_vocabulary_suits(config, corpus)
     check_memory(config, len(corpus.vocabulary), optimizer_copies, device)

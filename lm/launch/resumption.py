@@ -63,7 +63,7 @@ def _check_best(folder: RunFolder, checkpoint: Checkpoint) -> None:
         )
 
 
-def check_same_text(config: Config, corpus: Corpus, checkpoint: Checkpoint) -> None:
+def check_resumed_text(config: Config, corpus: Corpus, checkpoint: Checkpoint) -> None:
     saved = checkpoint["wordlm"]["results"]
     changed = [split for split, digest in corpus.token_hashes.items() if digest != saved["token_hashes"][split]]
     if saved["vocabulary_hash"] != corpus.vocabulary.digest():

@@ -60,7 +60,7 @@ def train(
         elif is_first:
             folder.check_unused()
         run = _AssembledRun(config, folder, started, callbacks, trap)
-        history.check_same_text(config, run.module.corpus, overrides)
+        history.check_repeated_text(config, run.module.corpus, overrides)
         wait_for_all()
         if is_first and not resuming:  # only now that nothing has refused it
             stack.enter_context(folder.locked(resuming=False))
