@@ -1,4 +1,4 @@
-"""Callbacks that end a run at a chosen step."""
+"""Callbacks that end a run at a chosen step, and an object that must never be unpickled."""
 
 import atexit
 import os
@@ -55,3 +55,13 @@ class FailingWorker(Callback):
     def on_train_batch_end(self, trainer, module, *_):
         if module.progress.step == self.step and trainer.global_rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Planted:
+    """Makes a folder if it is ever unpickled."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)

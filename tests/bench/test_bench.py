@@ -6,7 +6,6 @@ from collections import Counter
 import pytest
 
 from lm import cli, rnn
-from lm.bench.layers import SHAPES
 from lm.system import hardware
 from tests.support import refusal
 
@@ -53,7 +52,6 @@ def test_selfcheck_fails_on_a_slightly_wrong_backend(monkeypatch):
 def test_bench_layers(options, cases, shape, tmp_path, capsys):
     files = ["--output", tmp_path / "out.json", "--plot", tmp_path / "out.png"]
     found = report(capsys, "bench", "layers", "--shape", 3, 4, 5, 6, "--seconds", 0.01, *options.split(), *files)
-    assert len(set(SHAPES)) == 24
     assert [(row["cell"], row["mode"]) for row in found["rows"]] == cases
     for row in found["rows"]:
         assert row["shape"] == shape

@@ -71,6 +71,7 @@ def test_the_row_has_the_kept_models_figures_and_follows_a_resumed_run(text, tmp
     run = train(tmp_path / "run", text, *OVERFITTING, "callbacks=minimal")
     assert results(run)["valid_ppl"] < curve(run, "perplexity/valid")[-1][1]
     assert_board_is_true(run)
+    (run / "tensorboard/running").mkdir()  # as wordlm 0.2 left it after a crash
     train(run, None, f"resume={run}", "model.epochs=7", "model.lr=0.01")
     assert_board_is_true(run)
     assert (hparams_row(run)["model.lr"], hparams_row(run)["end"]) == (0.01, "STATUS_SUCCESS")

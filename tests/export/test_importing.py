@@ -1,6 +1,5 @@
 """`import`: models in the layout of pytorch/examples' word_language_model."""
 
-import os
 import sys
 import types
 
@@ -10,6 +9,7 @@ from torch import nn
 
 import lm
 from lm import cli
+from tests.saboteurs import Planted
 from tests.support import refusal, results, train, write_lines
 
 LINE = "the cat sees a dog"
@@ -96,19 +96,11 @@ def test_a_vocabulary_without_our_two_words(end, flags, tmp_path, capsys):
     assert score.logprob == pytest.approx(theirs.log_probability([5, 0, 1, 2, 3, 4, 5]), abs=1e-4)
 
 
-class Hostile:
-    def __init__(self, marker):
-        self.marker = str(marker)
-
-    def __reduce__(self):
-        return os.mkdir, (self.marker,)
-
-
 def test_what_is_not_such_a_model_is_refused_and_nothing_runs(words, text, tmp_path):
     good = RNNModel("LSTM", len(words)).state_dict()
     both_ways = good | {f"rnn.{name}": value for name, value in nn.LSTM(5, 6, bidirectional=True).state_dict().items()}
     for saved, cause in [
-        (good | {"extra": Hostile(tmp_path / "ran")}, "mkdir, so it is refused"),
+        (good | {"extra": Planted(tmp_path / "ran")}, "mkdir, so it is refused"),
         (nn.Linear(2, 2).state_dict(), "holds something else"),
         ([1, 2], "holds something else"),
         (both_ways, "has an unexpected rnn.weight_ih_l0_reverse"),

@@ -1,6 +1,7 @@
 """The route on which a CPU's large products go to PyTorch, and the rule that chooses it."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -26,6 +27,13 @@ def kernels(monkeypatch):
     return names
 
 
+@pytest.fixture
+def torchs_products(monkeypatch):
+    spy = mock.Mock(wraps=products.multiply_in_torch)
+    monkeypatch.setattr(products, "multiply_in_torch", spy)
+    return spy
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -36,16 +44,18 @@ def kernels(monkeypatch):
     ],
     ids=str,
 )
-def test_a_layer_agrees_with_unrolled(options, kernels):
+def test_a_layer_agrees_with_unrolled(options, kernels, torchs_products):
     assert_agree(["fused"], **options)
+    assert torchs_products.called == ("lengths" not in options), "only our own products skip the padding"
 
 
-def test_a_projected_layer_is_torchs(kernels):
+def test_a_projected_layer_is_torchs(kernels, torchs_products):
     ours, stock = lm.rnn.LSTM(4, 7, proj_size=3, backend="fused"), torch.nn.LSTM(4, 7, proj_size=3)
     stock.load_state_dict(ours.state_dict())
     x = torch.randn(5, 2, 4)
     found, expected = (torch.autograd.grad(each(x)[0].sin().sum(), list(each.parameters())) for each in (ours, stock))
     assert error(found, expected) < 1e-5
+    assert torchs_products.called
 
 
 @pytest.mark.parametrize(
@@ -68,6 +78,7 @@ def test_the_head_matches_cross_entropy(case, kernels, threads):
 def test_the_head_in_bfloat16(kernels):
     with torch.autocast("cpu"):
         references.check_head(CPU, True, 301, 33, 701, tolerance=4 * torch.finfo(torch.bfloat16).eps)
+    assert kernels == {"softmax"}
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("32-true", 1e-4), ("bf16-mixed", 0.02)])

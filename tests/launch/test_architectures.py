@@ -276,7 +276,7 @@ def test_a_labs_presets_module_and_keys_serve_sweeps_and_resuming(text, tmp_path
     given.append("trainer.precision=32-true")
     train("unused", text, "-m", *given, "+extra.smoothing=0,0.5", "hydra.sweep.dir=sweep")
     plain, smoothed = find_runs([tmp_path / "sweep"])
-    assert smoothed.settings["extra.smoothing"] == 0.5 and "smoothing" in compare(capsys, "sweep")
+    assert smoothed.settings["extra.smoothing"] == 0.5 and "extra.smoothing" in compare(capsys, "sweep")
     ordinary = lm.fit(*arguments("ordinary", text, *given[:1], *given[2:], "model.adversarial=0"))
     assert plain.figure("train_ppl") == pytest.approx(ordinary["train_ppl"], rel=1e-3)
 

@@ -51,7 +51,7 @@ def test_the_choice_is_saved_and_kept_on_resuming(own, tmp_path):
 
 
 def test_a_preset_with_a_pointer_cannot_go_on_from_a_model_without_one(run):
-    with pytest.raises(lm.UserError, match="init_from has model"):
+    with pytest.raises(lm.UserError, match=r"init_from has model\.head=softmax"):
         lm.compose("model=pointer", f"init_from={run}")
 
 

@@ -11,6 +11,7 @@ import torch
 import lm
 from lm import cli
 from lm.rnn import naming
+from lm.runs import folder, provenance
 from lm.runs.settings import saved_settings
 from lm.system.sources import do_the_same
 from tests.support import assert_same_weights, output, refusal, results, train
@@ -63,20 +64,23 @@ def lab(tmp_path, monkeypatch):
     forget_imports()
 
 
-def test_a_run_records_the_code_the_repository_and_the_packages(lab, text):
+def test_a_run_records_the_code_the_repository_and_the_packages(lab, text, monkeypatch):
     def git(*words):
         command = ["git", "-c", "user.name=t", "-c", "user.email=t@example.org", "-c", "commit.gpgsign=false", *words]
         return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
 
     git("init"), git("add", "."), git("commit", "-m", "first")
     edit(lab / "lab_helper.py", "0.5", "0.25")
+    monkeypatch.setattr("lm.system.package.VERSION", "9.9.9")  # as after a pull, which pip does not notice
+    monkeypatch.setattr(provenance, "installed_packages", provenance.installed_packages.__wrapped__)
+    monkeypatch.setattr(folder, "_versions", folder._versions.__wrapped__)
     run = train(lab / "run", text, *SHORT, STEPPER)
     record = json.loads((run / "source/record.json").read_text())
     assert record["code"] == {"lab_parts.Stepper": ["lab_parts", "lab_helper"]}
     assert (run / "source/lab_helper.py.txt").read_text() == "SCALE = 0.25\n"
     assert (record["git"]["commit"], record["git"]["changed_files"]) == (git("rev-parse", "HEAD"), ["lab_helper.py"])
     assert torch.__version__.startswith(record["packages"]["torch"])
-    assert record["packages"]["wordlm"] == lm.__version__
+    assert record["packages"]["wordlm"] == results(run)["versions"]["wordlm"] == "9.9.9"
     assert results(run)["commands"][0][-1] == STEPPER
     assert sorted(path.name for path in (run / "model").iterdir()) == [
         "config.json",

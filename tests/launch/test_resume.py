@@ -10,6 +10,7 @@ from filelock import FileLock
 
 import lm
 from lm.tracking.ranking import find_runs
+from tests.saboteurs import Planted
 from tests.support import (
     ROOT,
     arguments,
@@ -111,7 +112,7 @@ def test_a_run_under_nohup_goes_on_after_a_hang_up(text, tmp_path):
 
 def test_checkpoints_are_written_by_the_clock_in_mid_epoch(whole, text, tmp_path):
     cut = tmp_path / "cut"
-    crash = ["+callbacks.kill._target_=tests.saboteurs.Crash", "+callbacks.kill.step=9"]
+    crash = saboteur("Crash", step=9)
     with pytest.raises(RuntimeError, match="sabotage"):
         train(cut, text, *DROPOUT, "checkpoint_minutes=1e-9", *crash)
     assert (results(cut)["status"], checkpoint(cut)["global_step"]) == ("failed", 8)
@@ -148,20 +149,12 @@ def test_what_cannot_be_resumed_is_refused_by_name_and_loses_nothing(stopped, te
     assert results(stopped)["steps"] == 4
 
 
-class Planted:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return os.mkdir, (str(self.path),)
-
-
 def test_damaged_newer_and_executable_checkpoints_are_refused(stopped, tmp_path):
     path, saved = stopped / "checkpoints/last.ckpt", checkpoint(stopped)
     path.write_bytes(path.read_bytes()[:999])
-    assert "damaged" in refusal("train", f"resume={stopped}")
+    assert "last.ckpt is damaged" in refusal("train", f"resume={stopped}")
     torch.save(saved | {"extra": Planted(tmp_path / "ran")}, path)
-    assert "damaged" in refusal("train", f"resume={stopped}") and not (tmp_path / "ran").exists()
+    assert "last.ckpt is damaged" in refusal("train", f"resume={stopped}") and not (tmp_path / "ran").exists()
     torch.save(saved | {"wordlm": {"format_version": 99}}, path)
     assert "upgrade" in refusal("train", f"resume={stopped}")
 

@@ -1,5 +1,3 @@
-import dataclasses
-
 import numpy as np
 import pytest
 import torch
@@ -7,9 +5,7 @@ import yaml
 from pytorch_lightning import Callback
 
 import lm
-from lm import cli
 from lm.settings.composing import compose_request
-from lm.training.config import Recipe
 from lm.training.initialisation import initial_model
 from lm.training.optim.schedule import TrainingProgress, learning_rate
 from tests.support import ROOT, arguments, book, recipe, refusal, results, train, write_lines
@@ -102,15 +98,6 @@ def test_a_run_on_a_path_that_is_not_utf8_resumes(text, tmp_path):
     (tmp_path / "t\udcff").symlink_to(text)
     run = train(tmp_path / "run", tmp_path / "t\udcff", "trainer.max_steps=1")
     assert results(train(run, None, f"resume={run}", "trainer.max_steps=2"))["steps"] == 2
-
-
-def test_help_shows_groups_and_every_key(capsys):
-    with pytest.raises(SystemExit):
-        cli.main(["train", "--help"])
-    shown = capsys.readouterr().out
-    assert "cudnn, fused, unrolled" in shown
-    keys = [field.name for field in dataclasses.fields(Recipe)]
-    assert [key for key in keys if f"{key}:" not in shown] == ["cell_equations"], "only a trace sets that"
 
 
 @pytest.mark.parametrize(

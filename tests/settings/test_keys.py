@@ -1,10 +1,7 @@
 """The fields, conf/config.yaml, `--help` and the table in the docs all have the same keys."""
 
-import pytest
-
-from lm import cli
 from lm.settings.keys import configured_values, declared_keys, settings_page
-from tests.support import ROOT
+from tests.support import ROOT, finish, start
 
 SET_BY_GROUPS = {"backend", "callbacks"}
 
@@ -17,8 +14,10 @@ def test_the_table_in_the_docs_is_that_of_the_fields():
     assert (ROOT / "docs/settings.md").read_text() == settings_page(), "run `make docs`"
 
 
-def test_the_help_shows_every_key(capsys):
-    with pytest.raises(SystemExit):
-        cli.main(["train", "--help"])
-    shown = {line.strip().partition(":")[0] for line in capsys.readouterr().out.splitlines()}
+def test_the_help_shows_the_groups_and_every_key_without_waiting_for_torch():
+    text, imports = finish(start("-X", "importtime", "train.py", "--help"))
+    assert "cudnn, fused, unrolled" in text
+    shown = {line.strip().partition(":")[0] for line in text.splitlines()}
     assert {name.rpartition(".")[2] for name in declared_keys()} <= shown
+    imported = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    assert "hydra" in imported and "torch" not in imported

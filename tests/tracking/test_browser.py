@@ -80,7 +80,7 @@ def board(folder):
             assert url and port < int(url[1]) < port + 100
             family = [psutil.Process(server.pid), *psutil.Process(server.pid).children()]
             listening = [each for process in family for each in process.net_connections() if each.status == "LISTEN"]
-            assert {each.laddr.ip for each in listening} <= {"127.0.0.1", "::1"}
+            assert listening and {each.laddr.ip for each in listening} <= {"127.0.0.1", "::1"}
             yield url[0]
         finally:
             server.terminate()

@@ -109,7 +109,7 @@ def test_mlflow_tells_an_interrupted_run_from_a_failed_one(text, tmp_path):
 
 def test_rows_after_the_last_checkpoint_are_replaced_on_resuming(text, tmp_path):
     run = tmp_path / "run"
-    crash = ["+callbacks.kill._target_=tests.saboteurs.Crash", "+callbacks.kill.step=30"]
+    crash = saboteur("Crash", step=30)
     with pytest.raises(RuntimeError, match="sabotage"):
         train(run, text, "logger=csv", *crash)
     with (run / "csv/metrics.csv").open("a") as file:

@@ -12,7 +12,18 @@ from lm.training import LanguageModelModule
 from lm.training.optim.fused import Optimizer
 from lm.training.step.graphed import GraphedPasses
 from lm.training.step.plans import Plan
-from tests.support import arguments, assert_same_weights, checkpoint, curve, losses, recipe, refusal, results, train
+from tests.support import (
+    arguments,
+    assert_same_weights,
+    checkpoint,
+    curve,
+    losses,
+    recipe,
+    refusal,
+    results,
+    saboteur,
+    train,
+)
 
 RMSPROP = ["model.optimizer=torch.optim.RMSprop", "model.optimizer_args.momentum=0.5", "model.lr=0.01"]
 OPTIMIZERS = {
@@ -89,7 +100,7 @@ def test_a_checkpoint_between_the_windows_of_a_step_keeps_their_gradients(text, 
     overrides = ["model.dropout=0.3", "trainer.accumulate_grad_batches=2", "trainer.val_check_interval=3", "logger=csv"]
     whole = train(tmp_path / "whole", text, *overrides)
     cut = tmp_path / "cut"
-    crash = ["+callbacks.kill._target_=tests.saboteurs.Crash", "+callbacks.kill.step=2"]
+    crash = saboteur("Crash", step=2)
     with pytest.raises(RuntimeError, match="sabotage"):
         train(cut, text, *overrides, "checkpoint_minutes=1e-9", *crash)
     train(cut, None, f"resume={cut}", "+callbacks.kill=null", "checkpoint_minutes=5")

@@ -95,6 +95,7 @@ def test_a_recording_refuses_to_repeat_a_choice_that_python_made_from_a_value():
     x = torch.ones(())
     with Recording() as recording:
         y = x * x.item()
+    y.zero_()
     recording.repeat()
     assert y == 1
     x += 1
