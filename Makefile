@@ -38,8 +38,7 @@ board: $(FOR_TRAINING)
 	$(PYTHON) -m lm board $(ARGS)
 
 docs: setup
-	$(PYTHON) -m lm.settings.keys > docs/settings.md.new
-	mv docs/settings.md.new docs/settings.md
+	$(PYTHON) -m lm.settings.keys
 
 test: setup
 	$(PYTHON) -m pytest -n 2 --dist worksteal $(ARGS)

@@ -1,22 +1,22 @@
 """Writes TensorBoard's custom chart layout, and the run's configuration as text."""
 
 import yaml
-from pytorch_lightning import Callback, Trainer
+from pytorch_lightning import Trainer
 
 from lm.callbacks import board
 from lm.tracking import hparams
 from lm.training import LanguageModelModule
+from lm.training.built_in_callback import BuiltInCallback
 
 
 def _chart(tag: str) -> list[object]:
-    """Returns the layout of a chart with one tag."""
+    """Returns the layout of a chart with one tag. Colours go by run, so a second tag would look like the first."""
     return ["Multiline", [tag]]
 
 
 LAYOUT = {
     "Perplexity": {
         "Validation": _chart("perplexity/valid"),
-        "Validation and training": ["Multiline", ["perplexity/valid", "perplexity/train"]],
         "Training (an estimate, under a sampled softmax)": _chart("perplexity/train"),
     },
     "Throughput": {
@@ -30,11 +30,20 @@ LAYOUT = {
 }
 
 
-class Dashboard(Callback):
+def _layout_for(module: LanguageModelModule) -> dict[str, dict[str, list[object]]]:
+    further = list(module.corpus.further)
+    layout = LAYOUT | {"Perplexity": LAYOUT["Perplexity"] | {name: _chart(f"perplexity/{name}") for name in further}}
+    if not module.corpus.answers:
+        return layout
+    return {"Accuracy": {name: _chart(f"accuracy/{name}") for name in ("valid", *further)}} | layout
+
+
+class Dashboard(BuiltInCallback):
     def on_train_start(self, trainer: Trainer, module: LanguageModelModule) -> None:
         if not board.has_board(trainer):
             return
-        board.write(trainer, lambda writer: writer.add_custom_scalars(LAYOUT))
+        layout = _layout_for(module)
+        board.write(trainer, lambda writer: writer.add_custom_scalars(layout))
         settings = yaml.safe_dump(module.config.as_settings(), sort_keys=False, allow_unicode=True)
         board.write_text(trainer, "config", settings, module.progress.step)
 

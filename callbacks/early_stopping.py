@@ -1,22 +1,26 @@
-"""Stops a run whose validation perplexity no longer improves."""
+"""Stops a run whose monitored figure no longer improves."""
 
-from pytorch_lightning import Callback, Trainer
+from pytorch_lightning import Trainer
 
 from lm.runs.folder import log
 from lm.system.fields import Count
 from lm.system.validation import convert
 from lm.training import LanguageModelModule
+from lm.training.built_in_callback import BuiltInCallback
 
 
-class EarlyStopping(Callback):
-    """Stops training after `patience` validations without a new best perplexity.
+class EarlyStopping(BuiltInCallback):
+    """Stops training after `patience` validations without a new best figure.
 
     It reads the module's history of the validations that the schedule has acted on, so it has no state of its own to
     lose on resuming.
     """
 
+    only_watches = False
+
     def __init__(self, patience: int | None = None) -> None:
         self._patience = convert(Count | None, patience, "patience")
+        self.only_watches = patience is None
 
     def on_train_start(self, trainer: Trainer, module: LanguageModelModule) -> None:
         self._check(trainer, module)  # a run that has stopped early stays stopped
@@ -29,7 +33,7 @@ class EarlyStopping(Callback):
         self._check(trainer, module)
 
     def _check(self, trainer: Trainer, module: LanguageModelModule) -> None:
-        history = module.progress.history
+        history = list(map(module.config.monitored.cost, module.progress.history))
         if self._patience is None or not history or trainer.should_stop:
             return
         since_best = len(history) - 1 - history.index(min(history))

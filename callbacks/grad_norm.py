@@ -5,21 +5,20 @@ from collections import defaultdict
 from statistics import fmean
 from typing import Any
 
-from pytorch_lightning import Callback, Trainer
+from pytorch_lightning import Trainer
 from torch import Tensor
 
 from lm.training import LanguageModelModule
+from lm.training.built_in_callback import BuiltInCallback
 from lm.training.guard import Step
 from lm.training.weights import layer_names
 
 
-class GradNorm(Callback):
+class GradNorm(BuiltInCallback):
     """Logs the total norm, each layer's norm and the share of steps clipped, as means since the last logged point."""
 
-    reads_weights_between_steps = False
-
     def on_train_batch_end(self, trainer: Trainer, module: LanguageModelModule, *_: Any) -> None:
-        if not module.log_due or module.ledger.is_off_the_chart:
+        if not module.log_due:
             return
         steps = [step for step in module.recent if step.norms is not None]
         if not steps:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pytorch_lightning import Callback, Trainer
+from pytorch_lightning import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -10,10 +10,13 @@ from lm.callbacks import board
 from lm.system.fields import Count
 from lm.system.validation import convert
 from lm.training import LanguageModelModule
+from lm.training.built_in_callback import BuiltInCallback
 
 
-class Histograms(Callback):
+class Histograms(BuiltInCallback):
     """Writes histograms at the first step and every `every_n_steps` after it, and one of the final weights."""
+
+    reads_weights_between_steps = True
 
     def __init__(self, every_n_steps: int = 500) -> None:
         self._every = convert(Count, every_n_steps, "every_n_steps")

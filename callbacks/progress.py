@@ -11,14 +11,13 @@ from pytorch_lightning.callbacks import ProgressBar, Timer
 from tqdm import tqdm
 
 from lm.training import LanguageModelModule
+from lm.training.built_in_callback import BuiltInCallback
 
 _SECONDS_BETWEEN_BARS = 0.5
 _SECONDS_BETWEEN_LINES = 30
 
 
-class Progress(ProgressBar):
-    reads_weights_between_steps = False
-
+class Progress(ProgressBar, BuiltInCallback):
     def __init__(self) -> None:
         super().__init__()
         self._bar: tqdm[Any] | None = None
@@ -50,7 +49,7 @@ class Progress(ProgressBar):
         heading = f"Epoch {module.progress.begun_epochs}"
         figures = _figures(module)
         if trainer.max_epochs != -1:
-            heading += f"/{module.ledger.epochs}"
+            heading += f"/{trainer.max_epochs}"
         if math.isfinite(windows_left):
             heading += f" {done:4.0%}"
             figures.append(f"{tqdm.format_interval(windows_left * seconds_per_window)} left")
@@ -78,8 +77,8 @@ def _windows_left(trainer: Trainer, module: LanguageModelModule, seconds_per_win
     """Returns the number of training windows until the run reaches its first limit, of epochs, steps or time."""
     progress = module.progress
     limits = [math.inf]
-    if trainer.max_epochs != -1:
-        limits.append((module.ledger.epochs - progress.epoch) * module.ledger.windows - progress.window)
+    if trainer.max_epochs is not None and trainer.max_epochs > 0:
+        limits.append((trainer.max_epochs - progress.epoch) * trainer.num_training_batches - progress.window)
     if trainer.max_steps > 0:
         limits.append((trainer.max_steps - progress.step) * trainer.accumulate_grad_batches)
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
@@ -92,7 +91,7 @@ def _windows_left(trainer: Trainer, module: LanguageModelModule, seconds_per_win
 def _figures(module: LanguageModelModule) -> list[str]:
     figures = [f"step {module.progress.step}"]
     if module.train_ppl is not None:
-        roughly = "~" if module.objective.sampler is not None else ""
+        roughly = "~" if module.results["train_ppl_is_estimate"] else ""
         figures.append(f"perplexity {roughly}{module.train_ppl:.5g}")
     if "words_per_sec" in module.results:
         figures.append(f"{module.results['words_per_sec']:,.0f} words/s")

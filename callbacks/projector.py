@@ -1,14 +1,15 @@
 """Writes the most frequent words' embeddings for TensorBoard's projector."""
 
-from pytorch_lightning import Callback, Trainer
+from pytorch_lightning import Trainer
 
 from lm.callbacks import board
 from lm.system.fields import Count
 from lm.system.validation import convert
 from lm.training import LanguageModelModule
+from lm.training.built_in_callback import BuiltInCallback
 
 
-class Projector(Callback):
+class Projector(BuiltInCallback):
     def __init__(self, words: int = 5000) -> None:
         self._words = convert(Count, words, "words")
 

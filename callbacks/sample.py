@@ -3,7 +3,7 @@
 import math
 import textwrap
 
-from pytorch_lightning import Callback, Trainer
+from pytorch_lightning import Trainer
 
 from lm.callbacks import board
 from lm.data.tokenizer import Tokenizer
@@ -11,18 +11,25 @@ from lm.inference.generate import Sampling, generate
 from lm.system.fields import Count
 from lm.system.validation import convert
 from lm.training import LanguageModelModule
+from lm.training.built_in_callback import BuiltInCallback
 
 _WIDTH = 80  # TensorBoard does not wrap a code block
 
 
-class Sample(Callback):
+class Sample(BuiltInCallback):
     def __init__(self, words: int = 60) -> None:
         self._words = convert(Count, words, "words")
 
     def on_validation_end(self, trainer: Trainer, module: LanguageModelModule) -> None:
-        if not board.has_board(trainer) or trainer.sanity_checking or module.valid_ppl == math.inf:
+        if (
+            not board.has_board(trainer)
+            or trainer.sanity_checking
+            or module.valid_ppl == math.inf
+            or module.corpus.answers
+        ):
             return
-        ids = generate(module.model, [], self._words, Sampling(seed=0))  # leaves training's random state alone
+        # The seed leaves training's random state alone.
+        ids = generate(module.model, [], self._words, Sampling(seed=0), module.config.data.by_line)
         vocabulary = module.corpus.vocabulary
         text = "".join(Tokenizer(module.config.data, vocabulary.tokenizer_model).join(vocabulary.words[i] for i in ids))
         lines = [textwrap.fill(line, _WIDTH, break_on_hyphens=False) for line in text.splitlines()]

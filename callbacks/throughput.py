@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 import torch
-from pytorch_lightning import Callback, Trainer
+from pytorch_lightning import Trainer
 
 from lm.data.batches import Window
 from lm.model.sizes import training_flops
@@ -12,15 +12,14 @@ from lm.system import hardware, memory
 from lm.system.fields import Natural
 from lm.system.validation import convert
 from lm.training import LanguageModelModule
+from lm.training.built_in_callback import BuiltInCallback
 
 
-class Throughput(Callback):
+class Throughput(BuiltInCallback):
     """Times training from batch to batch, including logging but leaving out warm-up and validation.
 
     The clock is read only where a stretch of steps ends, after waiting for the GPU.
     """
-
-    reads_weights_between_steps = False
 
     def __init__(self, warmup_steps: int = 3) -> None:
         self._warmup_left = convert(Natural, warmup_steps, "warmup_steps")
@@ -40,8 +39,8 @@ class Throughput(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, module: LanguageModelModule, outputs: Any, batch: Window, batch_idx: int
     ) -> None:
-        self._words += batch.targets.numel() * trainer.world_size
-        if module.ledger.is_within_step:
+        self._words += batch.sizes(trainer.world_size)[0]
+        if module.is_within_step:
             return
         if module.log_due:
             self._read_clock(module)

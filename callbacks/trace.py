@@ -4,32 +4,33 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pytorch_lightning import Callback, Trainer
+from pytorch_lightning import Trainer
 
 from lm.callbacks import board
 from lm.system.fields import Count, Natural
 from lm.system.validation import convert
 from lm.training import LanguageModelModule
+from lm.training.built_in_callback import BuiltInCallback
 
 
-class Trace(Callback):
-    reads_weights_between_steps = False
-
+class Trace(BuiltInCallback):
     def __init__(self, skip_steps: int = 3, steps: int = 3) -> None:
         self._first = convert(Natural, skip_steps, "skip_steps")
         self._last = self._first + convert(Count, steps, "steps")
-        self._steps_seen = 0
+        self._start = 0  # the step that this process began from
         self._profile: torch.profiler.profile | None = None
 
+    def on_train_start(self, trainer: Trainer, module: LanguageModelModule) -> None:
+        self._start = module.progress.step
+
     def on_train_batch_start(self, trainer: Trainer, module: LanguageModelModule, *_: Any) -> None:
-        if self._steps_seen == self._first and self._profile is None and trainer.is_global_zero:
+        is_due = module.progress.step - self._start == self._first
+        if is_due and self._profile is None and trainer.is_global_zero:
             self._profile = torch.profiler.profile(acc_events=True)
             self._profile.start()
 
     def on_train_batch_end(self, trainer: Trainer, module: LanguageModelModule, *_: Any) -> None:
-        if not module.ledger.is_within_step:
-            self._steps_seen += 1
-        if self._steps_seen >= self._last or trainer.should_stop:
+        if module.progress.step - self._start >= self._last or trainer.should_stop:
             self._write(trainer, module)
 
     def on_train_end(self, trainer: Trainer, module: LanguageModelModule) -> None:

@@ -13,6 +13,8 @@ defaults:
 
 seed: 1
 minutes: null
+monitor: perplexity/valid
+monitor_mode: null
 resume: null
 rerun: null
 allow_changes: false
@@ -33,6 +35,8 @@ model:
   layer_args: {}
   block: plain
   mlp: 0.0
+  mlp_kind: gelu
+  norm: layer
   conv: 0
   head: softmax
   head_args: {}
@@ -44,7 +48,6 @@ model:
   tied: false
   projection: false
   shortcut: false
-  bidirectional: false
   recurrent_bias: true
   # First weights
   init_range: null
@@ -99,13 +102,24 @@ data:
   keyed: false
   tokenizer: whitespace
   tokenizer_model: null
+  language: en
   lowercase: false
   keep_blank_lines: false
   max_vocab: null
   min_count: null
   grow_vocab: false
   as_written: false
-  rules: 2
+  rules: 3
+  context: stream
+  answer_mark: null
+  also: {}
+  fraction: 1.0
+  # The sizes of a task
+  lines: null
+  length: null
+  longer_length: null
+  symbols: null
+  seed: null
 
 # Lightning's arguments. Others of them can be given too; docs/training.md lists the few that cannot.
 trainer:
@@ -148,6 +162,7 @@ hydra:
       _target_: lm.sweeps.parallel.GentleJoblib
     summary:
       _target_: lm.sweeps.summary.SweepSummary
+      original: null
   help:
     template: |
       Train a word-level language model.
@@ -159,8 +174,9 @@ hydra:
         python train.py data=prose data.path=book.txt     your own text, as it is
         python train.py data=text data.path=my.txt        your own text, with one sentence a line
         python train.py resume=outputs/RUN                continue a run or a sweep
-        python train.py rerun=outputs/RUN                 repeat a run
+        python train.py rerun=outputs/RUN                 repeat a run or a sweep
         python train.py -m model.dropout=0.1,0.2 seed=1,2 a sweep
+        python train.py -m experiment=study model=quick,gru  tune each alike, and compare them
 
       Choose from each group with GROUP=OPTION:
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from lm.rnn.naming import CellLike
     from lm.training import Config
 
-__all__ = ["UserError", "compose", "fit", "load"]
+__all__ = ["UserError", "compare", "compose", "fit", "load"]
 __version__ = package.VERSION
 
 if package.CONF_PARENT != package.FOLDER:  # so that a checkout has lm.conf and lm.callbacks too
@@ -43,6 +43,17 @@ def load(
 
     runs = [run] if isinstance(run, str | os.PathLike) else list(run)
     return open_runs(runs, backend, device, cell, imports, allow_changes)
+
+
+def compare(*folders: str | os.PathLike[str], baseline: str | os.PathLike[str] | None = None) -> list[dict[str, Any]]:
+    """Returns the rows of `compare --json`, one for each run under the folders. `pandas.DataFrame` takes them."""
+    from lm.runs.finding import named_folder
+    from lm.tracking.compare import rows
+    from lm.tracking.ranking import find_runs
+
+    if not folders:
+        raise UserError("compare needs runs; give a run's folder, or a folder of them such as outputs")
+    return rows(find_runs(map(named_folder, folders), None if baseline is None else named_folder(baseline)))
 
 
 def compose(*overrides: str) -> Config:

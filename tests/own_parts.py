@@ -193,3 +193,8 @@ class Smoothed(LanguageModelModule):
         log_probabilities = self.log_probabilities(window).flatten(0, 1)
         smoothing = self.config.extra["smoothing"]
         return nn.functional.cross_entropy(log_probabilities, window.targets.flatten(), label_smoothing=smoothing)
+
+
+class WithDatabase(LanguageModelModule):
+    def on_fit_start(self):
+        WithDatabase.given = self.config.extra

@@ -9,6 +9,7 @@ from lm.bench.selfcheck import error
 from lm.ops.head import cross_entropy, token_losses
 from lm.ops.sampling import Sampler
 from lm.ops.update import OPTIMIZERS, Rule, Slot, update
+from lm.rnn import matrix_scan
 
 
 def check_head(
@@ -100,3 +101,30 @@ def check_refusal(device, fused):
         slots[1].gradient[7] = bad
         assert update(slots, rule("adamw"), fused).isfinite().tolist() == [True, False]
         assert all((part == 1).all() for slot in slots for part in (slot.weight, *slot[2:5]))
+
+
+def check_matrix_scan(backend, shape, has_beta, by_row, decays, device="cpu"):
+    """Holds the outputs, the final state and every gradient to 1e-4 of their largest values in a float64 loop."""
+    steps, batch, heads, key, value = shape
+    log_decay = -torch.rand(steps, batch, heads, *([key] if by_row else []))
+    log_decay = {"none": 0 * log_decay, "weak": 0.3 * log_decay, "mixed": 40 * log_decay**9, "strong": log_decay - 39}[
+        decays
+    ]
+    inputs = [
+        torch.randn(steps, batch, heads, key),
+        torch.nn.functional.normalize(torch.randn(steps, batch, heads, key), dim=3),
+        torch.randn(steps, batch, heads, value),
+        log_decay,
+        2 * torch.rand(steps, batch, heads) if has_beta else None,
+        torch.randn(batch, heads, key, value),
+    ]
+    upstream = [torch.randn_like(inputs[2]), torch.randn_like(inputs[5])]
+
+    def figures(backend, *place):
+        given = [None if each is None else each.to(*place).requires_grad_() for each in inputs]
+        results = matrix_scan(*given, backend=backend)
+        leaves = [each for each in given if each is not None]
+        return [*results, *torch.autograd.grad(results, leaves, [each.to(*place) for each in upstream])]
+
+    for found, expected in zip(figures(backend, device), figures("unrolled", torch.float64), strict=True):
+        assert (found.cpu() - expected).abs().max() <= 1e-4 * expected.abs().max()

@@ -8,17 +8,22 @@ from pathlib import Path
 from pytorch_lightning import Callback
 
 
-class Signal(Callback):
+class Saboteur(Callback):
+    only_watches = True
+
+
+class Signal(Saboteur):
     def __init__(self, number, step, rank=0):
         self.number, self.step, self.rank = number, step, rank
 
     def on_train_batch_end(self, trainer, module, *_):
         if module.progress.step == self.step and trainer.global_rank == self.rank:
-            trainer.logger.experiment.flush()
+            for logger in trainer.loggers:
+                logger.experiment.flush()
             os.kill(os.getpid(), self.number)
 
 
-class Crash(Callback):
+class Crash(Saboteur):
     def __init__(self, step):
         self.step = step
 
@@ -27,7 +32,7 @@ class Crash(Callback):
             raise RuntimeError("sabotage")
 
 
-class SignalOnce(Callback):
+class SignalOnce(Saboteur):
     """Signals a run, or that trial of a sweep, unless the file `marker` says that it has been done."""
 
     def __init__(self, number, step, marker, trial=""):
@@ -40,7 +45,7 @@ class SignalOnce(Callback):
             os.kill(os.getpid(), self.number)
 
 
-class FailingWorker(Callback):
+class FailingWorker(Saboteur):
     """The second process refuses to start, or with `step` is killed there."""
 
     def __init__(self, step=None):

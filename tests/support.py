@@ -29,6 +29,8 @@ TINY = [
     "trainer.enable_progress_bar=false",
     "trainer.accelerator=cpu",
 ]
+# A tiny run has these too, unless its test names a logger or callbacks, or uses the fixture `logged`.
+WITHOUT_LOGGER = ["trainer.logger=false", "trainer.log_every_n_steps=20"]
 # With TINY, validation is best after a few epochs and then gets worse.
 OVERFITTING = [
     "model=quick",
@@ -80,6 +82,8 @@ def write_lines(path, lines):
 def arguments(folder, text, *overrides):
     """A tiny run on `text`; with no text, the overrides alone."""
     tiny = [] if text is None else [*TINY, "data=text", f"data.path={text}", f"hydra.run.dir={folder}"]
+    if tiny and not any("logger" in override or override.startswith("callbacks=") for override in overrides):
+        tiny += WITHOUT_LOGGER
     if tiny and not any(override.lstrip("~").startswith(("callbacks=", "callbacks.sample")) for override in overrides):
         tiny.append("callbacks.sample.words=3")
     return list({argument.partition("=")[0]: argument for argument in [*tiny, *overrides]}.values())

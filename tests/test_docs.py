@@ -49,6 +49,7 @@ def blocks_of(name):
     return re.findall(r"```(sh|python|yaml)\n(.*?)```", page(name), re.S)
 
 
+@pytest.mark.usefixtures("logged")
 def test_the_examples_of_extending(text, tmp_path, monkeypatch):
     commands = []
     for language, code in blocks_of("extending.md"):
@@ -133,15 +134,16 @@ def test_the_walk_from_a_papers_equations_to_a_table(text, tmp_path, monkeypatch
     smaller = [*TINY[2:4], *TINY[5:], "data=text", f"data.path={text}", "trainer.max_steps=3"]
     for language, code in blocks_of("architectures.md"):
         if language != "sh":
-            write_lines(tmp_path / re.search(r"^# (\w\S+)$", code, re.M)[1], [code.replace("2.5M", "0.2M")])
+            write_lines(tmp_path / re.search(r"^# (\w\S+)$", code, re.M)[1], [code])
             continue
         for words in map(shlex.split, code.splitlines()):
-            cli.main(["train", *words[2:], *smaller] if words[1] == "train.py" else words[3:])
+            shorter = ["model.parameters=0.2M", "hydra.sweeper.n_trials=2"] if "-m" in words[2:] else []
+            cli.main(["train", *words[2:], *smaller, *shorter] if words[1] == "train.py" else words[3:])
 
     runs = find_runs([tmp_path / "outputs/equal"])
-    assert sorted(run.settings["model.name"] for run in runs) == sorted(["quick", "gla", "transformer"] * 3)
-    assert [run.results["parameters"] for run in runs] == pytest.approx([0.2e6] * 9, rel=0.05)
-    assert "| gla" in capsys.readouterr().out
+    assert sorted(run.settings["model.name"] for run in runs) == sorted(["quick", "retnet"] * 3)
+    assert [run.results["parameters"] for run in runs] == pytest.approx([0.2e6] * 6, rel=0.05)
+    assert "| Retention" in capsys.readouterr().out
     mixture = lm.load("outputs/mixture", imports=["myheads"])
     assert mixture.model.head.prior.out_features == 3
     assert mixture.perplexity() == results(tmp_path / "outputs/mixture")["test_ppl"]
@@ -199,6 +201,7 @@ def test_the_guide_to_reading_times_and_grammar_tests(tmp_path, monkeypatch):
     assert (found["pairs"], found["correct"], list(found["paradigms"])) == (2, 2, ["agreement", "order"])
 
 
+@pytest.mark.usefixtures("one_trace")
 def test_the_guide_to_speech(tmp_path, monkeypatch):
     write_lines(tmp_path / "transcripts", [f"utt{number} {line}" for number, line in enumerate(sentences(300))])
     SentencePieceTrainer.train(

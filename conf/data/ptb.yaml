@@ -1,3 +1,2 @@
 # Penn Treebank as prepared by Tomas Mikolov. It is installed with wordlm.
 name: ptb
-min_count: 1

@@ -1,17 +1,10 @@
 # @package _global_
-# Searches for the lowest validation perplexity: python train.py -m experiment=optuna
+# Searches for the best value of the monitored figure: python train.py -m experiment=optuna
 defaults:
-  - override /hydra/sweeper: optuna
+  - override /hydra/sweeper: search
 
 hydra:
   sweeper:
-    direction: minimize
-    study_name: wordlm
-    n_trials: 20
-    n_jobs: 1
-    sampler:
-      seed: 0
-      n_startup_trials: 5
     params:  # ranges that suit AdamW, as in quick and strong
       model.lr: tag(log, interval(0.002, 0.02))
       model.dropout: interval(0.0, 0.4)

@@ -20,18 +20,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from pytorch_lightning import Callback, Trainer
+from pytorch_lightning import Trainer
 from tqdm import tqdm
 
 from lm.bench import timing
 from lm.bench.plain import PlainTrainer
 from lm.data.batches import Streams, Window
 from lm.data.corpus import load_corpus
-from lm.launch.requests import config_for
 from lm.launch.run import train
+from lm.launch.settling import config_for
 from lm.system import hardware, memory
 from lm.system.errors import explain
 from lm.training import Config, LanguageModelModule
+from lm.training.built_in_callback import BuiltInCallback
 from lm.training.initialisation import initial_model
 from lm.training.objective import Objective
 from lm.training.optim.fused import Optimizer
@@ -39,6 +40,7 @@ from lm.training.optim.updates import Updates
 
 PLAIN = {"plain": "eager", "plain-compiled": "compiled", "plain-captured": "captured"}
 BARE = "fused-bare"  # the fused step in a bare loop: no Lightning, no callbacks, no graph
+LINES = "fused-lines"  # with data.context=line; it runs only if it is named
 _WARMUP_STEPS = 3
 _ENDLESS_EPOCHS = 10**6  # a limit of -1 is refused for a schedule that ends
 
@@ -74,14 +76,12 @@ class Turns:
         self._start = time.perf_counter()
 
 
-class TakeTurns(Callback):
-    reads_weights_between_steps = False
-
+class TakeTurns(BuiltInCallback):
     def __init__(self, step_done: Callable[[int], None]) -> None:
         self._step_done = step_done
 
     def on_train_batch_end(self, trainer: Trainer, module: LanguageModelModule, *_: Any) -> None:
-        if not module.ledger.is_within_step:
+        if not module.is_within_step:
             self._step_done(module.recent[-1].tokens)
 
 
@@ -98,12 +98,14 @@ def serve(name: str, overrides: list[str], device: torch.device, folder: Path, c
 def _backend_of(name: str) -> str:
     if name in PLAIN:
         return "unrolled"  # any backend will do: the plain trainer has its own model
-    if name == BARE:
+    if name in (BARE, LINES):
         return "fused"
     return name
 
 
 def _serve(name: str, overrides: list[str], turns: Turns, folder: Path) -> None:
+    if name == LINES:
+        overrides = [*overrides, "data.context=line"]
     config = config_for([*overrides, f"backend={_backend_of(name)}", f"trainer.accelerator={turns.device.type}"])
     if name in PLAIN or name == BARE:
         _serve_loop(name, config, turns)

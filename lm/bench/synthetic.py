@@ -39,6 +39,18 @@ def write_prose(path: Path, tokens: int, words: int) -> None:
     plain.unlink()
 
 
+def turn_into_shards(path: Path, count: int = 4) -> None:
+    """Replaces a text file by Parquet files as Hugging Face names them, with a row for each line."""
+    import pyarrow.parquet
+
+    lines = path.read_text(encoding="utf-8").splitlines()
+    for number in range(count):
+        rows = lines[len(lines) * number // count : len(lines) * (number + 1) // count]
+        shard = path.with_name(f"train-{number:05}-of-{count:05}.parquet")
+        pyarrow.parquet.write_table(pyarrow.table({"text": rows}), shard)
+    path.unlink()
+
+
 def _punctuated(words: list[str]) -> str:
     quoted = " ".join(words[:5]).capitalize()
     return f"\u201c{quoted},\u201d {' '.join(words[5:])}."

@@ -35,18 +35,18 @@ class _Scoring(TypedDict):
     speedup: float
 
 
-def _tokenise(path: Path, prose: bool) -> dict[str, float]:
+def _tokenise(path: Path, prose: bool, column: str | None) -> dict[str, float]:
     """Tokenises a corpus, and returns its size and cost. Runs in a new process, so the peak memory is its own."""
     os.environ["WORDLM_CACHE"] = str(path.parent / "cache")
     idle_mib = memory.peak_mib()
     start = time.perf_counter()
-    settings = read_conf("data/prose" if prose else "data/text") | {"path": str(path), "min_count": 1}
+    settings = read_conf("data/prose" if prose else "data/text") | {"path": str(path), "min_count": 1, "column": column}
     corpus = load_corpus(validation.parse(DataConfig, settings))
     seconds = time.perf_counter() - start
     tokens = sum(map(len, corpus.ids.values()))
     return {
         "tokens": tokens,
-        "megabytes": path.stat().st_size / 1e6,
+        "megabytes": sum(file.stat().st_size for file in path.iterdir()) / 1e6,
         "vocabulary": len(corpus.vocabulary),
         "seconds": seconds,
         "tokens_per_sec": tokens / seconds,
@@ -54,16 +54,21 @@ def _tokenise(path: Path, prose: bool) -> dict[str, float]:
     }
 
 
-def _measure_tokenising(tokens: int, line_length: int = 20, prose: bool = False) -> dict[str, float]:
+def _measure_tokenising(
+    tokens: int, line_length: int = 20, prose: bool = False, parquet: bool = False
+) -> dict[str, float]:
     print(f"Writing and tokenising {tokens:,} tokens", file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        path = Path(folder) / "corpus.txt"
+        path = Path(folder, "corpus", "text.txt")
+        path.parent.mkdir()
         words = min(_WORDS, tokens // 20 + 1)
         if prose:
             synthetic.write_prose(path, tokens, min(words, _PROSE_WORDS))
         else:
             synthetic.write_text(path, tokens, words, line_length)
-        return pool.submit(_tokenise, path, prose).result()
+        if parquet:
+            synthetic.turn_into_shards(path)
+        return pool.submit(_tokenise, path.parent, prose, "text" if parquet else None).result()
 
 
 def _test_sentences() -> list[str]:
@@ -116,6 +121,7 @@ def main(args: Namespace) -> None:
     rows = {
         "a tenth": _measure_tokenising(args.tokens // 10 + 100),
         "whole": _measure_tokenising(args.tokens + 100),
+        "Parquet shards": _measure_tokenising(args.tokens + 100, parquet=True),
         "one line": _measure_tokenising(long_line, line_length=long_line),
         "prose, a tenth": _measure_tokenising(args.tokens // 50 + 1000, prose=True),
         "prose": _measure_tokenising(args.tokens // 5 + 1000, prose=True),

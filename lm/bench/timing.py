@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lm.system import hardware
-from lm.system.outputs import Kind, Output
+from lm.system.outputs import JSON, Kind, Output
 from lm.tracking.plotting import plot_output
 
 FEWEST_ROUNDS = 3
@@ -90,17 +90,15 @@ class Files(NamedTuple):
     @classmethod
     def of(cls, args: Namespace, verb: str) -> "Files":
         """Returns the files that `args` names. A file that could not be written is refused now, before the timing."""
-        mark = f"wordlm {verb}"
-        kind = Kind(f"a report by {mark}", (b'{\n  "written_by"',), mark.encode())
-        report = args.output and Output(args.output, kind, args.force)
+        report = args.output and Output(args.output, Kind(f"a report by wordlm {verb}", JSON), args.force)
         return cls(report, args.plot and plot_output(args.plot, verb, args.force))
 
 
 def publish(report: dict[str, Any], text: str, args: Namespace, output: Output | None = None) -> None:
     if output is not None:
-        report = {"written_by": output.kind.mark.decode(), **report}
-        with output.replacing() as file:
-            file.write(json.dumps(report, indent=2).encode() + b"\n")
+        content = json.dumps(report, indent=2).encode()
+        output.write(content)
+        report = json.loads(output.kind.sealed(content))  # It is printed as the file has it.
     if args.json:
         print(json.dumps(report, indent=2))
     else:

@@ -13,9 +13,11 @@ from tqdm import tqdm
 from lm.bench import contenders, synthetic, timing
 from lm.bench.plain_transformer import is_transformer
 from lm.bench.race import Figures, run_race
-from lm.launch.requests import config_for
+from lm.data.corpus import load_corpus
+from lm.launch.settling import config_for
 from lm.model import sizes
 from lm.rnn import BACKENDS
+from lm.runs.settings import key_of
 from lm.system import hardware
 from lm.system.errors import UserError
 from lm.system.outputs import Output
@@ -48,14 +50,16 @@ def _summarise(turns: list[Figures], flops_per_word: float, best_gflops: float) 
 
 
 def _measure(preset: str, names: list[str], device: torch.device, args: Namespace, folder: Path) -> _Row:
+    names_text = not {"data", "data.path"}.isdisjoint(map(key_of, args.set))
     overrides = [
         f"model={preset}",
-        "data=text",
-        f"data.path={folder / 'text'}",
+        *([] if names_text else ["data=text", f"data.path={folder / 'text'}"]),
         f"trainer.precision={args.precision}",
         *args.set,
     ]
-    recipe = config_for(overrides).model
+    config = config_for(overrides)
+    recipe = config.model
+    vocab_size = len(load_corpus(config.data).vocabulary) if names_text else args.vocab_size
     dtypes = [torch.float32]
     if args.precision == "bf16-mixed" and hardware.has_bfloat16(device.type):
         dtypes.append(torch.bfloat16)
@@ -65,10 +69,8 @@ def _measure(preset: str, names: list[str], device: torch.device, args: Namespac
     results = {}
     for name, turns in race.turns.items():
         has_full_softmax = name in contenders.PLAIN and not is_transformer(recipe)
-        words = args.vocab_size if has_full_softmax else recipe.output_words(args.vocab_size)
-        results[name] = _summarise(
-            turns, sizes.training_flops(sizes.outline(recipe, args.vocab_size), words), best_gflops
-        )
+        words = vocab_size if has_full_softmax else recipe.output_words(vocab_size)
+        results[name] = _summarise(turns, sizes.training_flops(sizes.outline(recipe, vocab_size), words), best_gflops)
         if bfloat16_products:
             results[name]["share_of_bfloat16_product"] = results[name]["gflops"] / max(bfloat16_products.values())
     if "plain" in results:
@@ -144,6 +146,7 @@ def _chosen_contenders(asked: list[str] | None, device: torch.device) -> list[st
     if device.type != "cuda":
         known.remove("plain-captured")
     names = list(dict.fromkeys(asked or known))
+    known.append(contenders.LINES)
     unknown = set(names) - set(known)
     if unknown:
         raise UserError(f"unknown contender {', '.join(unknown)}; use {', '.join(known)}")

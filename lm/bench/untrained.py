@@ -6,7 +6,7 @@ from pathlib import Path
 from lm.data.corpus import load_corpus
 from lm.inference.loading import open_runs
 from lm.inference.trained import TrainedModel
-from lm.launch.requests import config_for
+from lm.launch.settling import config_for
 from lm.runs import model_folder
 from lm.training.config import Config
 from lm.training.initialisation import initial_model

@@ -48,6 +48,10 @@ def add_arguments(bench: ArgumentParser) -> None:
     train.add_argument("--vocab-size", type=flags.count, default=10_000)
     train.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for train.py")
 
+    scan = kind("scan", "the matrix scan and its layers, beside PyTorch in chunks and transformers")
+    scan.add_argument("--seconds", type=float, default=8.0, help="time budget for each case (%(default)s)")
+    scan.add_argument("--compile", action="store_true", help="also time the chunks through torch.compile")
+
     text = kind("text", "tokenising a large corpus, and scoring sentences")
     text.add_argument("--tokens", type=flags.count, default=100_000_000)
     text.add_argument("--model", default="small", metavar="PRESET", help="the shape that scores")

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from lm.cli import flags
+from lm.runs import study_record
 from lm.runs.finding import named_folder
+from lm.runs.reading import Run
 from lm.system.errors import UserError
 from lm.system.outputs import Output
 from lm.text.printing import spreadsheet_text
@@ -29,7 +31,13 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--plot", type=flags.picture, metavar="FILE", help="validation perplexity, with a band over seeds"
     )
     parser.add_argument("--html", type=Path, metavar="FILE", help="a report in one file, with tables and curves")
-    parser.add_argument("--x", choices=("seconds", "steps", "tokens"), help="the curves' axis; default: tokens")
+    parser.add_argument(
+        "--x",
+        metavar="KEY",
+        help="the curves' axis: tokens (the default), steps or seconds; "
+        "or a setting or `parameters`, to draw the final figure against it",
+    )
+    parser.add_argument("--baseline", metavar="RUN", help="take the differences from this run's setting, not the best")
     flags.force(parser)
 
 
@@ -40,7 +48,7 @@ def run(args: Namespace) -> None:
     if args.x and not args.plot and not args.html:
         raise UserError("--x is the axis of a plot; add --plot FILE or --html FILE")
     folders = list(map(named_folder, args.folders))
-    runs = find_runs(folders)
+    runs = find_runs(folders, args.baseline and named_folder(args.baseline))
     if args.html:
         from lm.tracking.report.page import REPORT, write_report
 
@@ -54,7 +62,17 @@ def run(args: Namespace) -> None:
     elif args.csv:
         _write_csv(rows(runs))
     else:
-        print(table(runs, style))
+        print(_study_table(folders, runs, style) or table(runs, style))
+
+
+def _study_table(folders: list[Path], runs: list[Run], style: str) -> str | None:
+    """Returns a study's own table, if the runs are those of one study that has come to its seeds."""
+    record = study_record.read(folders[0])
+    if record is None or any(run.path.parent.resolve() != folders[0].resolve() or run.is_tuning for run in runs):
+        return None
+    from lm.tracking.study import StudyView
+
+    return StudyView(folders[0], record, runs).as_text(style)
 
 
 def _write_csv(data: list[dict[str, Any]]) -> None:

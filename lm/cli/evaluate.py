@@ -1,4 +1,4 @@
-"""`evaluate`: the perplexity of a split or a text, as one stream."""
+"""`evaluate`: the perplexity of a split or a text, read as the model was trained."""
 
 import dataclasses
 import json
@@ -10,13 +10,12 @@ import numpy as np
 
 from lm.cli import flags
 from lm.cli.opening import each_model
-from lm.data.measure import TextMeasure
+from lm.data.text_measure import TextMeasure
 from lm.inference.evaluate import Evaluation
 from lm.inference.methods.tuning import MIXABLE
 from lm.inference.trained import TrainedModel
 from lm.system.errors import UserError, warn
 from lm.text.files import TextFile
-from lm.text.layout import Layout
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -84,13 +83,13 @@ def _methods_named(args: Namespace) -> dict[str, str]:
 
 def _text_to_evaluate(
     trained: TrainedModel, file: TextFile | None, args: Namespace
-) -> tuple[Iterable[np.ndarray], TextMeasure]:
+) -> tuple[Iterable[np.ndarray], TextMeasure | None]:
     if file is None:
         if args.prose or args.keyed or args.column is not None:
             raise UserError("--prose, --keyed and --column are for a text of your own; add --text FILE, or drop them")
-        return [trained.corpus.ids(args.split)], trained.corpus.measure(args.split)
+        return [trained.corpus.marked_ids(args.split)], trained.corpus.measure(args.split)
     is_prose = args.prose or (trained.description.data.is_prose and not args.as_written)
-    return trained.encode_text(file.text(Layout(is_prose, args.column, args.keyed)))
+    return trained.encode_text(file.text(trained.data.layout_to_score(is_prose, args.column, args.keyed)))
 
 
 def _format_evaluation(result: Evaluation) -> str:
@@ -99,7 +98,10 @@ def _format_evaluation(result: Evaluation) -> str:
         tuned = ", ".join(f"{name} {value:g}" for name, value in result.settings.items())
         label += f"; tuned on validation: {tuned}"
     figures = f"ppl {result.ppl:.2f}  tokens {result.tokens}  oov {result.oov} ({result.oov_rate:.2%})"
-    figures += f"  bits_per_byte {result.bits_per_byte:.3f}"
+    if result.accuracy is not None:
+        figures += f"  accuracy {result.accuracy:.2%}"
+    if result.bits_per_byte is not None:
+        figures += f"  bits_per_byte {result.bits_per_byte:.3f}"
     if result.bits_per_character is not None:
         figures += f"  bits_per_character {result.bits_per_character:.3f}"
     return f"{figures}  [{label}]"

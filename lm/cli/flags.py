@@ -42,6 +42,8 @@ def model_and_backend(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--with", dest="others", action="append", default=[], metavar="RUN", help=summary)
     parser.add_argument("--backend", choices=BACKENDS, help="default: the one that trained the model")
     parser.add_argument("--device", default="cpu", help="cpu (default), cuda or cuda:N")
+    summary = "of the text, for splitting sentences and folding case; default: the model's"
+    parser.add_argument("--language", metavar="CODE", help=summary)
 
 
 def snapshots(parser: argparse.ArgumentParser) -> None:
@@ -59,7 +61,7 @@ def layout(parser: argparse.ArgumentParser) -> "argparse._MutuallyExclusiveGroup
         "--as-written", action="store_true", help="read plain text, whatever the file is called or looks like"
     )
     place = parser.add_mutually_exclusive_group()
-    place.add_argument("--column", metavar="NAME", help="the text is this column of CSV, TSV, JSON Lines or .xlsx")
+    place.add_argument("--column", metavar="NAME", help="the text is this column of a table, such as CSV or Parquet")
     place.add_argument("--keyed", action="store_true", help="each line starts with an id")
     return place
 
@@ -70,4 +72,6 @@ def spell(parser: argparse.ArgumentParser) -> None:
 
 
 def force(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--force", action="store_true", help="replace a file that this verb did not write")
+    parser.add_argument(
+        "--force", action="store_true", help="replace an output that has been changed, or is not wordlm's"
+    )

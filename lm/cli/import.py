@@ -7,11 +7,13 @@ from pathlib import Path
 from lm.cli import flags
 from lm.data.config import DataConfig
 from lm.data.corpus import load_corpus
+from lm.data.tidying import INVISIBLE
 from lm.data.vocabulary import UNK, UNK_ID
 from lm.export import examples_words
-from lm.export.examples import PLAIN_CELLS, SavedModel
+from lm.export.examples import PLAIN_CELLS, SavedModel, is_confidently_wrong
 from lm.runs import model_folder
 from lm.system.errors import UserError
+from lm.text.layout import NEWEST_RULES
 
 
 def _path(text: str) -> Path:
@@ -47,14 +49,25 @@ def run(args: Namespace) -> None:
             f"{args.data or args.vocab} has {len(words):,} words, and the model in {args.file} has {saved.words:,}; "
             "give the one that it was trained with"
         )
-    vocabulary, ids = examples_words.reordered(words, args.eos)
+    spelled = examples_words.as_wordlm_reads(words)
+    vocabulary, ids = examples_words.reordered(spelled, args.eos)
 
-    # Its training read the text untidied, and counted each blank line.
+    # Its training read the text untidied, and counted each blank line. Only tidying gives some of these spellings.
+    needs_tidying = any(INVISIBLE.search(word) and word != new for word, new in zip(words, spelled, strict=True))
+    rules = NEWEST_RULES if needs_tidying or args.data is None else 1
     path = args.data and str(args.data.resolve())
-    data = DataConfig(name="text", path=path, keep_blank_lines=True, min_count=1, as_written=True, rules=1)
-    token_hashes = load_corpus(data, vocabulary).token_hashes if path else {}
+    data = DataConfig(name="text", path=path, keep_blank_lines=True, min_count=1, as_written=True, rules=rules)
+    token_hashes = {}
+    if path:
+        corpus = load_corpus(data, vocabulary)
+        token_hashes = corpus.token_hashes
+        if is_confidently_wrong(saved.network(ids, "cudnn"), corpus):  # That backend needs no compiler.
+            raise UserError(
+                f"the model does not predict {args.data / 'train.txt'}, so its words have other ids; "
+                "give --data the files exactly as it was trained on them, or give --vocab"
+            )
     model_folder.save(output, saved.network(ids), vocabulary, data, token_hashes)
     shape = saved.architecture
     print(f"Wrote {args.output}: {shape.num_layers} x {shape.cell} of {shape.hidden_size}", file=sys.stderr)
     if ids[UNK_ID] is None:
-        print(f"It had no {UNK}, so one was added: an unknown word's surprisal there means nothing.", file=sys.stderr)
+        print(f"It had no {UNK}, so it scores only text whose words it knows.", file=sys.stderr)

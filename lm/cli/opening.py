@@ -1,5 +1,6 @@
 """Opens the model that a verb's flags name, or each of a run's snapshots."""
 
+import dataclasses
 from argparse import Namespace
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -18,7 +19,8 @@ class Opened(NamedTuple):
 
 def open_model(args: Namespace, folder: str | None = None) -> TrainedModel:
     runs = [folder or args.run, *args.others]
-    return open_runs(runs, args.backend, args.device, args.cell, args.imports, args.allow_changes)
+    trained = open_runs(runs, args.backend, args.device, args.cell, args.imports, args.allow_changes)
+    return dataclasses.replace(trained, language=args.language)
 
 
 def each_model(args: Namespace) -> Iterator[Opened]:

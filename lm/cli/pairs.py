@@ -27,15 +27,19 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--good", metavar="COLUMN", help="the column of the grammatical sentences, if it has another name"
     )
     parser.add_argument("--bad", metavar="COLUMN", help="that of the others")
+    parser.add_argument("--alternate", choices=("good-first", "bad-first"), help="a pair is two lines, in this order")
     flags.spell(parser)
 
 
 def run(args: Namespace) -> None:
     if (args.good is None) != (args.bad is None) or (args.good is not None and args.good == args.bad):
         raise UserError("--good and --bad each name a column of their own; give both, or neither")
+    if args.good is not None and args.alternate is not None:
+        raise UserError("--good and --bad are for a table, and --alternate for plain lines; drop one")
+    is_good_first = None if args.alternate is None else args.alternate == "good-first"
     columns = SENTENCE_COLUMNS if args.good is None else [(args.good, args.bad)]
     files = [TextFile.from_argument(argument, args.encoding) for argument in args.files]
-    pairs = [pair for file in files for pair in read_pairs(file, columns)]
+    pairs = [pair for file in files for pair in read_pairs(file, columns, is_good_first)]
     table = []
     for lead, trained in each_model(args):
         overall, paradigms = _summaries(pairs, judge(trained, pairs, args.spell))

@@ -50,6 +50,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--group", action="append", default=[], metavar="COLUMN", help="a text is the rows that share these columns"
     )
     parser.add_argument("--position", metavar="COLUMN", help="with --word-column: each word's number in its text")
+    parser.add_argument("--text-column", metavar="NAME", help="with --position: the whole text, if words lack rows")
     flags.spell(parser)
     parser.add_argument(
         "--spreadsheet",
@@ -73,12 +74,14 @@ def run(args: Namespace) -> None:
         if args.word_column is None:
             _print_lines(trained, files, writer, args)
             continue
-        columns = word_table.Columns(args.word_column, args.group, args.position)
+        columns = word_table.Columns(args.word_column, args.group, args.position, args.text_column)
         for file in files:
             word_table.print_scored(trained, file, columns, writer, args.spell, args.batch_size)
 
 
 def _check_flags(args: Namespace) -> None:
+    if args.text_column is not None and (args.word_column is None or args.position is None):
+        raise UserError("--text-column holds the text of a table's words; add --word-column and --position")
     if args.word_column is not None:
         return
     if args.position is not None:
@@ -103,13 +106,13 @@ def _print_lines(trained: TrainedModel, files: list[TextFile], writer: RowWriter
     word_starts = trained.word_starts if args.align else None
     stories = StoryScorer(trained.model, args.batch_size, word_starts)
     number = 0
-    for lines in _batches(files, args):
+    for lines in _batches(files, trained.data.layout_to_score(args.prose, args.column, args.keyed), args):
         texts = [line.item.text for line in lines]
         if args.context or word_starts is not None:
             scorer = functools.partial(stories.score, continues=[args.context and line.continues for line in lines])
         else:
             scorer = functools.partial(trained.score_ids, batch_size=args.batch_size, entropy=args.words)
-        scores = trained.score_with(scorer, texts, args.spell)
+        scores = trained.score_with(scorer, texts, args.spell, are_rows=args.column is not None)
         for line, score in zip(lines, scores, strict=True):
             number += 1
             for row in _rows(trained, number, score, args):
@@ -118,16 +121,16 @@ def _print_lines(trained: TrainedModel, files: list[TextFile], writer: RowWriter
     writer.start()
 
 
-def _batches(files: list[TextFile], args: Namespace) -> Iterator[list[_Line]]:
+def _batches(files: list[TextFile], layout: Layout, args: Namespace) -> Iterator[list[_Line]]:
     for file in files:
-        for lines in _lines_of(file, args):
+        for lines in _lines_of(file, layout, args):
             for first in range(0, len(lines), _LINES_AT_ONCE):
                 yield lines[first : first + _LINES_AT_ONCE]
 
 
-def _lines_of(file: TextFile, args: Namespace) -> Iterator[list[_Line]]:
+def _lines_of(file: TextFile, layout: Layout, args: Namespace) -> Iterator[list[_Line]]:
     story_before = None
-    for items in file.items(Layout(args.prose, args.column, args.keyed)):
+    for items in file.items(layout):
         lines = []
         for item in items:
             if (args.words or args.align) and len(item.text) > _LONGEST_LINE_BY_WORDS:

@@ -18,6 +18,10 @@ _HANG_UPS = _those_that_exist("SIGHUP")
 NUMBERS = (signal.SIGINT, signal.SIGTERM, *_HANG_UPS, *_WARNINGS)
 
 
+class Pruned(Exception):
+    """Ends a trial in all its processes, since the search has given it up."""
+
+
 class Interrupted(Exception):
     def __init__(self, number: int) -> None:
         super().__init__(signal.Signals(number).name)

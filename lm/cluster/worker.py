@@ -1,6 +1,5 @@
 """The entry point of the processes that `workers` starts. Each reports to the first process in a folder of its own."""
 
-import json
 import os
 import pkgutil
 import signal
@@ -9,7 +8,7 @@ import threading
 import traceback
 from pathlib import Path
 
-from lm.cluster.signals import Interrupted
+from lm.cluster.signals import Interrupted, Pruned
 from lm.system import atomic, startup
 from lm.system.errors import explain, first_line
 from lm.system.lifetime import wait_until_ended
@@ -43,7 +42,9 @@ def main(function: str, run_folder: Path, mailbox: Path, first_process: int) -> 
     try:
         with startup.without_full_collections():
             train = pkgutil.resolve_name(function)  # it takes seconds, in which the first process may die
-        train(json.loads((mailbox / SETTINGS).read_bytes()), run_folder)
+        train((mailbox / SETTINGS).read_text(encoding="utf-8"), run_folder)
+    except Pruned:
+        return
     except Interrupted as interruption:
         sys.exit(interruption.exit_code)
     except Exception as error:

@@ -19,7 +19,6 @@ from typing import NamedTuple
 from lm.cluster import signals
 from lm.cluster.signals import Interrupted, SignalTrap
 from lm.cluster.worker import ERROR, READY, SETTINGS
-from lm.runs.settings import Settings
 from lm.system import atomic, package
 from lm.system.errors import UserError
 
@@ -34,10 +33,10 @@ def is_lost_peer(error: BaseException) -> bool:
 
 
 class Work(NamedTuple):
-    """Describes the call that each worker makes: `function(settings, folder)`."""
+    """Describes the call that each worker makes: `function(config, folder)`."""
 
-    function: Callable[[Settings, Path], object]
-    settings: Settings
+    function: Callable[[str, Path], object]
+    config: str  # as text
     folder: Path
 
 
@@ -47,7 +46,7 @@ class _Worker:
         self._local_rank = local_rank
         self._temporary = tempfile.TemporaryDirectory(prefix="wordlm-worker-")
         self._mailbox = Path(self._temporary.name)
-        atomic.write_json(self._mailbox / SETTINGS, work.settings)
+        atomic.write_text(self._mailbox / SETTINGS, work.config)
         search = [str(package.FOLDER.parent), *map(os.path.abspath, sys.path)]
         environment = os.environ | {"LOCAL_RANK": str(local_rank), "PYTHONPATH": os.pathsep.join(search)}
         function = f"{work.function.__module__}:{work.function.__qualname__}"

@@ -1,6 +1,6 @@
 """Cuts a split into contiguous streams, and the streams into windows."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,15 +9,55 @@ from torch import Tensor
 
 from lm.data.vocabulary import EOS_ID
 
-PADDING = -1  # the target where a stream has already ended
+PADDING = -100  # in the place of a target that does not count; torch's own losses ignore it
 EVALUATION_TOKENS = 2048
 _BLOCK_STEPS = 2048
+_SAMPLED_STREAMS = 32
+
+
+class LineCounts(NamedTuple):
+    """Holds what a training step needs to know of a batch of lines. The numbers are those of all processes together."""
+
+    lines: int
+    tokens: int  # without the padding
+    counted: int  # those in the loss
+    usual_counted: float  # in the epoch's average batch
+    batch_size: int
+    processes: int
+    places: Tensor | None  # of this process's counted tokens among its targets, or None if all count
+    real: Tensor | None  # [steps, lines], false where a line has ended; None with `places`
 
 
 class Window(NamedTuple):
     inputs: Tensor  # [steps, streams]
     targets: Tensor
-    padded: bool = False
+    padded: bool = False  # Some targets may be PADDING.
+    starts_afresh: bool = False  # It is read from the initial state, and not from that after the window before.
+    has_answers: bool = False
+    counts: LineCounts | None = None  # of a training batch of lines
+
+    def tensors(self) -> list[Tensor]:
+        of_lines = [] if self.counts is None else [self.counts.places, self.counts.real]
+        return [self.inputs, self.targets, *(tensor for tensor in of_lines if tensor is not None)]
+
+    def with_tensors(self, change: Callable[[Tensor], Tensor]) -> "Window":
+        inputs, targets, *of_lines = map(change, self.tensors())
+        counts = self.counts._replace(places=of_lines[0], real=of_lines[1]) if self.counts and of_lines else self.counts
+        return self._replace(inputs=inputs, targets=targets, counts=counts)
+
+    def to(self, device: torch.device) -> "Window":
+        return self.with_tensors(lambda tensor: tensor.to(device))
+
+    def shape(self) -> tuple[object, ...]:
+        """Returns all of the window that a replay holds fixed, which is all but its tensors' values."""
+        counts = self.counts and self.counts._replace(places=None, real=None)
+        return counts, *(tensor.shape for tensor in self.tensors())
+
+    def sizes(self, processes: int) -> tuple[int, int]:
+        """Returns how many tokens all processes read in a training window, and how many of those count in the loss."""
+        if self.counts is None:
+            return self.targets.numel() * processes, self.targets.numel() * processes
+        return self.counts.tokens, self.counts.counted
 
 
 class Streams:
@@ -90,6 +130,12 @@ class Streams:
         steps = steps or max(1, EVALUATION_TOKENS // max(self.width, 1))
         for first in range(0, self.steps, steps):
             yield self.window(first, min(first + steps, self.steps))
+
+
+def sample_window(ids: np.ndarray) -> Window:
+    """Returns one window of about two thousand tokens, whose streams come from all over the text."""
+    streams = Streams(ids, min(_SAMPLED_STREAMS, len(ids)))
+    return next(streams.windows())
 
 
 def unbroken_windows(blocks: Iterable[np.ndarray], steps: int = EVALUATION_TOKENS) -> Iterator[Window]:

@@ -7,6 +7,7 @@ import numpy as np
 from lm.data.config import DataConfig
 from lm.data.splitters import pieces
 from lm.data.text import CorpusText
+from lm.data.tokenizer import lower_case, special_capitals
 from lm.data.vocabulary import EOS, UNK, Vocabulary
 from lm.system.errors import UserError
 
@@ -50,7 +51,9 @@ def _least_count(config: DataConfig, is_closed: bool) -> int:
 def piece_vocabulary(text: CorpusText, config: DataConfig) -> Vocabulary:
     if config.tokenizer_model is not None:
         return pieces.vocabulary_of(pieces.read_model(Path(config.tokenizer_model)))
-    sample = (piece.lower() if config.lowercase else piece for piece in text.distinct_training())
+    sample = text.distinct_training()
+    if config.lowercase:
+        sample = (lower_case(piece, special_capitals(config)) for piece in sample)
     least_count = 1 if config.has_first_rules else 2  # a character can be a whole word
     return pieces.vocabulary_of(pieces.train_model(sample, config.max_vocab, least_count))
 

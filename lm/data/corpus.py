@@ -11,18 +11,22 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
+from lm.data.answers import Text, text_of
 from lm.data.config import SPLITS, DataConfig
 from lm.data.encoding import ID, SplitSummary, encode_corpus
-from lm.data.measure import TextMeasure
+from lm.data.fraction import passages_of
+from lm.data.further_texts import further_texts, hash_of
 from lm.data.published import digest
 from lm.data.sources import Source, find_sources
 from lm.data.splitters import pieces
-from lm.data.vocabulary import EXTRA_FILES, Vocabulary
+from lm.data.text_measure import TextMeasure
+from lm.data.vocabulary import EXTRA_FILES, UNK_ID, Vocabulary
 from lm.system import atomic
 from lm.system.cache import cache_folder
 from lm.system.errors import UserError
 
 _CACHE_VERSION = 4
+_LEAST_SHOWN = 0.0001
 _FILES = ("vocab.txt", "counts.ids", "splits.json", *(f"{split}.ids" for split in SPLITS))
 
 
@@ -37,6 +41,16 @@ class Corpus:
     literal_unknown: dict[str, int] = field(default_factory=dict)
     measures: dict[str, TextMeasure] = field(default_factory=dict)  # for the validation and test splits
     overlap: dict[str, float] = field(default_factory=dict)  # the share of each of those that training has too
+    has_unseen_past: bool = False  # The first model has learnt from a text that `overlap` could not count.
+    answers: dict[str, np.ndarray] = field(default_factory=dict)  # by split, whether each token is one
+    further: dict[str, Text] = field(default_factory=dict)  # the further texts to validate on, by name
+
+    def text(self, split: str) -> Text:
+        return Text(self.ids[split], self.answers.get(split))
+
+    def known_overlap(self) -> dict[str, float | None]:
+        """Returns `overlap`, with None for a share that may be higher."""
+        return dict.fromkeys(["valid", "test"]) if self.has_unseen_past else dict(self.overlap)
 
     def unknown_rates(self) -> dict[str, float]:
         return {split: self.unknown[split] / max(len(ids), 1) for split, ids in self.ids.items()}
@@ -46,9 +60,18 @@ class Corpus:
         for split, ids in self.ids.items():
             line = f"{split:<5} {len(ids):>13,} tokens   vocabulary {len(self.vocabulary):,}"
             line += f"   unknown {self.unknown_rates()[split]:.2%}"
-            if split in self.overlap:
+            if split in self.answers:
+                line += f"   answers {np.count_nonzero(self.answers[split]):,}"
+            if self.has_unseen_past and split != "train":
+                least = self.overlap.get(split, 0)
+                line += f"   also in train {least:.2%} or more" if least >= _LEAST_SHOWN else "   also in train unknown"
+            elif split in self.overlap:
                 line += f"   also in train {self.overlap[split]:.2%}"
             lines.append(line)
+        for name, text in self.further.items():
+            lines.append(f"{name}: {len(text.ids):,} tokens   unknown {np.mean(text.ids == UNK_ID):.2%}")
+        if self.has_unseen_past:
+            lines.append("To tell all that the first model has trained on, init_from= needs its run and its text.")
         return lines
 
 
@@ -57,6 +80,41 @@ def load_corpus(config: DataConfig, vocabulary: Vocabulary | None = None) -> Cor
 
     With `vocabulary`, words get its ids in place of those that the training split would give.
     """
+    corpus = _whole_corpus(config, vocabulary)
+    if config.answer_mark is not None:
+        corpus = _with_answers(corpus, config.answer_mark)
+    if config.fraction < 1:
+        corpus = _with_part_of_training(corpus, config)
+    return dataclasses.replace(corpus, further=further_texts(config, corpus.vocabulary))
+
+
+def _with_answers(corpus: Corpus, mark: str) -> Corpus:
+    """Takes the marks out. Bits per byte means nothing where only answers count, so the measures go too."""
+    texts = {split: text_of(ids, mark, f"the {split} text") for split, ids in corpus.ids.items()}
+    ids = {split: text.ids for split, text in texts.items()}
+    answers = {split: text.answers for split, text in texts.items() if text.answers is not None}
+    return dataclasses.replace(corpus, ids=ids, answers=answers, measures={})
+
+
+def _with_part_of_training(corpus: Corpus, config: DataConfig) -> Corpus:
+    whole = corpus.text("train")
+    passages = passages_of(whole.ids, config.fraction, config.by_line)
+    ids, answers = (None if each is None else np.concatenate([each[passage] for passage in passages]) for each in whole)
+    assert ids is not None
+    counts = np.bincount(ids, minlength=len(corpus.vocabulary))
+    literal_share = corpus.literal_unknown["train"] / max(corpus.unknown["train"], 1)
+    return dataclasses.replace(
+        corpus,
+        ids=corpus.ids | {"train": ids},
+        answers=corpus.answers if answers is None else corpus.answers | {"train": answers},
+        counts=counts,
+        unknown=corpus.unknown | {"train": int(counts[UNK_ID])},
+        literal_unknown=corpus.literal_unknown | {"train": round(literal_share * counts[UNK_ID])},
+        token_hashes=corpus.token_hashes | {"train": hash_of(Text(ids, answers))},
+    )
+
+
+def _whole_corpus(config: DataConfig, vocabulary: Vocabulary | None) -> Corpus:
     sources, file_hashes = find_sources(config)
     if vocabulary is not None:
         vocabulary = vocabulary.without_other_words()
@@ -81,7 +139,7 @@ def load_corpus(config: DataConfig, vocabulary: Vocabulary | None = None) -> Cor
 
 
 def _cache_entry(config: DataConfig, vocabulary: Vocabulary | None, file_hashes: dict[str, str]) -> Path:
-    options = dataclasses.asdict(config) | {"path": None, "tokenizer_model": None}
+    options = dataclasses.asdict(config) | dict.fromkeys(["path", "tokenizer_model", "context", "also", "fraction"])
     given: object = None
     if vocabulary is not None:
         given = [vocabulary.digest(), vocabulary.extra_hashes()]

@@ -16,12 +16,14 @@ from typing import IO, Any, NamedTuple, NotRequired, TypedDict
 import numpy as np
 from tqdm import tqdm
 
+from lm.data.answers import MARK_ID
 from lm.data.choosing import choose_vocabulary, piece_vocabulary
 from lm.data.config import SPLITS, DataConfig
 from lm.data.contexts import counts_in_distinct_contexts
-from lm.data.measure import TextMeasure, measure_text
+from lm.data.measure import ids_of, measure_text
 from lm.data.sources import WHOLE, Source
 from lm.data.text import FEWEST_LINES, CorpusText, corpus_text, text_between
+from lm.data.text_measure import TextMeasure
 from lm.data.tokenizer import Tokenizer
 from lm.data.vocabulary import EOS, EOS_ID, UNK, UNK_ID, Vocabulary
 from lm.system import memory
@@ -65,11 +67,14 @@ def encode_corpus(
             if not config.has_first_rules:
                 without_copies = counts - _counts_in(text.training_copies(), tokenizer, numbered.words)
                 distinct_counts = counts_in_distinct_contexts(_blocks(file, numbered.spans["train"]), without_copies)
-            is_closed = WHOLE not in sources and _is_closed(counts, numbered.spans, text.overlap)
-            vocabulary = choose_vocabulary(numbered.words, counts, distinct_counts, is_closed, config)
-        ids = np.array(vocabulary.encode(numbered.words), ID)
+            is_closed = WHOLE not in sources and _is_closed(counts, numbered.spans, text.copied)
+            is_word = np.array([word != tokenizer.answer_mark for word in numbered.words])
+            vocabulary = choose_vocabulary(
+                numbered.words, counts * is_word, distinct_counts * is_word, is_closed, config
+            )
+        ids = ids_of(numbered.words, tokenizer, vocabulary).astype(ID)
         vocabulary.save(folder / "vocab.txt")
-        counts_by_id = np.bincount(ids, counts, len(vocabulary))
+        counts_by_id = np.bincount(ids[ids != MARK_ID], counts[ids != MARK_ID], len(vocabulary))
         counts_by_id.astype("<i8").tofile(folder / "counts.ids")
         splits = {name: _write_split(file, span, ids, folder / f"{name}.ids") for name, span in numbered.spans.items()}
         for split in ("valid", "test"):
@@ -79,7 +84,7 @@ def encode_corpus(
         return splits
 
 
-def _is_closed(counts: np.ndarray, spans: Mapping[str, range], overlap: Mapping[str, float]) -> bool:
+def _is_closed(counts: np.ndarray, spans: Mapping[str, range], copied: Mapping[str, float]) -> bool:
     """Returns whether the vocabulary is closed: validation and the test have no word that training lacks.
 
     Splits that have no new word only because they are tiny, or copied from training, do not count as closed.
@@ -89,7 +94,7 @@ def _is_closed(counts: np.ndarray, spans: Mapping[str, range], overlap: Mapping[
     seen_once = np.count_nonzero(counts[_RESERVED:] == 1)
     if counts[UNK_ID] or seen_once <= 0.1 * len(counts):  # the text's vocabulary was limited beforehand
         return True
-    new_tokens = sum(len(spans[split]) * (1 - share) for split, share in overlap.items())
+    new_tokens = sum(len(spans[split]) * (1 - share) for split, share in copied.items())
     new_words_if_open = new_tokens * seen_once / len(spans["train"])  # Good and Turing's estimate
     return bool(new_words_if_open >= 3)
 

@@ -1,44 +1,108 @@
-"""Recognises text that occurs twice, whatever its spacing, case and punctuation."""
+"""Says what makes two texts the same, whatever their spacing, case and punctuation.
 
+Sizes are in characters. Where chance must decide, it is drawn from the pattern in which a text's letters recur and not
+from the letters themselves. So a text is split in the same way in any script.
+"""
+
+import functools
 import hashlib
-import re
-import string
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+import sys
+import zlib
+from collections.abc import Iterable, Sequence
 
 import numpy as np
+import regex
 
-STOCK_PHRASE_BYTES = 20  # a line with fewer essential bytes recurs by chance
-RUN_BYTES = 40  # about nine words of English
+from lm.text.scripts import UNSPACED
 
-_INESSENTIAL_ASCII = b" \t\v\f\r\x1c\x1d\x1e\x1f'\"`-_"
-_INESSENTIAL = re.compile(
-    r"[\x85\xa0\xab\xbb\u1680\u2000-\u200a\u2010-\u201f\u2028\u2029\u202f\u2039\u203a\u205f\u3000]"
-)
-_PUNCTUATION = string.punctuation.encode()
-_STOCK_RUNS = 3  # a run that distinct training text has so often is a stock phrase, and no sign of a copy
-_WORD_BYTES = 8
-_ODD = np.uint64(0x9E3779B97F4A7C15)
-_SAMPLED_BITS = 3  # one run in eight is looked at
-_FILTER_BITS = 24
+STOCK_PHRASE = 20  # a line with fewer essential characters recurs by chance
+RUN = 40  # characters, which are about nine words of English
+ODD = np.uint64(0x9E3779B97F4A7C15)
+
+_LETTER, _PUNCTUATION, _NOTHING = range(3)  # the kinds of characters; symbols count as letters
+_PATTERN_LENGTH = 24
+_STRIDE = 8
+_BLOCK = 1 << 15  # a multiple of the stride
 
 
-def essentials(lines: Sequence[str]) -> list[bytes]:
-    """Returns each line's essential bytes, by which lines are compared: no case, spacing or punctuation.
+class Likeness:
+    """Compares texts by their essential characters."""
 
-    They do not depend on the tokenizer, so all tokenizers get the same split.
-    """
-    if not lines:
-        return []
-    text = "\n".join(lines).casefold()
-    if not text.isascii():
-        text = _INESSENTIAL.sub("", text)
-    punctuated = text.encode().translate(None, _INESSENTIAL_ASCII)
-    pairs = zip(punctuated.translate(None, _PUNCTUATION).split(b"\n"), punctuated.split(b"\n"), strict=True)
-    return [bare if 2 * len(bare) >= len(whole) else whole for bare, whole in pairs]  # a text may be all symbols
+    def essentials(self, lines: Sequence[str]) -> list[str]:
+        """Returns the characters by which each line is compared. All tokenizers get the same split from them."""
+        if not lines:
+            return []
+        codes = _codes_of("\n".join(lines).lower())
+        kinds = _kinds_of_characters().take(codes)
+        bare, punctuated = (_text_of(codes[kinds <= kind]).split("\n") for kind in (_LETTER, _PUNCTUATION))
+        pairs = zip(bare, punctuated, strict=True)
+        return [short if 2 * len(short) >= len(whole) else whole for short, whole in pairs]  # It may be all brackets.
+
+    def fingerprints(self, lines: Iterable[str]) -> np.ndarray:
+        return digests_of(line.encode() for line in lines)
+
+    def patterns(self, lines: Sequence[str]) -> np.ndarray:
+        """Returns a number for each line, which stays the same if each letter is exchanged for another."""
+        return np.array([zlib.crc32(_pattern_of(line), len(line)) for line in lines], np.uint64)
+
+    def lots(self, patterns: np.ndarray, fingerprints: np.ndarray) -> np.ndarray:
+        """Returns a random number for each of some distinct lines. Those with one pattern are told apart by turn."""
+        order = np.argsort(patterns, kind="stable")
+        turns = np.empty(len(order), np.uint64)
+        turns[order] = np.arange(len(order)) - np.searchsorted(patterns[order], patterns[order])
+        return combined(patterns, turns)
+
+    def lot_of_words(self, words: Sequence[str]) -> int:
+        """Returns a random number for a few words in a row. Where each is one character, they have no pattern."""
+        text = " ".join(words)
+        return zlib.crc32(text.encode() if UNSPACED.match(text) else _pattern_of(text))
+
+    def runs_of_training(self, text: str) -> np.ndarray:
+        """Returns the fingerprint of each run of RUN characters in `text`."""
+        hashes = _codes_of(text).astype(np.uint64)
+        if len(hashes) < RUN:
+            return hashes[:0]
+        # A polynomial in the characters. Each step joins two runs, which may overlap, into a longer one.
+        for distance in (1, 2, 4, 8, 16, RUN - 32):
+            longer = hashes[:-distance] * np.uint64(pow(int(ODD), distance, 2**64))
+            longer += hashes[distance:]
+            hashes = longer
+        return hashes * ODD
+
+    def runs_held_out(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the starts and the fingerprints of the runs to look for, which are evenly spaced."""
+        parts = (text[first : first + _BLOCK + RUN - 1] for first in range(0, len(text) + 1, _BLOCK))
+        hashes = np.concatenate([self.runs_of_training(part)[::_STRIDE].copy() for part in parts])
+        return np.arange(len(hashes)) * _STRIDE, hashes
 
 
-def fingerprints_of(lines: Iterable[bytes]) -> np.ndarray:
+@functools.cache
+def _kinds_of_characters() -> np.ndarray:
+    """Returns the kind of each code point. Quotes and dashes are nothing, since they are typed in so many ways."""
+    everything = _text_of(np.arange(sys.maxunicode + 1, dtype=np.uint32))
+    kinds = np.full(len(everything), _LETTER, np.uint8)
+    nothing = r"[\s\p{Cc}\p{Cf}\p{Quotation_Mark}\p{Dash_Punctuation}\p{Connector_Punctuation}`]"
+    for kind, pattern in ((_PUNCTUATION, r"\p{P}"), (_NOTHING, nothing)):
+        kinds[[match.start() for match in regex.finditer(pattern, everything)]] = kind
+    kinds[ord("\n")] = _LETTER
+    return kinds
+
+
+def _codes_of(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
+
+
+def _text_of(codes: np.ndarray) -> str:
+    return codes.tobytes().decode("utf-32-le", "surrogatepass")
+
+
+def _pattern_of(text: str) -> bytes:
+    """Returns where each of the text's first characters has first stood."""
+    start = text[:_PATTERN_LENGTH]
+    return bytes(map(start.find, start))
+
+
+def digests_of(lines: Iterable[bytes]) -> np.ndarray:
     return np.frombuffer(b"".join([hashlib.blake2b(line, digest_size=8).digest() for line in lines]), "<u8")
 
 
@@ -46,79 +110,6 @@ def combined(*parts: np.ndarray) -> np.ndarray:
     """Combines arrays of fingerprints into one, element by element. The result depends on the order of `parts`."""
     result = np.zeros(len(parts[0]), np.uint64)
     for part in parts:
-        result = (result ^ part) * _ODD
+        result = (result ^ part) * ODD
         result ^= result >> np.uint64(29)
     return result
-
-
-def _sampled_runs(text: bytes) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the starts and fingerprints of a sample of the runs of RUN_BYTES bytes in `text`.
-
-    A run's content decides whether it is sampled, so a copy of the text has the same sample.
-    """
-    count = len(text) - RUN_BYTES + 1
-    if count <= 0:
-        return np.zeros(0, np.int64), np.zeros(0, np.uint64)
-    words = np.ndarray(len(text) - _WORD_BYTES + 1, "<u8", text, strides=(1,))  # one starts at every byte
-    starts = np.flatnonzero(words[:count] * _ODD >> np.uint64(64 - _SAMPLED_BITS) == 0)
-    return starts, combined(*(words[starts + offset] for offset in range(0, RUN_BYTES, _WORD_BYTES)))
-
-
-class Overlap(NamedTuple):
-    """Counts, for each line of a held-out text, its essential bytes and how many of them training has too."""
-
-    sizes: np.ndarray
-    trained: np.ndarray
-    copied: np.ndarray  # those of `trained` that are not stock phrases
-
-    def share(self) -> float:
-        return float(self.trained.sum() / max(self.sizes.sum(), 1))
-
-
-def find_overlaps(
-    training: Iterable[str], training_lines: np.ndarray, held_out: Sequence[Iterable[Sequence[str]]]
-) -> list[Overlap]:
-    """Finds the runs and the whole lines that each held-out text shares with training.
-
-    `training` comes in pieces, with the fingerprints of its lines. A held-out text comes in batches of lines.
-    """
-    texts = [[line for lines in text for line in essentials(lines)] for text in held_out]
-    runs = [_sampled_runs(b"".join(lines)) for lines in texts]
-    wanted = np.unique(np.concatenate([fingerprints for _, fingerprints in runs]))
-    times_trained = np.zeros(len(wanted), np.int64)
-    for places in _places_of_runs(training, wanted):
-        np.add.at(times_trained, places, 1)
-
-    overlaps = []
-    for lines, (starts, fingerprints) in zip(texts, runs, strict=True):
-        sizes = np.array([len(line) for line in lines], np.int64)
-        times = times_trained[np.searchsorted(wanted, fingerprints)]
-        is_copy = (sizes >= STOCK_PHRASE_BYTES) & np.isin(fingerprints_of(lines), training_lines)
-        trained = _covered_bytes(starts[times > 0], np.cumsum(sizes))
-        copied = _covered_bytes(starts[(times > 0) & (times < _STOCK_RUNS)], np.cumsum(sizes))
-        overlaps.append(Overlap(sizes, np.where(is_copy, sizes, trained), copied))
-    return overlaps
-
-
-def _places_of_runs(text: Iterable[str], wanted: np.ndarray) -> Iterator[np.ndarray]:
-    """Yields, for each piece of `text`, the indices in the sorted `wanted` of the runs that the piece has."""
-    shift = np.uint64(64 - _FILTER_BITS)
-    may_be_wanted = np.zeros(1 << _FILTER_BITS, bool)  # far quicker than a search, and it rules out most
-    may_be_wanted[wanted >> shift] = True
-    before = b""
-    for piece in text:
-        stretch = before + b"".join(essentials([piece]))
-        before = stretch[1 - RUN_BYTES :]
-        _, found = _sampled_runs(stretch)
-        found = found[may_be_wanted[found >> shift]]
-        places = np.minimum(np.searchsorted(wanted, found), len(wanted) - 1)
-        yield places[wanted[places] == found]
-
-
-def _covered_bytes(starts: np.ndarray, line_ends: np.ndarray) -> np.ndarray:
-    """Returns how many bytes of each line lie within a run. `starts` holds the start of each run, in order."""
-    starts = np.concatenate([[-RUN_BYTES], starts])  # so that every line ends after some run has begun
-    lengths = np.minimum(np.diff(starts, append=np.iinfo(np.int32).max + starts[-1]), RUN_BYTES)  # up to the next
-    last = np.searchsorted(starts, line_ends, side="right") - 1
-    before_end = (np.cumsum(lengths) - lengths)[last] + np.minimum(line_ends - starts[last], lengths[last])
-    return np.diff(before_end, prepend=RUN_BYTES)

@@ -1,46 +1,51 @@
 """Splits a text 90/5/5 by its content, so that nothing which is held out is also trained on.
 
-The distinct text is cut into passages, and their fingerprints put them in an order, whose two ends are held out.
+The distinct text is cut into passages, and a lot that each draws puts them in an order, whose two ends are held out.
 A copy goes where its original went. Validation and the test have each passage once, and none that training nearly has.
 """
 
 import numpy as np
 
-from lm.data.fingerprints import Overlap, combined, find_overlaps
+from lm.data.fingerprints import combined
+from lm.data.overlap import Overlap, find_overlaps
 from lm.data.spool import Spool
 from lm.system.errors import UserError
 
 _TRAIN, _VALID, _TEST = range(3)
 _HELD_OUT_SHARE = 0.05
 _WANTED_PASSAGES = 400
-_LONGEST_WANTED = 8_000  # in essential bytes (see `essentials`), like all sizes here
+_LONGEST_WANTED = 8_000  # in essential characters (see `Likeness`), like all sizes here
 _OVERRUN = 5  # a paragraph stays whole unless it is so many times as long as a passage should be
 _LEAST_LEFT = 0.05
 _LONGEST_SHARED = 100  # a held-out line may share so much with training, if that is less than half of it
 
 
-def hold_out(spool: Spool, is_prose: bool, name: str) -> tuple[dict[str, np.ndarray], dict[str, float]]:
+def hold_out(spool: Spool, is_prose: bool, name: str, rules: int) -> tuple[dict[str, np.ndarray], dict[str, float]]:
     """Returns each split as a mask of the spool's units, and the share of each held-out split that training has too."""
     sides = _sides(spool, is_prose, name)
     training = sides == _TRAIN
     masks = {"valid": (sides == _VALID) & ~spool.is_copy, "test": (sides == _TEST) & ~spool.is_copy}
     held_out = [spool.units(mask) for mask in masks.values()]
-    overlaps = find_overlaps(spool.pieces(training & ~spool.is_copy), spool.fingerprints[training], held_out)
+    distinct = spool.pieces(training & ~spool.is_copy)
+    overlaps = find_overlaps(spool.likeness, distinct, spool.fingerprints[training], held_out)
     shares = {}
     for (split, mask), overlap in zip(masks.items(), overlaps, strict=True):
-        is_new = _is_new(overlap)
+        is_new = _is_new(overlap, rules)
         mask[mask] = is_new
         shares[split] = Overlap(*(part[is_new] for part in overlap)).share()
     return {"train": training, **masks}, shares
 
 
-def _is_new(overlap: Overlap) -> np.ndarray:
+def _is_new(overlap: Overlap, rules: int) -> np.ndarray:
     """Returns a mask of the held-out lines to keep, which leaves out those that training has with small changes.
 
-    If that would leave almost nothing, the lines follow one template, and all of them are kept.
+    If that would leave almost nothing, or only a few stock phrases, the lines follow one template, and all are kept.
     """
     is_new = (2 * overlap.copied <= overlap.sizes) & (overlap.copied <= _LONGEST_SHARED)
-    is_templated = overlap.sizes[is_new].sum() <= _LEAST_LEFT * overlap.sizes.sum()
+    left = overlap.sizes[is_new].sum()
+    is_templated = left <= _LEAST_LEFT * overlap.sizes.sum()
+    if rules >= 3:
+        is_templated |= 2 * left < overlap.sizes.sum() and 2 * overlap.in_runs[is_new].sum() > left
     return np.asarray(is_new | is_templated)
 
 
@@ -48,9 +53,9 @@ def _sides(spool: Spool, is_prose: bool, name: str) -> np.ndarray:
     is_blank = spool.sizes == 0
     distinct = np.flatnonzero(~is_blank & ~spool.is_copy)
     sizes = spool.sizes[distinct]
-    keys = spool.keys[distinct]
+    lots = spool.lots(distinct)
     paragraphs = np.cumsum(is_blank)[distinct] if is_prose else distinct
-    starts = _passage_starts(sizes, keys, paragraphs) if len(distinct) else distinct
+    starts = _passage_starts(sizes, lots, paragraphs) if len(distinct) else distinct
     if len(starts) < 3:
         raise UserError(
             f"{name} has too little distinct text to hold some out for validation and the test; "
@@ -58,7 +63,7 @@ def _sides(spool: Spool, is_prose: bool, name: str) -> np.ndarray:
         )
 
     passage_sizes = np.add.reduceat(sizes, starts)
-    order = np.argsort(combined(keys[starts]), kind="stable")
+    order = np.argsort(combined(lots[starts]), kind="stable")
     side_of_passage = np.full(len(starts), _TRAIN, np.int8)
     side_of_passage[_first_share(order, passage_sizes)] = _TEST
     side_of_passage[_first_share(order[::-1], passage_sizes)] = _VALID
@@ -70,17 +75,17 @@ def _sides(spool: Spool, is_prose: bool, name: str) -> np.ndarray:
     return np.asarray(sides)
 
 
-def _passage_starts(sizes: np.ndarray, keys: np.ndarray, paragraphs: np.ndarray) -> np.ndarray:
+def _passage_starts(sizes: np.ndarray, lots: np.ndarray, paragraphs: np.ndarray) -> np.ndarray:
     """Returns the indices of the units that start a passage.
 
-    A paragraph starts one with a chance in proportion to its size, drawn from its first unit's fingerprint.
+    A paragraph starts one with a chance in proportion to its size, by its first unit's lot.
     """
     wanted = min(sizes.sum() / _WANTED_PASSAGES, _LONGEST_WANTED)
     is_first = np.diff(paragraphs, prepend=-1) > 0
     paragraph_sizes = np.add.reduceat(sizes, np.flatnonzero(is_first))
     longest = max(_OVERRUN * wanted, sizes.sum() * _HELD_OUT_SHARE / 2 if wanted < _LONGEST_WANTED else 0)
     candidates = np.flatnonzero(is_first | (paragraph_sizes > longest)[np.cumsum(is_first) - 1])
-    is_drawn = keys[candidates] / 2.0**64 < np.add.reduceat(sizes, candidates) / wanted
+    is_drawn = lots[candidates] / 2.0**64 < np.add.reduceat(sizes, candidates) / wanted
     is_drawn[0] = True
     return np.asarray(candidates[is_drawn])
 

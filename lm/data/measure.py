@@ -1,34 +1,23 @@
-"""Measures what bits per byte needs beyond the tokens' loss: a text's size, and the cost of spelling unknown words."""
+"""Encodes a text, and takes its `TextMeasure` on the way."""
 
 import hashlib
-import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
+from lm.data.answers import MARK_ID
+from lm.data.text_measure import TextMeasure
 from lm.data.tokenizer import Tokenizer
 from lm.data.vocabulary import EOS, UNK, Vocabulary
 from lm.text.scripts import straighten_quotes
 
 
-@dataclass
-class TextMeasure:
-    tokens: int = 0
-    bytes: int = 0  # a run of whitespace counts as one
-    spelled: int = 0  # unknown tokens, other than a literal <unk>
-    spelling_nats: float = 0.0
-    hash: str = ""  # covers the tokens' characters, so tokenizers that lose none give the same hash
-    characters: int = 0  # counted as bytes are, and only for a model of characters
-
-    def _bits(self, perplexity: float) -> float:
-        return (self.tokens * math.log(perplexity) + self.spelling_nats) / math.log(2)
-
-    def bits_per_byte(self, perplexity: float) -> float:
-        return self._bits(perplexity) / max(self.bytes, 1)
-
-    def bits_per_character(self, perplexity: float) -> float | None:
-        return self._bits(perplexity) / self.characters if self.characters else None
+def ids_of(tokens: list[str], tokenizer: Tokenizer, vocabulary: Vocabulary) -> np.ndarray:
+    """Returns the tokens' ids, with MARK_ID for each mark of an answer."""
+    ids = np.array(vocabulary.encode(tokens), np.int32)
+    if tokenizer.answer_mark is not None:
+        ids[np.array([token == tokenizer.answer_mark for token in tokens], bool)] = MARK_ID
+    return ids
 
 
 class TextMeter:
@@ -43,7 +32,7 @@ class TextMeter:
     def encode(self, pieces: Iterable[str]) -> Iterator[np.ndarray]:
         for tokens in self._tokenizer.stream(self._counting_bytes(pieces)):
             self._add(tokens)
-            yield np.array(self._vocabulary.encode(tokens), np.int32)
+            yield ids_of(tokens, self._tokenizer, self._vocabulary)
 
     def _counting_bytes(self, pieces: Iterable[str]) -> Iterator[str]:
         for piece in pieces:

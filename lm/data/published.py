@@ -12,6 +12,7 @@ from pathlib import Path
 from lm.system import atomic
 from lm.system.cache import cache_folder
 from lm.system.errors import UserError
+from lm.text.archives import AnyPath
 
 HASHES = {
     "ptb": {
@@ -31,7 +32,7 @@ WIKITEXT2_URL = (
 )
 
 
-def digest(source: Path | bytes) -> str:
+def digest(source: AnyPath | bytes) -> str:
     if isinstance(source, bytes):
         return hashlib.sha256(source).hexdigest()
     with source.open("rb") as file:

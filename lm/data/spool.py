@@ -1,14 +1,13 @@
 """Keeps a text in a temporary file as units, and finds which are copies. A unit is a line, or part of a long one."""
 
 import itertools
-import zlib
 from collections.abc import Iterable, Iterator
 from typing import IO
 
 import numpy as np
 import regex
 
-from lm.data.fingerprints import STOCK_PHRASE_BYTES, combined, essentials, fingerprints_of
+from lm.data.fingerprints import STOCK_PHRASE, Likeness, combined
 from lm.text.scripts import UNSPACED
 
 LONGEST_WHOLE_LINE = 10_000  # characters
@@ -21,28 +20,38 @@ _PIECE_BYTES = 1 << 20
 class Spool:
     """Holds a text's units in a file, and describes them in arrays that have an entry for each unit."""
 
-    def __init__(self, documents: Iterable[Iterable[str]], file: IO[bytes], longest_whole_line: int) -> None:
+    def __init__(
+        self, documents: Iterable[Iterable[str]], file: IO[bytes], longest_whole_line: int, likeness: Likeness
+    ) -> None:
         """Writes the documents to `file`. Each document is an iterable of pieces, as `read_text` gives them."""
         self._file = file
+        self.likeness = likeness
         lengths = [np.zeros(0, np.int64)]
         sizes = [np.zeros(0, np.int64)]
         fingerprints = [np.zeros(0, np.uint64)]
+        patterns = [np.zeros(0, np.uint64)]
         document_numbers = [np.zeros(0, np.int32)]
         for number, pieces in enumerate(documents):
-            for units in _units(pieces, longest_whole_line):
+            for units in _units(pieces, longest_whole_line, likeness):
                 encoded = [unit.encode() for unit in units]
                 file.write(b"".join(encoded))
-                essential = essentials([unit.removesuffix("\n") for unit in units])
+                essential = likeness.essentials([unit.removesuffix("\n") for unit in units])
                 lengths.append(np.fromiter(map(len, encoded), np.int64))
                 sizes.append(np.fromiter(map(len, essential), np.int64))
-                fingerprints.append(fingerprints_of(essential))
+                fingerprints.append(likeness.fingerprints(essential))
+                patterns.append(likeness.patterns(essential))
                 document_numbers.append(np.full(len(units), number, np.int32))
         self._edges = np.concatenate([[0], np.cumsum(np.concatenate(lengths))])
-        self.sizes = np.concatenate(sizes)  # essential bytes; a blank line has none
+        self.sizes = np.concatenate(sizes)  # essential characters; a blank line has none
         self.fingerprints = np.concatenate(fingerprints)
-        # `originals` has each unit's first occurrence, and `keys` a fingerprint that no other original has.
-        self.originals, self.keys = _find_originals(self.sizes, self.fingerprints, np.concatenate(document_numbers))
+        self._patterns = np.concatenate(patterns)
+        # `originals` has each unit's first occurrence, and `_keys` a fingerprint that no other original has.
+        self.originals, self._keys = _find_originals(self.sizes, self.fingerprints, np.concatenate(document_numbers))
         self.is_copy = self.originals != np.arange(len(self.sizes))
+
+    def lots(self, originals: np.ndarray) -> np.ndarray:
+        """Returns a random number for each of these units, which is the same whenever the text is read."""
+        return self.likeness.lots(self._patterns[originals], self._keys[originals])
 
     def pieces(self, chosen: np.ndarray) -> Iterator[str]:
         """Yields the text of the units in the mask `chosen`. Where the rest of a line is left out, the line ends."""
@@ -79,7 +88,7 @@ class Spool:
         return self._file.read(self._edges[last] - self._edges[first])
 
 
-def _units(pieces: Iterable[str], longest_whole_line: int) -> Iterator[list[str]]:
+def _units(pieces: Iterable[str], longest_whole_line: int, likeness: Likeness) -> Iterator[list[str]]:
     """Yields the units that each piece completes. Joined, they are the text, and do not depend on where pieces end."""
     unfinished = ""
     is_being_cut = False  # whether `unfinished` belongs to a long line
@@ -88,25 +97,25 @@ def _units(pieces: Iterable[str], longest_whole_line: int) -> Iterator[list[str]
         units = []
         for line in lines:
             if is_being_cut or len(line) > longest_whole_line:
-                units += _cut(line + "\n")
+                units += _cut(line + "\n", likeness)
             else:
                 units.append(line + "\n")
             is_being_cut = False
         if len(unfinished) > longest_whole_line:
-            *whole, unfinished = _cut(unfinished)
+            *whole, unfinished = _cut(unfinished, likeness)
             units += whole
             is_being_cut = True
         yield units
 
 
-def _cut(line: str) -> list[str]:
+def _cut(line: str, likeness: Likeness) -> list[str]:
     """Cuts a line into units between words. The nearby words decide each cut, so a copy is cut at the same places."""
     words = _WORD.findall(line) or [line]
-    essential = essentials([word.strip() for word in words])
+    essential = likeness.essentials([word.strip() for word in words])
     units = []
     first = 0
     for place in range(1, len(words)):
-        is_chosen = place - first >= 2 and zlib.crc32(b"".join(essential[place - 2 : place + 1])) % _WORDS_A_UNIT == 0
+        is_chosen = place - first >= 2 and likeness.lot_of_words(essential[place - 2 : place + 1]) % _WORDS_A_UNIT == 0
         if is_chosen or place - first == _LONGEST_UNIT:
             units.append("".join(words[first:place]))
             first = place
@@ -129,7 +138,7 @@ def _find_originals(
         is_there = (places >= 0) & (places < len(own)) & (document.take(places, mode="clip") == document)
         return np.where(is_there, own.take(places, mode="clip"), np.uint64(0))
 
-    is_short = sizes[filled] < STOCK_PHRASE_BYTES
+    is_short = sizes[filled] < STOCK_PHRASE
     with_earlier = np.where(is_short, combined(own, neighbours(-1), neighbours(-2)), own)
     with_later = np.where(is_short, combined(own, neighbours(1), neighbours(2)), own)
     first = np.minimum(_first_places(with_earlier), _first_places(with_later))

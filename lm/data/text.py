@@ -12,16 +12,18 @@ from pathlib import Path
 import numpy as np
 
 from lm.data.config import DataConfig
-from lm.data.fingerprints import find_overlaps
+from lm.data.fingerprints import STOCK_PHRASE, Likeness
 from lm.data.first_split import deal_characters, deal_passages
 from lm.data.holding_out import hold_out
+from lm.data.overlap import find_overlaps
+from lm.data.second_split import LikenessOfBytes
 from lm.data.sources import WHOLE, Source, files_of
 from lm.data.spool import LONGEST_WHOLE_LINE, Spool
 from lm.data.tokenizer import Tokenizer, tidier_for
 from lm.system.errors import UserError
 from lm.text import misreading
 from lm.text.files import TextFile
-from lm.text.layout import Layout
+from lm.text.layout import NEWEST_RULES, Layout
 from lm.text.reading import name_of, read_text, whole_lines
 
 FEWEST_LINES = 20  # for 5% of them to be a line
@@ -39,14 +41,18 @@ class CorpusText:
     distinct_training: Reader  # what a tokenizer may learn from
     training_copies: Reader = lambda: iter(())  # the rest of the training split
     overlap: dict[str, float] = field(default_factory=dict)  # the share of a held-out split that training has too
+    copied: dict[str, float] = field(default_factory=dict)  # the same without short lines, which recur by chance
 
 
 def _documents(source: Source, config: DataConfig) -> Iterator[Iterator[str]]:
     """Yields the pieces of each file in turn. The first file's start is checked for signs of another layout."""
-    layout = Layout(config.is_prose, config.column, config.keyed, config.has_first_rules)
+    layout = Layout(config.is_prose, config.column, config.keyed, config.language, config.training_rules)
     for number, path in enumerate(files_of(source)):
-        file = TextFile(path, config.encoding, misreading.KEYS, config.as_written or config.has_first_rules)
-        pieces = file.text(layout, checks_look=number == 0)
+        file = TextFile(
+            path, config.encoding, misreading.KEYS, config.as_written or config.has_first_rules, config.rules
+        )
+        is_new_run = config.rules == NEWEST_RULES  # A saved run has passed the checks of its own release.
+        pieces = file.text(layout, checks_look=number == 0 and is_new_run)
         yield pieces if config.has_first_rules else tidier_for(config).pieces(pieces)
 
 
@@ -89,41 +95,51 @@ def corpus_text(sources: Mapping[str, Source], config: DataConfig, scratch: Path
         source = sources[WHOLE if WHOLE in sources else "train"]
         _check_start(source, config)
         cuts_every_line = not config.is_prose and _has_few_lines(_pieces(source, config))
+        likeness = LikenessOfBytes() if config.rules == 2 else Likeness()
         with Path(folder, "spool").open("w+b") as file:
-            spool = Spool(_documents(source, config), file, 0 if cuts_every_line else LONGEST_WHOLE_LINE)
-            yield _split_here(spool, source, config) if WHOLE in sources else _split_by_user(spool, sources, config)
+            spool = Spool(_documents(source, config), file, 0 if cuts_every_line else LONGEST_WHOLE_LINE, likeness)
+            yield _split_here(spool, sources, config) if WHOLE in sources else _split_by_user(spool, sources, config)
 
 
 def _check_start(source: Source, config: DataConfig) -> None:
     start = next(filter(str.strip, _pieces(source, config)), None)
     if start is None:
         raise UserError(f"{_name(source)} is empty; give a file with some words in it")
-    if config.tokenizer not in ("words", "sentencepiece") and not config.as_written:
+    if config.tokenizer not in ("words", "sentencepiece", "characters") and not config.as_written:
         misreading.check_segmented(start, _name(source))
 
 
-def _split_here(spool: Spool, source: Source, config: DataConfig) -> CorpusText:
-    masks, overlap = hold_out(spool, config.is_prose, _name(source))
-    return CorpusText(
-        readers={split: partial(spool.pieces, mask) for split, mask in masks.items()},
-        names=dict.fromkeys(masks, _name(source)),
-        distinct_training=partial(spool.pieces, masks["train"] & ~spool.is_copy),
-        training_copies=partial(spool.pieces, masks["train"] & spool.is_copy),
-        overlap=overlap,
-    )
+def _split_here(spool: Spool, sources: Mapping[str, Source], config: DataConfig) -> CorpusText:
+    """Holds out a part of the text. If the user has one held-out split, all of that part becomes the other."""
+    name = _name(sources[WHOLE])
+    masks, overlap = hold_out(spool, config.is_prose, name, config.rules)
+    readers: dict[str, Reader] = {split: partial(spool.pieces, mask) for split, mask in masks.items()}
+    names = dict.fromkeys(masks, name)
+    distinct = partial(spool.pieces, masks["train"] & ~spool.is_copy)
+    for given, missing in (_HELD_OUT, _HELD_OUT[::-1]):
+        if given in sources:
+            readers[missing] = partial(spool.pieces, masks["valid"] | masks["test"])
+            readers[given] = partial(_pieces, sources[given], config)
+            names[given] = _name(sources[given])
+            held_out = [whole_lines(readers[split]()) for split in _HELD_OUT]
+            found = find_overlaps(spool.likeness, distinct(), spool.fingerprints[masks["train"]], held_out)
+            overlap = {split: each.share() for split, each in zip(_HELD_OUT, found, strict=True)}
+    return CorpusText(readers, names, distinct, partial(spool.pieces, masks["train"] & spool.is_copy), overlap)
 
 
 def _split_by_user(training: Spool, sources: Mapping[str, Source], config: DataConfig) -> CorpusText:
     readers: dict[str, Reader] = {split: partial(_pieces, sources[split], config) for split in _HELD_OUT}
     distinct = partial(training.pieces, ~training.is_copy)
     held_out = [whole_lines(readers[split]()) for split in _HELD_OUT]
-    overlaps = find_overlaps(distinct(), training.fingerprints, held_out)
+    found = find_overlaps(training.likeness, distinct(), training.fingerprints, held_out)
+    overlaps = dict(zip(_HELD_OUT, found, strict=True))
     return CorpusText(
         readers=readers | {"train": partial(training.pieces, np.ones_like(training.is_copy))},
         names={split: _name(source) for split, source in sources.items()},
         distinct_training=distinct,
         training_copies=partial(training.pieces, training.is_copy),
-        overlap={split: overlap.share() for split, overlap in zip(_HELD_OUT, overlaps, strict=True)},
+        overlap={split: overlap.share() for split, overlap in overlaps.items()},
+        copied={split: overlap.share(STOCK_PHRASE) for split, overlap in overlaps.items()},
     )
 
 

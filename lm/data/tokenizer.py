@@ -1,6 +1,8 @@
 """Turns text into tokens, and tokens back into text, as a data configuration asks."""
 
-from collections.abc import Iterable, Iterator
+import functools
+import re
+from collections.abc import Iterable, Iterator, Mapping
 
 from lm.data.config import DataConfig
 from lm.data.splitters.base import Span, Splitter
@@ -10,15 +12,18 @@ from lm.data.splitters.torchtext import TorchtextSplitter
 from lm.data.splitters.words import WordSplitter
 from lm.data.tidying import Tidier
 from lm.data.vocabulary import EOS
+from lm.text.languages import own_lower_case
+
+_LINE_BREAK = re.compile(r"\r\n?|\n")
 
 
-def _splitter(name: str, model: bytes | None) -> Splitter:
+def _splitter(name: str, model: bytes | None, answer_mark: str | None) -> Splitter:
     if name == "whitespace":
         return Splitter()
     if name == "words":
         return WordSplitter()
     if name == "characters":
-        return CharacterSplitter()
+        return CharacterSplitter(answer_mark)
     if name == "sentencepiece":
         if model is None:
             raise ValueError("a sentencepiece tokenizer needs its vocabulary's tokenizer_model")
@@ -30,6 +35,17 @@ def tidier_for(config: DataConfig, keeps_marks: bool = False) -> Tidier:
     return Tidier(marks=not keeps_marks, italics=config.is_prose or config.tokenizer == "words")
 
 
+def special_capitals(config: DataConfig) -> dict[str, str]:
+    """Returns the capitals whose small letters are not those of `str.lower`."""
+    return own_lower_case(config.language) if config.rules >= 3 else {}
+
+
+def lower_case(text: str, special: Mapping[str, str]) -> str:
+    for capital, small in special.items():
+        text = text.replace(capital, small)
+    return text.lower()
+
+
 class Tokenizer:
     """Splits text into tokens, and joins tokens into text.
 
@@ -38,25 +54,46 @@ class Tokenizer:
 
     def __init__(self, config: DataConfig, model: bytes | None = None, keeps_marks: bool = False) -> None:
         self.tidier = tidier_for(config, keeps_marks)
-        self._lowercase = config.lowercase
         self._keep_blank_lines = config.keep_blank_lines and not config.is_prose
-        self._splitter = _splitter(config.tokenizer, model)
         self.has_characters = config.tokenizer == "characters"
+        self.lower = functools.partial(lower_case, special=special_capitals(config))
+        self.answer_mark = (
+            self.lower(config.answer_mark) if config.answer_mark and config.lowercase else config.answer_mark
+        )
+        self._splitter = _splitter(config.tokenizer, model, self.answer_mark)
         self.folds_case = config.lowercase or self._splitter.folds_case
+        self._lowercase = config.lowercase or (self.folds_case and config.rules >= 3)
+
+    def words_of_lines(self, text: str) -> list[str]:
+        """Returns the tokens of a line, or those of several with <eos> between them. Answers keep their marks."""
+        if "\n" not in text and "\r" not in text:
+            return self.words(text)
+        lines = map(self.words, _LINE_BREAK.split(text.rstrip("\r\n")))
+        return [word for line in lines if line or self._keep_blank_lines for word in [*line, EOS]][:-1]
 
     def words(self, line: str) -> list[str]:
         line = self.tidier.line(line)
-        return self._splitter.split(line.lower() if self._lowercase else line)
+        return self._splitter.split(self.lower(line) if self._lowercase else line)
+
+    def unmarked(self, tokens: list[str]) -> list[str]:
+        """Returns the tokens that a model reads, which are all but the marks of answers."""
+        return tokens if self.answer_mark is None else [token for token in tokens if token != self.answer_mark]
 
     def spans(self, line: str) -> list[Span] | None:
-        """Returns where in `line` each of its tokens is, or None for torchtext's tokenizers, which cannot tell."""
+        """Returns where in `line` each `unmarked` token is, or None for torchtext's tokenizers, which cannot tell."""
+        spans = self._spans(line)
+        if spans is None or self.answer_mark is None:
+            return spans
+        return [span for span, token in zip(spans, self.words(line), strict=True) if token != self.answer_mark]
+
+    def _spans(self, line: str) -> list[Span] | None:
         text = self.tidier.line(line)
         if text == line and not self._lowercase:
             return self._splitter.spans(line)
         places = self.tidier.places(line)
         if self._lowercase:
-            places = [place for place, character in zip(places, text, strict=True) for _ in character.lower()]
-            text = text.lower()  # which may be longer
+            places = [place for place, character in zip(places, text, strict=True) for _ in self.lower(character)]
+            text = self.lower(text)  # which may be longer
         spans = self._splitter.spans(text)
         if spans is None:
             return None
@@ -74,7 +111,7 @@ class Tokenizer:
         for piece in pieces:
             tokens: list[str] = []
             if self._lowercase:
-                piece = piece.lower()
+                piece = self.lower(piece)
             *lines, unfinished = piece.split("\n")
             for words in map(split, lines):
                 if words or line_has_words or self._keep_blank_lines:

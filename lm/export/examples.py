@@ -7,9 +7,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lm.data.batches import sample_window
+from lm.data.corpus import Corpus
+from lm.data.vocabulary import UNK_ID
+from lm.export import old_pickles
 from lm.model import Architecture, LanguageModel, sizes
 from lm.system import memory
 from lm.system.errors import UserError
@@ -19,12 +24,15 @@ _CELLS_BY_GATES = {4: "lstm", 3: "gru"}
 _EMBEDDING, _HEAD, _BIAS = "encoder.weight", "decoder.weight", "decoder.bias"
 _LAYOUT = "give a model of pytorch/examples' word_language_model, with encoder, rnn and decoder"
 _UNLIKELY = 10.0  # an added word's logit lies this far below the mean one
+_SURPRISE = 0.5  # nats a token by which a model may do worse on its own text than it expects
 # What a whole pickled model names. Each becomes an empty class of ours, so that nothing of theirs runs.
 _CLASSES = (
     *("model.RNNModel", "__main__.RNNModel"),
     *(f"torch.nn.modules.rnn.{name}" for name in ("LSTM", "GRU", "RNN")),
     *(f"torch.nn.modules.{name}" for name in ("sparse.Embedding", "linear.Linear", "dropout.Dropout")),
+    "torch.nn.backends.thnn._get_thnn_function_backend",  # Up to PyTorch 1.2, each module had one.
 )
+_NUMBER_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
 class SavedModel:
@@ -36,6 +44,9 @@ class SavedModel:
         self._weights = _weights_in(content)
         if not all(self._has_matrix(name) for name in (_EMBEDDING, _HEAD, "rnn.weight_hh_l0")):
             raise UserError(f"{path} holds something else than an embedding, recurrent layers and a decoder; {_LAYOUT}")
+        for name, weight in self._weights.items():
+            if weight.dtype not in _NUMBER_TYPES:
+                raise UserError(f"{name} in {path} is {weight.dtype}; give the model as it was before it was quantised")
         self.words, embedding_size = self._weights[_EMBEDDING].shape
         rows, hidden_size = self._weights["rnn.weight_hh_l0"].shape
         weights = sum(weight.numel() for weight in self._weights.values())
@@ -75,10 +86,10 @@ class SavedModel:
             if name not in self._weights or self._weights[name].shape != expected.get(name):
                 fault = "lacks" if name not in self._weights else "has an unexpected"
                 raise UserError(f"{self.path} {fault} {name}; {_LAYOUT}")
-            if not self._weights[name].is_floating_point() or not self._weights[name].isfinite().all():
+            if not self._weights[name].isfinite().all():
                 raise UserError(f"{name} in {self.path} is not all finite numbers; give a model that has not diverged")
 
-    def network(self, ids: list[int | None]) -> LanguageModel:
+    def network(self, ids: list[int | None], backend: str = "fused") -> LanguageModel:
         """Returns the network whose nth word has the file's id `ids[n]`. Both biases of each layer are kept.
 
         A word that the file lacks is read as the mean word, and is too unlikely to take anything from the others.
@@ -89,9 +100,35 @@ class SavedModel:
             added = weights[name].mean(0, keepdim=True) - (_UNLIKELY if name == _BIAS else 0)
             weights[name] = torch.cat([weights[name], added])[rows]
         with torch.random.fork_rng(devices=[]):
-            network = LanguageModel(self.architecture, len(ids))
+            network = LanguageModel(self.architecture, len(ids), backend)
         network.load_state_dict({name: weights[_their_name(name)] for name in network.state_dict()})
         return network
+
+
+@torch.no_grad()
+def has_added_unknown_word(network: LanguageModel) -> bool:
+    """Returns whether the network's <unk> is still the one that `SavedModel.network` has added."""
+    if not network.architecture.is_classic:
+        return False
+    for name in ("head.bias", "embedding.weight"):
+        rows = network.get_parameter(name)
+        mean_of_others = (rows.sum(0) - rows[UNK_ID]) / (len(rows) - 1)
+        if not torch.allclose(rows[UNK_ID], mean_of_others - (_UNLIKELY if name == "head.bias" else 0), atol=1e-4):
+            return False
+    return True
+
+
+@torch.no_grad()
+def is_confidently_wrong(network: LanguageModel, corpus: Corpus) -> bool:
+    """Returns whether the network predicts the training text worse than its words' frequencies, and than it expects.
+
+    So does one whose words have been mixed up. One that has only learnt little expects no more than it achieves.
+    """
+    window = sample_window(corpus.ids["train"])
+    scores, _ = network.token_scores(network.eval()(window.inputs), window.targets, entropy=True)
+    loss, expected_loss = scores.mean((0, 1)).tolist()
+    frequencies = corpus.counts[window.targets.numpy()] / corpus.counts.sum()
+    return bool(loss > max(-np.log(frequencies).mean(), expected_loss + _SURPRISE))
 
 
 def _their_name(ours: str) -> str:
@@ -103,16 +140,17 @@ class _Empty:
 
 
 def _load(path: Path) -> Any:
-    stand_ins = [(type("StandIn", (_Empty,), {}), name) for name in _CLASSES]
-    with path.open("rb") as file, warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(stand_ins):  # type: ignore[arg-type]
+    allowed: list[Any] = [old_pickles.class_in, *((type("StandIn", (_Empty,), {}), name) for name in _CLASSES)]
+    with path.open("rb") as file, warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(allowed):
         try:
-            return torch.load(file, map_location="cpu", weights_only=True)
+            readable = old_pickles.without_class_ids(file) if file.peek(1).startswith(pickle.PROTO) else file
+            return torch.load(readable, map_location="cpu", weights_only=True)
         except MemoryError:
             raise
         except Exception as error:  # a file of another kind can fail in any way
             named = re.search(r"GLOBAL ([\w.]+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
     if named is None:
-        raise UserError(f"{path} is not a file that torch.save wrote, or is cut short or too old; give a state_dict")
+        raise UserError(f"{path} is not a file that torch.save wrote, or is cut short; give a state_dict")
     if "Transformer" in named[1] or "Positional" in named[1]:
         raise UserError(f"{path} holds a Transformer, which cannot be imported; give an LSTM, a GRU or a plain RNN")
     raise UserError(f"loading {path} would run {named[1]}, so it is refused; give the model's state_dict")

@@ -4,9 +4,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lm.data.config import SPLITS
+from lm.data.tidying import Tidier
 from lm.data.vocabulary import EOS, UNK, Vocabulary
 from lm.system.errors import UserError
-from lm.text.files import TextFile
+from lm.text.misreading import FLAGS
+from lm.text.reading import clean, unchanged_text
 
 _OTHER_NAMES = {EOS: ("</s>", "<EOS>"), UNK: ("<UNK>",)}
 
@@ -18,7 +20,7 @@ class Reordered(NamedTuple):
 
 def words_of_file(path: Path, encoding: str) -> list[str]:
     """Reads a vocabulary that has one word a line, in the order of the ids."""
-    lines = [line.split() for line in TextFile(path, encoding, as_written=True).lines()]
+    lines = [line.split() for line in unchanged_text(path, encoding, FLAGS.encoding).removeprefix("\ufeff").split("\n")]
     while lines and not lines[-1]:
         lines.pop()
     first_lines: dict[str, int] = {}
@@ -47,6 +49,24 @@ def words_of_corpus(folder: Path) -> list[str]:
                 f"{path} is not UTF-8, so training cannot have read it; give the files that it read"
             ) from None
     return list(words)
+
+
+def as_wordlm_reads(words: list[str]) -> list[str]:
+    """Spells each word as wordlm reads it: with composed accents, and without invisible characters.
+
+    Of several words that then are one, the first stands for all. The others keep spellings that no text gives.
+    """
+    tidier = Tidier(marks=False, italics=False)
+    spelled = list(words)
+    places = {word: place for place, word in enumerate(words)}
+    taken = set()
+    for place, word in enumerate(words):
+        tidied = tidier.line(clean(word))
+        if tidied.split() == [tidied] and tidied not in taken:
+            taken.add(tidied)
+            spelled[places.get(tidied, place)] = word
+            spelled[place] = tidied
+    return spelled
 
 
 def reordered(words: list[str], end_word: str | None) -> Reordered:

@@ -1,7 +1,6 @@
 """Traces one step of any network with torch's ONNX exporter."""
 
 import contextlib
-import importlib.util
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
@@ -13,11 +12,13 @@ from lm.export.stepping import Step, culprit_in
 from lm.model import LanguageModel
 from lm.system.errors import UserError, first_line
 
+# These are the oldest versions that torch's exporter can write, since recognisers ship with old runtimes.
+_OPSET = 18
+_IR_VERSION = 8
 
-def trace_step(model: LanguageModel, state_names: Sequence[str] | None = None) -> ModelProto:
+
+def trace_step(model: LanguageModel, state_names: Sequence[str] | None) -> ModelProto:
     """Returns the graph of one step. By default the parts of its state are called state0, state1 and so on."""
-    if importlib.util.find_spec("onnxscript") is None:
-        raise UserError("exporting this model needs the onnxscript package; run `pip install onnxscript`")
     step = Step(model)
     token, parts = step.example_inputs()
     names = state_names or [f"state{number}" for number in range(len(parts))]
@@ -30,6 +31,7 @@ def trace_step(model: LanguageModel, state_names: Sequence[str] | None = None) -
                 input_names=["token", *names],
                 output_names=["log_probs", *(f"next_{name}" for name in names)],
                 dynamic_shapes=(batch, [batch] * len(parts)),
+                opset_version=_OPSET,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
@@ -37,6 +39,7 @@ def trace_step(model: LanguageModel, state_names: Sequence[str] | None = None) -
         raise UserError(f"torch cannot export {culprit_in(model)} ({cause}); simplify its forward") from error
     assert program is not None
     exported: ModelProto = program.model_proto
+    exported.ir_version = _IR_VERSION
     for node in exported.graph.node:
         node.ClearField("metadata_props")  # stack traces, with this machine's paths
     return exported

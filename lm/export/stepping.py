@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from lm.model import LanguageModel
+from lm.model import Features, LanguageModel
 from lm.model.network import carried
 
 TRACED_ROWS = 3  # any size but 0 and 1, which torch's exporter takes for constants
@@ -14,13 +14,12 @@ TRACED_ROWS = 3  # any size but 0 and 1, which torch's exporter takes for consta
 class Step(nn.Module):
     """Runs one step of a network. Each part of its state comes and goes as [batch, width], and starts as zeros.
 
-    It returns the log-probabilities, then with `with_hidden` the head's input, and then the next state.
+    It returns the log-probabilities, and then the next state.
     """
 
-    def __init__(self, model: LanguageModel, with_hidden: bool = False) -> None:
+    def __init__(self, model: LanguageModel) -> None:
         super().__init__()
         self.model = _plain_copy(model)
-        self.with_hidden = with_hidden
         self.first = self.model.initial_state(1)
         # If the network starts from other values, one more part says whether it has.
         self.has_flag = any(part.any() for part in self.first)
@@ -33,6 +32,12 @@ class Step(nn.Module):
         return torch.zeros(TRACED_ROWS, dtype=torch.int64), parts
 
     def forward(self, token: Tensor, parts: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        log_probabilities, _, next_parts = self.advance(token, parts)
+        return log_probabilities, *next_parts
+
+    def advance(
+        self, token: Tensor, parts: Sequence[Tensor], vectors: Tensor | None = None
+    ) -> tuple[Tensor, Features, list[Tensor]]:
         batch = token.shape[0]
         given = iter(parts)
         state = []
@@ -41,14 +46,13 @@ class Step(nn.Module):
             if self.has_flag:
                 part = torch.where(parts[-1] > 0, part, first.reshape(1, first.numel()))
             state.append(part.reshape(batch, *first.shape[1:]))
-        features = self.model(token[None], state)
+        features = self.model(token[None], state, vectors)
         log_probabilities, state = self.model.log_probabilities(features)
         pairs = zip(carried(state, self.first), self.first, strict=True)
         next_parts = [part.reshape(batch, first.numel()) for part, first in pairs if first.numel()]
         if self.has_flag:
             next_parts.append(torch.ones_like(parts[-1]))
-        hidden = [features.head_input[0]] if self.with_hidden else []
-        return log_probabilities[0], *hidden, *next_parts
+        return log_probabilities[0], features, next_parts
 
 
 def _plain_copy(model: LanguageModel) -> LanguageModel:

@@ -1,4 +1,4 @@
-"""Computes the perplexity of one unbroken stream, by any of the methods of evaluation."""
+"""Computes the perplexity of a text: as one stream by any of the methods of evaluation, or line by line."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from lm.data.answers import Text
 from lm.data.batches import Window, unbroken_windows
+from lm.data.lines import LineWindows
 from lm.data.vocabulary import UNK_ID
 from lm.inference.methods.tuning import Method, static_method
 from lm.model.ensemble import Predictor
 from lm.model.perplexity import known_perplexity, perplexity
+from lm.model.totals import Sums, total_of
 from lm.system.errors import UserError
 
 
@@ -28,6 +31,17 @@ class Evaluation:
     known_ppl: float | None = None  # of the tokens other than <unk>
     bits_per_byte: float | None = None  # with unknown words spelled
     bits_per_character: float | None = None  # for a model of characters
+    accuracy: float | None = None  # for a model of answers, whose other figures are of the answers too
+
+
+def evaluate_lines(model: Predictor, text: Text) -> Evaluation:
+    """Evaluates the network on each line alone."""
+    if not len(text.ids):
+        raise UserError("the text is empty; give one with some words in it")
+    windows = tqdm(LineWindows(text), desc="Evaluating", delay=2, leave=False, disable=None)
+    sums = Sums(*total_of(model, windows).tolist())
+    tokens, unknown = int(sums.tokens), int(sums.unknown)
+    return Evaluation(sums.ppl, tokens, unknown, unknown / tokens, "static", {}, sums.known_ppl, accuracy=sums.accuracy)
 
 
 def evaluate(model: Predictor, blocks: Iterable[np.ndarray]) -> Evaluation:

@@ -60,7 +60,10 @@ def next_word(model: Predictor, ids: Sequence[int], state: State | None) -> tupl
     return log_probabilities[0, 0].cpu(), state
 
 
-def generate(model: Predictor, prompt: Sequence[int], count: int, sampling: Sampling) -> Iterator[int]:
+def generate(
+    model: Predictor, prompt: Sequence[int], count: int, sampling: Sampling, by_line: bool = False
+) -> Iterator[int]:
+    """Yields `count` ids. With `by_line`, each line starts from the initial state."""
     generator = torch.Generator()
     if sampling.seed is None:
         generator.seed()
@@ -73,3 +76,5 @@ def generate(model: Predictor, prompt: Sequence[int], count: int, sampling: Samp
         word = sampling.choose(log_p, generator)
         yield word
         ids = [word]
+        if by_line and word == EOS_ID:
+            state = None

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from lm.export.examples import has_added_unknown_word
 from lm.inference.trained import TrainedModel
 from lm.model.ensemble import Ensemble
 from lm.rnn.backends.building import build_kernels
@@ -38,7 +39,7 @@ def open_runs(
     for folder in map(model_folder.locate, runs):
         description = model_folder.describe(folder)
         own_cell = cell if len(runs) == 1 or _is_cell_of(description, cell) else None
-        model_code.supply_code(folder, description.architecture, own_cell, modules, allow_changes)
+        model_code.supply_code(folder, description, own_cell, modules, allow_changes)
         member = _open(folder, description, backend, device)
         if members:
             _check_can_join(members[0], member)
@@ -62,7 +63,10 @@ def _open(folder: Path, description: Description, backend: str | None, device: s
     else:
         backend = _default_backend(description, place)
     model = model_folder.load_model(folder, description, len(vocabulary), backend)
-    return TrainedModel(model.to(place).requires_grad_(False), vocabulary, description, folder.absolute())
+    has_unknown_word = not has_added_unknown_word(model)
+    return TrainedModel(
+        model.to(place).requires_grad_(False), vocabulary, description, folder.absolute(), has_unknown_word
+    )
 
 
 def _default_backend(description: Description, device: torch.device) -> str:
@@ -81,7 +85,9 @@ def _joined(members: list[TrainedModel]) -> TrainedModel:
     first = members[0]
     ids = [member.vocabulary.encode(first.vocabulary.words) for member in members]
     ensemble = Ensemble([member.network for member in members], ids)
-    return dataclasses.replace(first, model=ensemble.eval())
+    return dataclasses.replace(
+        first, model=ensemble.eval(), has_unknown_word=any(each.has_unknown_word for each in members)
+    )
 
 
 def _check_can_join(first: TrainedModel, other: TrainedModel) -> None:
@@ -91,8 +97,17 @@ def _check_can_join(first: TrainedModel, other: TrainedModel) -> None:
             "an ensemble needs models of one text and one vocabulary"
         )
     if _way_of_splitting(first) != _way_of_splitting(other):
-        raise ArgumentError(f"{first.folder} and {other.folder} split text differently; join models of one tokenizer")
+        raise ArgumentError(
+            f"{first.folder} and {other.folder} split text differently; join models of one tokenizer and context"
+        )
 
 
-def _way_of_splitting(trained: TrainedModel) -> tuple[str, bool, bytes | None]:
-    return trained.description.data.tokenizer, trained.tokenizer.folds_case, trained.vocabulary.tokenizer_model
+def _way_of_splitting(trained: TrainedModel) -> tuple[object, ...]:
+    folding = trained.tokenizer.lower("I") if trained.tokenizer.folds_case else None
+    return (
+        trained.data.tokenizer,
+        trained.data.context,
+        trained.data.answer_mark,
+        folding,
+        trained.vocabulary.tokenizer_model,
+    )

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
+from lm.data.answers import MARK_ID
 from lm.data.config import SPLITS
 from lm.data.corpus import Corpus, load_corpus
 from lm.data.encoding import measure_training_split
-from lm.data.measure import TextMeasure
 from lm.data.sources import find_sources
+from lm.data.text_measure import TextMeasure
 from lm.data.vocabulary import Vocabulary
 from lm.inference.methods.tuning import check_method
 from lm.runs import text_paths
@@ -38,7 +39,7 @@ class ModelCorpus:
                 if corpus.token_hashes == self._saved_hashes:
                     self._data = place
                     return corpus
-        if self._data.path is None and not self._data.is_published:
+        if self._data.path is None and not (self._data.is_published or self._data.is_task):
             raise UserError(
                 "a model does not say where its text is, and neither its run nor this machine's cache is here to tell; "
                 "give the run's folder, or evaluate --text FILE"
@@ -63,7 +64,16 @@ class ModelCorpus:
             )
         return self._corpus.ids[split]
 
-    def measure(self, split: str) -> TextMeasure:
+    def marked_ids(self, split: str) -> np.ndarray:
+        """Returns the ids as a text's are before its marks of answers are taken out."""
+        ids = self.ids(split)
+        answers = self._corpus.answers.get(split)
+        return ids if answers is None else np.insert(ids, np.flatnonzero(answers), MARK_ID)
+
+    def measure(self, split: str) -> TextMeasure | None:
+        """Returns what bits per byte needs, or None for answers and for a part of the training split."""
+        if self._corpus.answers or (split == "train" and self._data.fraction < 1):
+            return None
         if split in self._corpus.measures:
             return self._corpus.measures[split]
         return measure_training_split(find_sources(self._data)[0], self._data, self._vocabulary)
@@ -71,6 +81,8 @@ class ModelCorpus:
     def check_can_tune(self, method: str) -> None:
         """Refuses a method of evaluation whose splits are missing or have changed."""
         check_method(method)
+        if method != "static" and self._data.by_line:
+            raise UserError(f"the method {method} reads a stream, and this model reads each line alone; drop it")
         if method != "static":
             self.ids("valid")
         if "ngram" in method:

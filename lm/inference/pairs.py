@@ -1,6 +1,7 @@
 """Reads minimal pairs, and finds whether a model prefers the grammatical sentence of each."""
 
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +20,7 @@ SENTENCE_COLUMNS = (
     ("good", "bad"),
 )  # the first pair is BLiMP's
 _PARADIGM_COLUMNS = ("paradigm", "UID", "phenomenon")
+_LABELLED = re.compile(r"(?P<label>True|False|TRUE|FALSE)(\t| +)(?P<sentence>[^\t]+).*")  # as in CLAMS
 _PAIRS_AT_ONCE = 2048
 _BATCH_SIZE = 128
 
@@ -35,11 +37,24 @@ class Outcome(NamedTuple):
     unknown: bool  # whether either sentence has an unknown word
 
 
-def read_pairs(file: TextFile, columns: Sequence[tuple[str, str]] = SENTENCE_COLUMNS) -> list[Pair]:
-    """Reads the minimal pairs in a table. `columns` lists the names that the good and bad columns may have."""
+def read_pairs(
+    file: TextFile, columns: Sequence[tuple[str, str]] = SENTENCE_COLUMNS, is_good_first: bool | None = None
+) -> list[Pair]:
+    """Reads the minimal pairs in a file.
+
+    In a table, `columns` lists the names that the good and bad columns may have. A pair is two lines if they start with
+    True and False, or if `is_good_first` gives their order.
+    """
     lines = list(file.lines())
     if not any(line.strip() for line in lines):
         raise UserError(f"{file.name} is empty; give a file with a good and a bad sentence in each row")
+    filled = [(number, line.strip()) for number, line in enumerate(lines, start=1) if line.strip()]
+    is_labelled = 2 * sum(bool(_LABELLED.fullmatch(line)) for _, line in filled) > len(filled)
+    is_labelled &= bool(_LABELLED.fullmatch(filled[0][1]))  # A table with such a column starts with its header.
+    if is_good_first is not None and not is_labelled and (file.is_table or "\t" in filled[0][1]):
+        raise UserError(f"{file.name} is a table; drop --alternate, and name its columns with --good and --bad")
+    if is_labelled or is_good_first is not None:
+        return _pairs_of_lines(filled, file.name, None if is_labelled else is_good_first)
     rows, good, bad = _find_sentences(lines, file.name, columns)
     if not rows:
         raise UserError(f"{file.name} has only a header; add a row for each pair")
@@ -47,6 +62,24 @@ def read_pairs(file: TextFile, columns: Sequence[tuple[str, str]] = SENTENCE_COL
         Pair(_sentence(row, good, file.name), _sentence(row, bad, file.name), paradigm)
         for row, paradigm in zip(rows, _paradigms(rows, file.name), strict=True)
     ]
+
+
+def _pairs_of_lines(lines: list[tuple[int, str]], name: str, is_good_first: bool | None) -> list[Pair]:
+    """Makes a pair of each two numbered lines. Without an order, their labels give it."""
+    if len(lines) % 2:
+        raise UserError(f"{name} has an odd number of sentences, so one has no partner; give each pair two lines")
+    pairs = []
+    for (number, first), (_, second) in zip(lines[::2], lines[1::2], strict=True):
+        if is_good_first is None:
+            matches = filter(None, map(_LABELLED.fullmatch, (first, second)))
+            by_label = {match["label"].lower(): match["sentence"] for match in matches}
+            if len(by_label) < 2:
+                raise UserError(f"{name}, line {number}: give each pair one line with True, and one with False")
+            good, bad = by_label["true"], by_label["false"]
+        else:
+            good, bad = (first, second) if is_good_first else (second, first)
+        pairs.append(Pair(good, bad, Path(name).stem))
+    return pairs
 
 
 def _find_sentences(lines: list[str], name: str, columns: Sequence[tuple[str, str]]) -> tuple[list[Row], str, str]:
@@ -61,7 +94,10 @@ def _find_sentences(lines: list[str], name: str, columns: Sequence[tuple[str, st
         else:
             return rows, good, bad
     wanted = " or ".join(good for good, _ in columns)
-    raise UserError(f"{name} has no column {wanted}, only {listed}; name two with --good COLUMN --bad COLUMN")
+    raise UserError(
+        f"{name} has no column {wanted}, only {listed}; name two with --good COLUMN --bad COLUMN "
+        "or, if a pair is two lines, add --alternate good-first or bad-first"
+    )
 
 
 def _sentence(row: Row, column: str, name: str) -> str:
@@ -103,6 +139,6 @@ def _score_alike(trained: TrainedModel, lines: list[list[int]]) -> list[np.ndarr
 def judge(trained: TrainedModel, pairs: Sequence[Pair], spell: bool) -> Iterator[Outcome]:
     for first in range(0, len(pairs), _PAIRS_AT_ONCE):
         sentences = [text for pair in pairs[first : first + _PAIRS_AT_ONCE] for text in (pair.good, pair.bad)]
-        scores = trained.score_with(functools.partial(_score_alike, trained), sentences, spell)
+        scores = trained.score_with(functools.partial(_score_alike, trained), sentences, spell, are_rows=True)
         for good, bad in zip(scores[::2], scores[1::2], strict=True):
             yield Outcome(good.logprob > bad.logprob, good.logprob == bad.logprob, bool(good.oov or bad.oov))

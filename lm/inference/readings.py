@@ -5,9 +5,9 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from lm.inference.positions import NAME_THE_TEXT, Entry, Placed, check_none_is_missing, within_whole_text
 from lm.system.errors import UserError
 from lm.text.reading import clean
 from lm.text.tables import empty_group_error, find_column
@@ -19,14 +19,13 @@ _WHOLE_NUMBER = re.compile(r"^(\d+)\.0+$")  # a column with a gap may be saved w
 _ADD_POSITION = "name the column that numbers each text's words with --position COLUMN"
 
 
-@dataclass
-class Entry:
-    """Holds one position in a text, which any number of rows may share. It may have one word, several, or none."""
+class Columns(NamedTuple):
+    """The names of the table's own columns."""
 
-    words: list[str]
-    surprisal: float | None = None
-    oov: bool | None = None
-    eos_surprisal: float | None = None
+    word: str
+    groups: Sequence[str]
+    position: str | None
+    text: str | None = None  # has the whole text, so that words may lack rows
 
 
 class Readings(NamedTuple):
@@ -35,13 +34,16 @@ class Readings(NamedTuple):
     entry_of_row: list[int]  # each row's index in `entries`
 
 
-def find_readings(table: WholeTable, word_column: str, groups: Sequence[str], position: str | None) -> Readings:
+def find_readings(table: WholeTable, columns: Columns) -> Readings:
     """Groups a table's rows into texts and entries.
 
-    A text is the rows that share all `groups`. Rows that also share `position` are one entry.
+    A text is the rows that share all the groups, and the whole text if a column has that. Rows that also share their
+    position are one entry.
     """
+    position = columns.position
+    groups = [*columns.groups, *filter(None, [columns.text])]
     positions: Sequence[object] = range(len(table.lines)) if position is None else table.texts(position)
-    rows = zip(table.texts(word_column), positions, *map(table.texts, groups), strict=True)
+    rows = zip(table.texts(columns.word), positions, *map(table.texts, groups), strict=True)
     kinds: defaultdict[tuple[object, ...], int] = defaultdict(itertools.count().__next__)
     kind_of_row = list(map(kinds.__getitem__, rows))  # from here on, only distinct rows are processed
 
@@ -49,14 +51,15 @@ def find_readings(table: WholeTable, word_column: str, groups: Sequence[str], po
         return f"{table.name}, line {table.lines[kind_of_row.index(kind)]}"
 
     entries = []
-    texts: defaultdict[tuple[str, ...], dict[float, Entry]] = defaultdict(dict)
+    texts: defaultdict[tuple[str, ...], Placed] = defaultdict(dict)
+    blanks = []
     for kind, (cell, written_position, *written_groups) in enumerate(kinds):
         entry = Entry(clean(str(cell)).split())
+        key = tuple(_WHOLE_NUMBER.sub(r"\1", str(value).strip()) for value in written_groups)
+        number = _number(written_position)
         if entry.words:
-            key = tuple(_WHOLE_NUMBER.sub(r"\1", str(value).strip()) for value in written_groups)
             if not all(key):
                 raise empty_group_error(place_of(kind), groups[key.index("")])
-            number = _number(written_position)
             if number is None:
                 raise UserError(f"{place_of(kind)}: {position} is {written_position!r}; --position needs numbers")
             earlier = texts[key].setdefault(number, entry)
@@ -66,10 +69,24 @@ def find_readings(table: WholeTable, word_column: str, groups: Sequence[str], po
                     f"{' '.join(earlier.words)!r} in another row; add a --group that tells their texts apart"
                 )
             entry = earlier
+        elif number is not None:
+            blanks.append((key, number))
         entries.append(entry)
+
+    def name_of(key: tuple[str, ...]) -> str:
+        return ", ".join([table.name, *(f"{group} {value}" for group, value in zip(columns.groups, key, strict=False))])
+
+    if columns.text is not None:
+        whole = [within_whole_text(text, key[-1], name_of(key)) for key, text in texts.items()]
+        return Readings(whole, entries, kind_of_row)
     if position is None:
         rows_of_texts = [[int(row) for row in text] for text in texts.values()]
-        _check_read_once(table, rows_of_texts, entries, [word_column, *groups])
+        _check_read_once(table, rows_of_texts, entries, [columns.word, *groups])
+    else:
+        with_blanks = {key: dict(text) for key, text in texts.items()}
+        for key, number in blanks:
+            with_blanks.get(key, {}).setdefault(number, Entry([]))
+        check_none_is_missing({name_of(key): text for key, text in with_blanks.items()}, position)
     return Readings([[text[number] for number in sorted(text)] for text in texts.values()], entries, kind_of_row)
 
 
@@ -114,6 +131,22 @@ def _check_numbers(table: WholeTable, column: str, texts: list[list[int]], words
     are_places = all(sorted(own) == list(range(min(own), min(own) + len(own))) for own in of_texts)
     if are_places and len(numbers) >= _PATTERN_BEYOND_CHANCE and any(own != sorted(own) for own in of_texts):
         raise UserError(f"{table.name} is not in the order of {column}; {cure}")
+    if _skips_words(texts, numbers, words):
+        raise UserError(
+            f"{table.name} seems to lack words, since {column} skips numbers; add --position {column}, and "
+            f"{NAME_THE_TEXT}; if it does not number the words, remove it"
+        )
+
+
+def _skips_words(texts: list[list[int]], numbers: dict[int, int], words: list[str]) -> bool:
+    """Returns whether the numbers count each text's words, but leave some out, or start at 2 in every text."""
+    steps = []
+    has_gap = len(texts) > 1 and all(numbers[rows[0]] == 2 for rows in texts)
+    for before, after in itertools.chain.from_iterable(map(itertools.pairwise, texts)):
+        steps.append(numbers[after] - numbers[before])
+        has_gap |= steps[-1] > max(after - before, len(words[before].split()))
+    counts_words = len(steps) >= _FEWEST_FOR_A_PATTERN and min(steps) > 0 and 2 * steps.count(1) > len(steps)
+    return counts_words and has_gap
 
 
 def _is_more_than_chance(texts: list[list[int]], has_pattern: Callable[[list[int]], bool]) -> bool:

@@ -48,7 +48,7 @@ class LineScore:
 
         The values are zeros unless the line was scored with `word_starts`.
         """
-        return list(self._nats[2] / math.log(2)) if len(self._nats) > 2 else [0.0] * self.tokens
+        return list(self._nats[2] / math.log(2)) if len(self._nats) > 2 else [0.0] * len(self._ids)
 
     def __repr__(self) -> str:
         return f"LineScore(text={self.text!r}, logprob={self.logprob:.4f}, tokens={self.tokens}, oov={self.oov})"

@@ -1,5 +1,6 @@
 """A saved model with its vocabulary and tokenizer: what `lm.load` returns."""
 
+import dataclasses
 import itertools
 import math
 import operator
@@ -14,13 +15,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lm.data.measure import TextMeasure, TextMeter
+from lm.data.answers import text_of
+from lm.data.config import DataConfig
+from lm.data.measure import TextMeter, ids_of
 from lm.data.splitters.pieces import starts_word
+from lm.data.text_measure import TextMeasure
 from lm.data.tokenizer import Tokenizer
-from lm.data.vocabulary import EOS_ID, UNK_ID, Vocabulary
-from lm.inference import prefixes
+from lm.data.vocabulary import EOS, EOS_ID, UNK_ID, Vocabulary
+from lm.inference import prefixes, probing
 from lm.inference.decoding import Decoder, DecoderState, Ids
-from lm.inference.evaluate import Evaluation, evaluate, evaluate_method
+from lm.inference.evaluate import Evaluation, evaluate, evaluate_lines, evaluate_method
 from lm.inference.generate import Sampling, generate, next_word
 from lm.inference.methods.tuning import Tuner
 from lm.inference.model_corpus import ModelCorpus
@@ -60,6 +64,13 @@ class TrainedModel:
     vocabulary: Vocabulary
     description: model_folder.Description
     folder: Path
+    has_unknown_word: bool = True  # An imported model may have had none, and then gives it no probability.
+    language: str | None = None  # of the text that it is given, if that is not the one that it was trained on
+
+    @property
+    def data(self) -> DataConfig:
+        """The options by which the model reads a text."""
+        return dataclasses.replace(self.description.data, language=self.language or self.description.data.language)
 
     @property
     def network(self) -> LanguageModel:
@@ -70,7 +81,7 @@ class TrainedModel:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        data = self.description.data
+        data = self.data
         # An old model may have learnt <s> and </s> as words.
         has_learnt_marks = not data.has_pieces and bool({"<s>", "</s>"} & self.vocabulary.ids.keys())
         return Tokenizer(data, self.vocabulary.tokenizer_model, keeps_marks=has_learnt_marks)
@@ -93,8 +104,8 @@ class TrainedModel:
     ) -> LineScore | list[LineScore]:
         """Scores one line, or each of several. A line's score depends on no other line.
 
-        An unknown word pays for <unk> and, with `spell`, for its spelling. Each line follows `context`, in which only a
-        line break is an <eos>.
+        An unknown word pays for <unk> and, with `spell`, for its spelling. Each line follows `context`, which gets no
+        <eos> at its end. Within either, a line break is an <eos>.
         """
         if isinstance(lines, str):
             return self.score([lines], batch_size, spell=spell, context=context)[0]
@@ -111,14 +122,22 @@ class TrainedModel:
             return prefixes.score_as_trees(self.model, lines, batch_size, context)
         return score_ids(self.model, lines, batch_size, context, entropy=entropy)
 
-    def score_with(self, scorer: IdScorer, lines: Iterable[str], spell: bool) -> list[LineScore]:
+    def score_with(
+        self, scorer: IdScorer, lines: Iterable[str], spell: bool, are_rows: bool = False
+    ) -> list[LineScore]:
+        """Scores the lines' ids with `scorer`. As in training, a table's row is one line, whatever its breaks."""
         texts = [clean(line).rstrip("\r\n") for line in lines]
-        words = [self.tokenizer.words(text) for text in texts]
+        marked = list(map(self.tokenizer.words if are_rows else self.tokenizer.words_of_lines, texts))
+        words = list(map(self.tokenizer.unmarked, marked))
         ids = [[*self.vocabulary.encode(line), EOS_ID] for line in words]
+        if not self.has_unknown_word:
+            for line, line_ids in zip(words, ids, strict=True):
+                if UNK_ID in line_ids:
+                    raise self._cannot_score(repr(line[line_ids.index(UNK_ID)]))
         nats = scorer(ids)
         if spell:
             self._add_spelling(words, nats)
-        return [
+        scores = [
             LineScore(
                 text=text,
                 logprob=-math.fsum(line_nats[0].tolist()),
@@ -130,6 +149,26 @@ class TrainedModel:
             )
             for text, line_words, line_ids, line_nats in zip(texts, words, ids, nats, strict=True)
         ]
+        if self.tokenizer.answer_mark is not None:
+            for score, tokens in zip(scores, marked, strict=True):
+                self._count_only_answers(score, tokens)
+        return scores
+
+    def _count_only_answers(self, score: LineScore, tokens: list[str]) -> None:
+        """Makes the figures of a line that has marks those of its answers. Each word keeps its own."""
+        if self.tokenizer.answer_mark not in tokens:
+            return
+        marked_ids = ids_of([*tokens, EOS], self.tokenizer, self.vocabulary)
+        ids, answers = text_of(marked_ids, self.tokenizer.answer_mark, repr(score.text[:60]))
+        score.logprob = -math.fsum(score._nats[0, answers].tolist())
+        score.tokens = len(ids[answers])
+        score.oov = int(np.count_nonzero(ids[answers] == UNK_ID))
+
+    def _cannot_score(self, what: str) -> ArgumentError:
+        return ArgumentError(
+            f"{self.folder} was imported without <unk>, so it has no probability for {what}; "
+            "leave out the lines with unknown words, or train it on a text that has some, with init_from="
+        )
 
     def _add_spelling(self, words: list[list[str]], nats: list[np.ndarray]) -> None:
         spelling = self.vocabulary.spelling_nats([word for line in words for word in line])
@@ -139,9 +178,9 @@ class TrainedModel:
             first += len(line)
 
     def ids(self, text: str) -> list[int]:
-        """Returns the ids of the tokens of `text`, without <eos>. An unknown word gets the id of <unk>."""
+        """Returns the ids of the tokens of `text`, with no <eos> at its end. An unknown word gets the id of <unk>."""
         _check_text("text", text)
-        return self.vocabulary.encode(self.tokenizer.words(clean(text)))
+        return self.vocabulary.encode(self.tokenizer.unmarked(self.tokenizer.words_of_lines(clean(text))))
 
     @cached_property
     def _decoder(self) -> Decoder:
@@ -158,10 +197,19 @@ class TrainedModel:
         """Feeds one id to each hypothesis. Returns the log-probabilities of what follows, and the new state."""
         return self._decoder.step(ids, state)
 
-    def hidden_states(self, text: str) -> list[Tensor]:
-        """Returns each layer's output [tokens, width], with a row after each token of `ids(text)`."""
-        ids = torch.tensor([EOS_ID, *self.ids(text)], device=self.model.device)
-        return [output[1:, 0] for output in self.model.layer_outputs(ids[:, None])]
+    @overload
+    def hidden_states(self, text: str, *, context: str = "") -> list[Tensor]: ...  # type: ignore[overload-overlap]
+    @overload
+    def hidden_states(self, text: Iterable[str], *, context: str = "") -> list[list[Tensor]]: ...
+    def hidden_states(self, text: str | Iterable[str], *, context: str = "") -> list[Tensor] | list[list[Tensor]]:
+        """Returns each layer's output [tokens, width], with a row after each token of `ids(text)`.
+
+        For several lines it returns such a list for each. Each line follows `context`, as in `score`.
+        """
+        if isinstance(text, str):
+            return self.hidden_states([text], context=context)[0]
+        _check_text("context", context)
+        return probing.layer_outputs(self.model, list(map(self.ids, text)), self._prompt_ids(context + " "))
 
     def next_word_probabilities(self, prompt: str = "") -> dict[str, float]:
         log_p, _ = next_word(self.model, [EOS_ID, *self._prompt_ids(prompt)], None)
@@ -173,14 +221,16 @@ class TrainedModel:
     def evaluate(
         self, text: Text | None = None, *, split: str = "test", method: str = "static", encoding: str = "utf-8"
     ) -> Evaluation:
-        """Evaluates the model on `text` as one stream or, if there is none, on a split of the training corpus.
+        """Evaluates the model on `text` or, if there is none, on a split of the training corpus.
 
+        It reads one stream, or each line alone if it was trained so.
         `method` is static, ngram_alone, or any of cache, dynamic and ngram joined by +. The last three are tuned on the
         validation split.
         """
         if text is None:
-            return self.evaluate_measured([self.corpus.ids(split)], self.corpus.measure(split), method)
-        blocks, measure = self.encode_text(_pieces_of(text, encoding, Layout(self.description.data.is_prose)))
+            return self.evaluate_measured([self.corpus.marked_ids(split)], self.corpus.measure(split), method)
+        data = self.data
+        blocks, measure = self.encode_text(_pieces_of(text, encoding, data.layout_to_score(data.is_prose)))
         return self.evaluate_measured(blocks, measure, method)
 
     def encode_text(self, pieces: Iterable[str]) -> tuple[Iterable[np.ndarray], TextMeasure]:
@@ -188,14 +238,20 @@ class TrainedModel:
         meter = TextMeter(self.tokenizer, self.vocabulary)
         return meter.encode(self.tokenizer.tidier.pieces(pieces)), meter.measure
 
-    def evaluate_measured(self, blocks: Iterable[np.ndarray], measure: TextMeasure, method: str) -> Evaluation:
+    def evaluate_measured(self, blocks: Iterable[np.ndarray], measure: TextMeasure | None, method: str) -> Evaluation:
         """Evaluates blocks of ids, and adds bits per byte. `measure` need be complete only once `blocks` are read."""
         result = self._evaluate_ids(blocks, method)
-        result.bits_per_byte = measure.bits_per_byte(result.ppl)
-        result.bits_per_character = measure.bits_per_character(result.ppl)
+        if result.oov and not self.has_unknown_word:
+            raise self._cannot_score(f"{result.oov:,} of the text's words")
+        if measure is not None and result.accuracy is None:
+            result.bits_per_byte = measure.bits_per_byte(result.ppl)
+            result.bits_per_character = measure.bits_per_character(result.ppl)
         return result
 
     def _evaluate_ids(self, blocks: Iterable[np.ndarray], method: str) -> Evaluation:
+        if method == "static" and self.data.by_line:
+            ids = np.concatenate([np.zeros(0, np.int32), *blocks])
+            return evaluate_lines(self.model, text_of(ids, self.data.answer_mark, "the text"))
         if method == "static":
             return evaluate(self.model, blocks)
         self.corpus.check_can_tune(method)
@@ -212,7 +268,7 @@ class TrainedModel:
 
     def _prompt_tokens(self, prompt: str) -> list[str]:
         (tokens,) = self.tokenizer.stream(self.tokenizer.tidier.pieces([clean(prompt)]))
-        return tokens
+        return self.tokenizer.unmarked(tokens)
 
     def _prompt_ids(self, prompt: str) -> list[int]:
         return self.vocabulary.encode(self._prompt_tokens(prompt))
@@ -221,7 +277,7 @@ class TrainedModel:
         """Samples the next `words` tokens, and yields the text that each adds to the prompt."""
         validation.convert(Natural, words, "words")
         before = self._prompt_tokens(prompt)
-        ids = generate(self.model, self.vocabulary.encode(before), words, sampling)
+        ids = generate(self.model, self.vocabulary.encode(before), words, sampling, self.data.by_line)
         tokens = itertools.chain(before, (self.vocabulary.words[index] for index in ids))
         return itertools.islice(self.tokenizer.join(tokens), len(before), None)
 
@@ -244,7 +300,7 @@ class TrainedModel:
         """Writes the model to an ONNX file.
 
         `format` is step, sherpa-online or sherpa-offline. Without `force`, an existing file is replaced only if it is
-        an earlier export.
+        an earlier export that is unchanged.
         """
         from lm.export.onnx_file import export_onnx
 
@@ -253,7 +309,7 @@ class TrainedModel:
     def export_hf(self, folder: str | os.PathLike[str], force: bool = False) -> None:
         """Writes a folder that Hugging Face's transformers loads where wordlm is not installed.
 
-        Without `force`, the folder must be new, empty or an earlier export.
+        Without `force`, the folder must be new, empty, or an earlier export that is unchanged.
         """
         from lm.export.hf.folder import Source, export_hf
 

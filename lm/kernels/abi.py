@@ -15,6 +15,8 @@ PRECISIONS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)  # in
 Fields = dict[str, Any]  # a struct's sizes, options and tensors, by field name
 
 _SCALARS = {"int64_t": ctypes.c_int64, "double": ctypes.c_double}
+# The arrays whose strides their struct has too.
+_STRIDED = {("MatrixScan", "q"), ("MatrixScan", "k"), ("MatrixScan", "v"), ("GatedNorm", "x"), ("GatedNorm", "gate")}
 _POINTEES = {"float": torch.float32, "int64_t": torch.int64, "void": None}
 
 
@@ -45,7 +47,11 @@ def pack(name: str, device: torch.device, **fields: Tensor | float | None) -> ct
     for field, value in fields.items():
         if isinstance(value, Tensor):
             dtype = _DTYPES[name, field] or value.dtype
-            if value.dtype != dtype or value.device != device or not value.is_contiguous():
+            if (
+                value.dtype != dtype
+                or value.device != device
+                or not (value.is_contiguous() or (name, field) in _STRIDED)
+            ):
                 raise ValueError(
                     f"{field} must be a contiguous {dtype} tensor on {device}; "
                     f"got {value.dtype} on {value.device} with strides {value.stride()}"

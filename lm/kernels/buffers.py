@@ -4,7 +4,6 @@ The C library hands every large block back to the system when it is freed, and e
 would then pay a page fault for every 4 KiB of its activations and gradients.
 """
 
-import contextlib
 import math
 import mmap
 import threading
@@ -15,6 +14,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lm.kernels import recording
+from lm.kernels.arena import new_block
 from lm.kernels.watching import is_traced
 
 _SMALLEST_BYTES = 128 << 10
@@ -29,7 +30,7 @@ _requests = 0
 def empty(shape: Sequence[int], like: Tensor) -> Tensor:
     """Returns an uninitialised tensor with the dtype and device of `like`."""
     size = math.prod(shape) * like.element_size()
-    if size < _SMALLEST_BYTES or not like.is_cpu or not hasattr(mmap, "MAP_PRIVATE") or is_traced(like):
+    if size < _SMALLEST_BYTES or not like.is_cpu or is_traced(like) or recording.has_arena():
         return like.new_empty(tuple(shape))
     block = _take(size)
     view = memoryview(block)[:size]  # the tensor's storage owns it
@@ -52,13 +53,7 @@ def _take(size: int) -> mmap.mmap:
         for index in reversed(range(len(_free))):  # the latest is likeliest to be in cache
             if len(_free[index][0]) == size:
                 return _free.pop(index)[0]
-    try:
-        block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    except OSError as error:
-        raise MemoryError(f"cannot allocate {size >> 20} MiB") from error
-    with contextlib.suppress(AttributeError, OSError):  # huge pages are optional
-        block.madvise(mmap.MADV_HUGEPAGE)
-    return block
+    return new_block(size)
 
 
 def release() -> None:

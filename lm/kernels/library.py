@@ -14,6 +14,7 @@ from lm.system.errors import BackendError, BuildError
 from lm.system.hardware import thread_count, use_one_thread_after_fork
 
 Capability = tuple[int, int]  # of a GPU
+_WORKSPACE_BYTES = 32 << 20  # what cuBLAS asks for on Hopper; older GPUs need less
 
 
 class Library:
@@ -35,7 +36,9 @@ class Library:
             with torch.cuda.device(device):
                 stream = torch.cuda.current_stream().cuda_stream
                 cublas = torch.cuda.current_blas_handle()
-                _run(name, function, struct, abi.STRUCTS["Context"](0, stream, cublas))
+                workspace = torch.empty(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
+                context = abi.STRUCTS["Context"](0, stream, cublas, workspace.data_ptr(), _WORKSPACE_BYTES)
+                _run(name, function, struct, context)
         else:
             context = abi.STRUCTS["Context"](thread_count())
             recording.perform(functools.partial(_run, name, function, struct, context))

@@ -14,19 +14,14 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from lm.kernels.arena import Arena
+
 Action = Callable[[], object]
 
 _aten = torch.ops.aten
 # These operators only allocate or alias memory, though their schemas do not say so.
-_WITHOUT_WORK = (
-    _aten.empty,
-    _aten.empty_like,
-    _aten.empty_strided,
-    _aten.new_empty,
-    _aten.resize_,
-    _aten._unsafe_view,
-    _aten._sparse_coo_tensor_with_dims_and_tensors,
-)
+_ALIASES = (_aten.resize_, _aten._unsafe_view, _aten._sparse_coo_tensor_with_dims_and_tensors)
+_WITHOUT_WORK = (_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, *_ALIASES)
 _FILLS = {_aten.new_zeros: 0, _aten.new_ones: 1, _aten.ones_like: 1}  # their `out=` forms would allocate and copy
 _TAKEN_FROM_OUT = ("dtype", "layout", "device", "pin_memory")
 
@@ -41,12 +36,16 @@ _current = _Current()
 class Recording(TorchDispatchMode):
     """A context manager that records the work of its block. The block runs as usual, and `repeat` does it again."""
 
-    def __init__(self) -> None:
+    def __init__(self, arena: Arena | None = None) -> None:
+        """With an `arena`, the block's tensors lie in it, and keep their values only until another recording runs."""
         super().__init__()
+        self.arena = arena
         self.actions: list[Action] = []
 
     def __enter__(self) -> "Recording":
         _current.recording = self
+        if self.arena is not None:
+            self.arena.start_again()
         return super().__enter__()
 
     def __exit__(self, *exception: Any) -> None:
@@ -58,6 +57,9 @@ class Recording(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         result = operator(*args, **kwargs)
+        is_new = not (operator.is_view or operator._schema.is_mutable or operator.overloadpacket in _ALIASES)
+        if self.arena is not None and is_new and isinstance(result, Tensor):
+            result = self.arena.moved(result)
         if not operator.is_view and operator.overloadpacket not in _WITHOUT_WORK:
             self.actions.append(_action(operator, args, kwargs, result))
         return result
@@ -70,6 +72,10 @@ class Recording(TorchDispatchMode):
 
 def is_active() -> bool:
     return _current.recording is not None
+
+
+def has_arena() -> bool:
+    return _current.recording is not None and _current.recording.arena is not None
 
 
 def perform(action: Action) -> None:

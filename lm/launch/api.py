@@ -8,11 +8,11 @@ from typing import Any
 from pytorch_lightning import Callback
 
 from lm.cluster.signals import Interrupted
-from lm.launch.requests import config_for, run_config
 from lm.launch.run import train
+from lm.launch.settling import config_for, settle
 from lm.settings import attempts
 from lm.settings.composing import compose_request
-from lm.settings.resolving import run_settings
+from lm.settings.resolving import Resolution
 from lm.training import Config
 from lm.training.optim.building import try_optimizer
 
@@ -25,14 +25,13 @@ def compose(overrides: Sequence[str]) -> Config:
 
 def fit(overrides: Sequence[str], callbacks: Sequence[Callback], started: float) -> dict[str, Any]:
     request = compose_request(overrides)
-    origin = None if request.composed.resume else attempts.job_origin(request.overrides)
-    earlier = attempts.earlier_attempt(request.folder, origin)
+    job = None if request.composed.resume else attempts.slurm_job(request.overrides)
+    earlier = attempts.earlier_attempt(request.folder, job)
     if earlier is not None and attempts.announce_if_over(earlier):
         return earlier.results
     try:
-        settings = run_settings(request, continues=earlier is not None)
-        config = run_config(settings, request.overrides, started)
-        results = train(config, request.folder, started, callbacks, origin and origin.name, request.overrides)
+        config, corpus = settle(Resolution(request, continues=earlier is not None).config(), started)
+        results = train(config, request.folder, started, callbacks, job and job.name, corpus)
     except Interrupted as interruption:
         if interruption.number == signal.SIGINT:
             raise KeyboardInterrupt from None

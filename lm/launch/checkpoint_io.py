@@ -16,7 +16,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     """Writes checkpoints atomically. Lightning's own writer can truncate the old file on a full disk."""
 
     def __init__(self, resumed: dict[str, Any] | None = None) -> None:
-        self._resumed = resumed
+        self.resumed = resumed
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         with atomic.replacing(Path(path)) as file:
@@ -28,6 +28,6 @@ class AtomicCheckpointIO(TorchCheckpointIO):
                 raise OSError(errno.EIO, os.strerror(errno.EIO)) from None
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        resumed = self._resumed
-        self._resumed = None
+        resumed = self.resumed
+        self.resumed = None
         return resumed or read_checkpoint(Path(path))

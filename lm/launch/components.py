@@ -16,9 +16,8 @@ from pytorch_lightning.loggers import Logger
 from lm.data.corpus import Corpus
 from lm.model import LanguageModel
 from lm.model.parts import place_of
-from lm.runs.results import tagged_figures
-from lm.runs.settings import Settings
-from lm.system import credentials
+from lm.runs.figures import tagged_figures
+from lm.runs.settings import with_secrets
 from lm.system.errors import UserError, explain, first_line
 from lm.system.imports import current_folder_searched, import_class
 from lm.tracking.loggers.relay import Relay
@@ -48,28 +47,28 @@ def build_module(config: Config, corpus: Corpus, model: LanguageModel | None = N
     return module
 
 
-def build_callbacks(section: Settings) -> list[Callback]:
-    callbacks = []
-    for name, settings in section.items():
+def build_callbacks(config: Config) -> dict[str, Callback]:
+    callbacks = {}
+    for name, settings in config.callbacks.items():
         if settings is None:
             continue
         callback = _instantiate(f"callbacks.{name}", settings)
         if not isinstance(callback, Callback):
             raise UserError(f"callbacks.{name} is not a callback; give it a _target_, or set it to null")
-        callbacks.append(callback)
+        callbacks[name] = callback
     return callbacks
 
 
 @contextmanager
 def open_loggers(
-    section: Settings, folder: Path, resumed_step: int, is_signalled: Callable[[], bool]
+    config: Config, folder: Path, resumed_step: int, is_signalled: Callable[[], bool]
 ) -> Iterator[list[Relay]]:
     """Starts each logger behind its relay. If one cannot start, what the others have added to `folder` is removed."""
     before = set(folder.iterdir())
     with ExitStack() as stack:
         try:
             relays = []
-            for name, settings in section.items():
+            for name, settings in config.logger.items():
                 if settings is not None:
                     key = f"logger.{name}"
                     relay = Relay(key, functools.partial(_build_logger, key, settings, folder, resumed_step))
@@ -82,12 +81,12 @@ def open_loggers(
         yield relays
 
 
-def tell_results(loggers: Sequence[Logger], settings: Settings, results: dict[str, Any]) -> None:
+def tell_results(loggers: Sequence[Logger], module: LanguageModelModule, results: dict[str, Any]) -> None:
     """Gives each version of results.json to a logger that has `log_results`, and the final figures to the others."""
     for logger in loggers:
         log_results = getattr(logger, "log_results", None)
         if log_results is not None:
-            log_results(settings, results)
+            log_results(module.config.as_settings(), results)
         elif results["status"] != "running":
             logger.log_metrics(tagged_figures(results), results["steps"])
 
@@ -127,10 +126,7 @@ def _closing(relay: Relay, is_signalled: Callable[[], bool]) -> Iterator[Relay]:
 
 def _instantiate(key: str, settings: Any) -> Any:
     target = settings.get("_target_") if isinstance(settings, dict) else None
-    try:
-        settings = credentials.reveal(key, settings)
-    except KeyError as error:
-        raise UserError(f"a run does not save the password or key in {error.args[0]}; give that key again") from None
+    settings = with_secrets(key, settings)
     try:
         with current_folder_searched(str(target)):
             return instantiate(settings, _convert_="all")

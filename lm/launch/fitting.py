@@ -1,4 +1,4 @@
-"""Fits a recipe to its layers and head. What a preset set in vain lapses, and what the user typed is refused."""
+"""Fits a recipe to its layers and head. A key that they cannot honour is dropped, or if the user gave it, refused."""
 
 import sys
 from collections.abc import Collection
@@ -20,20 +20,20 @@ class _Change(NamedTuple):
     reason: str
 
 
-def fit_to_parts(recipe: Recipe, typed: Collection[str]) -> Recipe:
-    """Returns the recipe without the settings that its parts cannot honour. `typed` has the keys that the user gave."""
+def fit_to_parts(recipe: Recipe, given: Collection[str]) -> Recipe:
+    """Returns the recipe without the settings that its parts cannot honour. `given` has the keys that the user gave."""
     layers = [name for name in dict.fromkeys(recipe.layer_names) if name != RECURRENT]
     recipe = replace(
         recipe,
-        layer_args=_taken_arguments("model.layer_args", recipe.layer_args, layers, typed),
-        head_args=_taken_arguments("model.head_args", recipe.head_args, [recipe.head], typed),
+        layer_args=_taken_arguments("model.layer_args", recipe.layer_args, layers, given),
+        head_args=_taken_arguments("model.head_args", recipe.head_args, [recipe.head], given),
     )
-    recipe = _changed(recipe, _changes_for_head(recipe), typed)
+    recipe = _changed(recipe, _changes_for_head(recipe), given)
     if recipe.unigram_bias and recipe.head in recipe.own_parts:
         head = sizes.outline(recipe, _TRIAL_VOCABULARY).head
         if words_bias(head, _TRIAL_VOCABULARY) is None:
             change = _Change(False, f"{recipe.head} has no `bias` with a value for each word")
-            recipe = _changed(recipe, {"unigram_bias": change}, typed)
+            recipe = _changed(recipe, {"unigram_bias": change}, given)
     return recipe
 
 
@@ -52,26 +52,26 @@ def _changes_for_head(recipe: Recipe) -> dict[str, _Change]:
     return changes
 
 
-def _changed(recipe: Recipe, changes: dict[str, _Change], typed: Collection[str]) -> Recipe:
+def _changed(recipe: Recipe, changes: dict[str, _Change], given: Collection[str]) -> Recipe:
     for name, change in changes.items():
         if getattr(recipe, name) != change.value:
-            _lapse(f"model.{name}", getattr(recipe, name), change.reason, is_typed=f"model.{name}" in typed)
+            _drop(f"model.{name}", getattr(recipe, name), change.reason, was_given=f"model.{name}" in given)
     return replace(recipe, **{name: change.value for name, change in changes.items()})
 
 
-def _taken_arguments(key: str, arguments: dict[str, Any], takers: list[str], typed: Collection[str]) -> dict[str, Any]:
+def _taken_arguments(key: str, arguments: dict[str, Any], takers: list[str], given: Collection[str]) -> dict[str, Any]:
     """Returns those of the arguments that one of the parts takes."""
     taken = {name: value for name, value in arguments.items() if any(parts.accepts(part, name) for part in takers)}
     for name in arguments.keys() - taken.keys():
         offers = [f"{part} takes {', '.join(parts.argument_names(part)) or 'none'}" for part in takers]
         reason = " and ".join(offers) or f"{RECURRENT} takes none"
-        _lapse(f"{key}.{name}", arguments[name], reason, is_typed=key in typed or f"{key}.{name}" in typed)
+        _drop(f"{key}.{name}", arguments[name], reason, was_given=key in given or f"{key}.{name}" in given)
     return taken
 
 
-def _lapse(key: str, value: object, reason: str, is_typed: bool) -> None:
+def _drop(key: str, value: object, reason: str, was_given: bool) -> None:
     setting = f"{key}={str(value).lower() if isinstance(value, bool) else value}"
-    if is_typed:
+    if was_given:
         raise UserError(f"{setting} cannot be honoured, since {reason}; drop it")
     if is_first_process():
-        print(f"The preset's {setting} lapses, since {reason}.", file=sys.stderr)
+        print(f"The preset's {setting} is dropped, since {reason}.", file=sys.stderr)

@@ -1,8 +1,12 @@
-"""Before training on a GPU, checks two steps against `unrolled`: a small case in float32, and the run's own layers."""
+"""Before training on a GPU, checks two steps against `unrolled` on the CPU.
+
+There are two cases: a small one in float32, and the run's own layers.
+"""
 
 import dataclasses
 import functools
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lm.data.batches import Window
-from lm.model import State
+from lm.model import LanguageModel, State
 from lm.model.layers import RECURRENT
 from lm.rnn.backends import loop_choice
 from lm.system import hardware
@@ -20,8 +24,12 @@ from lm.training.initialisation import initial_model
 from lm.training.objective import Objective
 from lm.training.optim.fused import Optimizer
 from lm.training.step.graphed import GraphedPasses
+from lm.training.weights import trainable_weights
 
 _TOLERANCE = 1e-3  # in float32
+# At full size, rounding puts some values on the other side of a cell's kink, and each of those changes a gradient.
+_TOLERANCE_OF_A_LARGE_GRADIENT = 0.25
+_LEAST_SHARE = 0.01  # A gradient that is less of its step's whole is judged as if it were that much.
 _WORDS = 53
 _STEPS = 8
 _PLAIN_TRAINING: dict[str, Any] = {
@@ -54,36 +62,76 @@ class Arithmetic(NamedTuple):
 FLOAT32 = Arithmetic()
 
 
-def _two_steps(recipe: Recipe, backend: str, device: torch.device, graph: bool, arithmetic: Arithmetic) -> list[Tensor]:
-    """Returns the losses, the gradient norms and the final state of two training steps."""
+class _Outcome(NamedTuple):
+    figures: list[Tensor]  # the losses, the gradients' norms and the final state
+    gradients: list[list[Tensor]]  # of each weight, at each step
+
+
+class _GraphWithGradients(GraphedPasses):
+    """Keeps the gradients, which a graph that holds the update would let go of."""
+
+    def _passes(self) -> Sequence[Tensor]:
+        self.gradients = super()._passes()
+        return self.gradients
+
+
+@torch.no_grad()
+def _drawn_model(recipe: Recipe, counts: np.ndarray, backend: str) -> LanguageModel:
+    """Draws also the weights that start as constants, since a matrix of zeros would hide every gradient before it."""
+    model = initial_model(recipe, counts, backend)
+    assert recipe.init_range is not None
+    for weight in trainable_weights(model):
+        if weight.min() == weight.max():
+            weight.clamp_(-1, 1).add_(torch.empty_like(weight).uniform_(-recipe.init_range, recipe.init_range))
+    return model
+
+
+def _two_steps(recipe: Recipe, backend: str, device: torch.device, graph: bool, arithmetic: Arithmetic) -> _Outcome:
     hardware.set_tf32(arithmetic.tf32)
     torch.manual_seed(0)
     counts = np.ones(_WORDS, np.int64)
-    model = initial_model(recipe, counts, backend).to(device)
+    model = _drawn_model(recipe, counts, backend).to(device)
     objective = Objective(recipe, counts)
     for stack in model.stacks:
         stack.eval()  # zoneout's rate stands in for its mask
-    optimizer = Optimizer([p for p in model.parameters() if p.requires_grad], recipe, model.fused)
+    weights = trainable_weights(model)
+    optimizer = Optimizer(weights, recipe, model.fused)
     state = model.initial_state(recipe.batch_size)
-    results = []
-    texts = torch.randint(_WORDS, (2, _STEPS, recipe.batch_size)).to(device)
-    windows = [Window(ids[:-1], ids[1:]) for ids in texts]
-    replay = GraphedPasses(model, objective, windows[0], state, optimizer if model.fused else None) if graph else None
+    outcome = _Outcome([], [])
+    texts = torch.rand(2, _STEPS, recipe.batch_size).pow(3).mul(_WORDS).long()  # Words recur, so that a pointer counts.
+    windows = [Window(ids[:-1], ids[1:]) for ids in texts.to(device)]
+    replay = None
+    if graph:
+        replay = _GraphWithGradients(model, objective, windows[0], state, optimizer if model.fused else None)
 
     def passes(window: Window, state: State) -> tuple[Tensor, State]:
         with torch.autocast(device.type, arithmetic.autocast, enabled=arithmetic.autocast is not None):
             if replay is not None:
-                return replay(window, state)
-            value, loss, state = objective(model, window, state)
-        value.backward()
+                loss, state = replay(window, state)
+                gradients = replay.gradients
+            else:
+                value, loss, state = objective(model, window, state)
+        if replay is None:
+            value.backward()
+            gradients = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
+        outcome.gradients.append([gradient.to("cpu", copy=True) for gradient in gradients])
         return loss, state
 
     for window in windows:
         optimizer.zero_grad()
         loss, state = optimizer.step(functools.partial(passes, window, state))
         assert optimizer.norms is not None
-        results += [loss, optimizer.norms]
-    return [*results, *state]
+        outcome.figures.extend([loss.cpu(), optimizer.norms.cpu()])
+    outcome.figures.extend(part.cpu() for part in state)
+    return outcome
+
+
+def _gradient_errors(found: _Outcome, expected: _Outcome) -> Iterator[float]:
+    for gradients, wanted in zip(found.gradients, expected.gradients, strict=True):
+        least = _LEAST_SHARE * math.hypot(*(float(each.norm()) for each in wanted))
+        for got, want in zip(gradients, wanted, strict=True):
+            size = max(float(want.norm()), 1e-30)
+            yield relative_error(got, want) * size / max(size, least)
 
 
 def relative_error(got: Tensor, want: Tensor) -> float:
@@ -109,8 +157,8 @@ def check_backend(
         lr=0.001,  # a long step would magnify the rounding at a cell's kinks
         init_range=math.sqrt(3 / max(recipe.hidden_size, recipe.input_width, 33)),  # rounding errors then do not grow
     )
-    _compare(small, backend, device, graph, FLOAT32)
-    _compare(own, backend, device, graph, arithmetic)
+    _compare(small, backend, device, graph, FLOAT32, _TOLERANCE)
+    _compare(own, backend, device, graph, arithmetic, _TOLERANCE_OF_A_LARGE_GRADIENT)
 
 
 def _without_own_parts(recipe: Recipe) -> Recipe:
@@ -120,12 +168,17 @@ def _without_own_parts(recipe: Recipe) -> Recipe:
     return dataclasses.replace(recipe, layer=layers or RECURRENT, head=head)
 
 
-def _compare(recipe: Recipe, backend: str, device: torch.device, graph: bool, arithmetic: Arithmetic) -> None:
-    expected = _two_steps(recipe, "unrolled", device, False, FLOAT32)
+def _compare(
+    recipe: Recipe, backend: str, device: torch.device, graph: bool, arithmetic: Arithmetic, gradient_tolerance: float
+) -> None:
+    expected = _two_steps(recipe, "unrolled", torch.device("cpu"), False, FLOAT32)
     for replayed in [False, True] if graph else [False]:
-        for got, want in zip(_two_steps(recipe, backend, device, replayed, arithmetic), expected, strict=True):
-            error = relative_error(got, want)
-            if not error < arithmetic.tolerance:  # so that NaN fails
+        found = _two_steps(recipe, backend, device, replayed, arithmetic)
+        pairs = zip(found.figures, expected.figures, strict=True)
+        judged = [(relative_error(got, want), arithmetic.tolerance) for got, want in pairs]
+        judged += [(error, gradient_tolerance) for error in _gradient_errors(found, expected)]
+        for error, tolerance in judged:
+            if not error < tolerance:  # so that NaN fails
                 raise _refusal(backend, device, replayed, arithmetic, error)
 
 

@@ -1,57 +1,112 @@
 """Records what made a run, and holds a repeated run to the text of the original."""
 
-import dataclasses
-from collections.abc import Sequence
+import secrets
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback
 
 from lm.data.corpus import Corpus
 from lm.rnn.backends import loop_choice
-from lm.runs import model_folder, provenance
+from lm.runs import experiment, model_folder, provenance
+from lm.runs.checkpoints import RECORD_IN_CHECKPOINT, Checkpoint
+from lm.runs.experiment import CHANGES, CODE, FIRST_WEIGHTS, OVERLAP, TEXT, Flat
 from lm.runs.folder import RunFolder
 from lm.runs.results import read_results
-from lm.runs.settings import SPEED_KEYS, learning_settings, saved_settings
-from lm.settings import own_code
-from lm.settings.arguments import key_of
-from lm.settings.rerunning import WAY_ROUND
-from lm.system import credentials
+from lm.runs.settings import flatten, targets_in
+from lm.settings.rerunning import ALLOW_CHANGES, saved_data
+from lm.system import credentials, hardware
+from lm.system.digests import hash_of_object
 from lm.system.errors import UserError
 from lm.training import Config
-
-# Changing these on resuming only moves the place at which a run stops, or the way to its text.
-_HARMLESS = ("trainer.max_steps", "trainer.max_time", "trainer.limit_test_batches", "data.path")
-_LENGTHS = ("trainer.max_epochs", "model.epochs")
+from lm.training.built_in_callback import only_watches
 
 
-def record(config: Config, folder: RunFolder, overrides: Sequence[str]) -> None:
-    """Adds this command to the run's results, and writes its source/. Call it before config.yaml is rewritten."""
-    settings = config.as_settings()
-    paths = own_code.import_paths(settings)
-    has_begun = folder.results["steps"] > 0 or (folder.checkpoints / "last.ckpt").exists()
-    command = list(map(credentials.without_passwords, overrides))  # a sweep's values come as they were typed
+def as_used(config: Config, device: torch.device, named: Mapping[str, Callback], given: Sequence[Callback]) -> Flat:
+    """Returns what the experiment's record has beside the settings, or in their place.
+
+    `named` has the callbacks of the configuration, and `given` those that came as objects, before any has run.
+    """
+    used: Flat = {
+        "threads": hardware.thread_count(),
+        "trainer.accelerator": device.type,
+        "trainer.devices": config.trainer.processes,
+        "trainer.precision": config.trainer.precision_name,
+    }
+    watching = []
+    for name, callback in named.items():
+        if only_watches(callback):
+            watching += targets_in(config.callbacks[name])
+        else:
+            used |= flatten(config.callbacks[name], f"callbacks.{name}.")
+    for callback in given:
+        if not only_watches(callback):
+            key = f"callbacks.{type(callback).__name__}"
+            used[key] = used.get(key, "") + hash_of_object(callback)
+
+    equations = config.model.cell_equations
+    is_cell_all_equations = equations is not None and not equations["vectors"]  # Their first values are in its code.
+    for path in config.import_paths:
+        is_left_out = (path in watching and path not in used.values()) or (
+            path == config.model.cell and is_cell_all_equations
+        )
+        if not is_left_out and (digest := provenance.code_hash(path)) is not None:
+            used[CODE + path] = digest
+    return used
+
+
+def record(config: Config, folder: RunFolder, used: Flat, resumed: Checkpoint | None) -> None:
+    """Gives the run's results this command and what it changes, and writes source/. `used` is from `as_used`."""
+    command = list(map(credentials.without_passwords, config.command))  # a sweep's values come as they were given
     folder.results["commands"] = [*folder.results.get("commands", []), command]
-    if not has_begun:
-        first_weights = config.init_from and model_folder.locate(config.init_from) / model_folder.WEIGHTS
-        provenance.write(folder.path, paths, first_weights or None)
+    if resumed is None:
+        weights = None if config.init_from is None else model_folder.locate(config.init_from) / model_folder.WEIGHTS
+        source = provenance.write(folder.path, config.import_paths, weights)
+        folder.as_used = used | ({FIRST_WEIGHTS: source.first_weights[:8]} if source.first_weights else {})
+        folder.results.pop(CHANGES, None)
         return
 
-    changed = _changed_keys(config, folder.path)
-    if config.allow_changes and (files := provenance.changes(folder.path, paths)):
-        changed += [f"version of {change.module}" for change in files]
-        earlier = folder.path / f"{provenance.FOLDER}-until-step-{folder.results['steps']}"
+    step = resumed["wordlm"]["progress"]["step"]
+    if config.allow_changes and provenance.changes(folder.path, config.import_paths):
+        earlier = folder.path / f"{provenance.FOLDER}-until-step-{step}"
         if not earlier.exists():
             (folder.path / provenance.FOLDER).rename(earlier)
-        provenance.write(folder.path, paths, None)
-    if changed:
-        folder.results["changed_on_resuming"] = [*folder.results.get("changed_on_resuming", []), *changed]
+        provenance.write(folder.path, config.import_paths, None)
+
+    trained_as = resumed.get(RECORD_IN_CHECKPOINT) or folder.results
+    before = trained_as.get("settings") or {FIRST_WEIGHTS: config.init_from and f"unknown-{secrets.token_hex(4)}"}
+    used_only_at_first = [FIRST_WEIGHTS]
+    if config.model.cell_equations is not None:
+        used.pop(CODE + config.model.cell, None)
+        used_only_at_first.append(CODE + config.model.cell)
+    folder.as_used = used | {key: before[key] for key in used_only_at_first if before.get(key)}
+    now = experiment.comparable(config.as_settings()) | folder.as_used
+    changes = _changes(before, now, step) if "settings" in trained_as else []
+    folder.results[CHANGES] = [*trained_as.get(CHANGES, []), *changes]
 
 
-def _changed_keys(config: Config, run: Path) -> list[str]:
-    """Returns the keys with which a resumed run leaves the course that an unbroken run of its settings would take."""
-    before = learning_settings(saved_settings(run))
-    now = learning_settings(config.as_settings())
-    harmless = [*_HARMLESS, *([] if config.model.schedule in ("linear", "cosine") else _LENGTHS)]
-    keys = dict.fromkeys([*before, *now, *SPEED_KEYS])
-    return [key for key in keys if before.get(key) != now.get(key) and key not in harmless]
+def _changes(before: Flat, now: Flat, step: int) -> list[dict[str, Any]]:
+    """Returns the changes with which the run leaves the course that an unbroken run of its settings would take."""
+    old = experiment.learnt_from(experiment.FORMER_VALUES | before)
+    new = experiment.learnt_from(now)
+    harmless = [TEXT, CHANGES, OVERLAP, "trainer.max_steps"]  # The last only moves the place at which a run stops.
+    if old["model.schedule"] not in ("linear", "cosine"):
+        harmless += ["model.epochs", "trainer.max_epochs"]
+    keys = [key for key in old | new if key not in harmless and repr(old.get(key)) != repr(new.get(key))]
+    keys = [key for key in keys if not key.startswith(CODE) or (key in old and key in new)]
+    return [{"key": key, "was": old.get(key), "until_step": step} for key in sorted(keys)]
+
+
+def check_repeated_callbacks(config: Config, used: Flat) -> None:
+    """Refuses to repeat a run without the callbacks that `lm.fit` was given, since no configuration holds them."""
+    if config.rerun is None or config.resume is not None or config.allow_changes:
+        return
+    for key in filter(experiment.is_callback_object, read_results(Path(config.rerun))["settings"]):
+        if key not in used:
+            name = key.removeprefix("callbacks.")
+            raise UserError(f"{config.rerun} had the callback {name}; give it to lm.fit again, or add {ALLOW_CHANGES}")
 
 
 def keep_to_time_loops(config: Config, folder: RunFolder) -> None:
@@ -62,18 +117,17 @@ def keep_to_time_loops(config: Config, folder: RunFolder) -> None:
         loop_choice.keep_to(read_results(Path(config.rerun)).get("time_loops", []))
 
 
-def check_repeated_text(config: Config, corpus: Corpus, overrides: Sequence[str]) -> None:
+def check_repeated_text(config: Config, corpus: Corpus) -> None:
     """Refuses to repeat a run whose text has changed. A `data.path` that the user has given is taken as meant."""
     if config.rerun is None or config.resume is not None or config.allow_changes:
         return
     original = Path(config.rerun)
-    saved = saved_settings(original)
-    data = dataclasses.asdict(config.data)
-    if any(data[key] != saved["data"][key] for key in ("path", "name")):
-        return
     results = read_results(original)
-    is_read_alike = data == saved["data"] and "init_from" not in map(key_of, overrides)
+    saved = saved_data(original)
+    if (config.data.name, config.data.path) != (saved.name, saved.path):
+        return
+    is_read_alike = config.data == saved and "init_from" not in config.given_keys
     then, now = ("token_hashes", corpus.token_hashes) if is_read_alike else ("data_hashes", corpus.file_hashes)
     has_other_words = is_read_alike and results.get("vocabulary_hash") not in (None, corpus.vocabulary.digest())
     if has_other_words or results.get(then, now) != now:
-        raise UserError(f"the text at {config.data.path} has changed since {original} was trained; add {WAY_ROUND}")
+        raise UserError(f"the text at {config.data.path} has changed since {original} was trained; add {ALLOW_CHANGES}")

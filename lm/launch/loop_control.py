@@ -1,6 +1,7 @@
 """The launcher's callbacks that run before all others: when a run stops, validates and saves."""
 
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,21 +10,23 @@ from pytorch_lightning.callbacks import Timer
 
 from lm.cluster.signals import SignalTrap
 from lm.training import LanguageModelModule, loop_state
+from lm.training.built_in_callback import BuiltInCallback
 
 
-class ProcessTimer(Timer):
+class ProcessTimer(Timer, BuiltInCallback):
     """Counts `trainer.max_time` from each start, where Lightning's timer adds it up over resumed runs."""
-
-    reads_weights_between_steps = False
 
     def state_dict(self) -> dict[str, Any]:
         return {}
 
 
-class ValidateAtEpochEnd(Callback):
-    """Validates at each epoch's end too, a validation that `val_check_interval` would otherwise replace."""
+def has_timed_out(callbacks: Iterable[Callback]) -> bool:
+    """Returns whether `trainer.max_time` is used up."""
+    return any(isinstance(each, ProcessTimer) and (each.time_remaining() or 0) <= 0 for each in callbacks)
 
-    reads_weights_between_steps = False
+
+class ValidateAtEpochEnd(BuiltInCallback):
+    """Validates at each epoch's end too, a validation that `val_check_interval` would otherwise replace."""
 
     def __init__(self) -> None:
         self._interval: int | float | None = None
@@ -39,10 +42,8 @@ class ValidateAtEpochEnd(Callback):
             self._interval = None
 
 
-class Pacer(Callback):
-    """Watches the signals and the clock. All processes decide alike."""
-
-    reads_weights_between_steps = False
+class SaveTriggers(BuiltInCallback):
+    """Watches the signals and the clock for a reason to save a checkpoint. All processes decide alike."""
 
     def __init__(self, trap: SignalTrap, checkpoint_minutes: float) -> None:
         self.signal = 0  # one that any process has received
@@ -64,7 +65,7 @@ class Pacer(Callback):
         if trainer.should_stop and module.recent:
             module.ledger.make_log_point()
         would_hold_up_gpus = trainer.world_size > 1 and module.on_gpu and not module.log_due
-        if not module.ledger.is_within_step and not would_hold_up_gpus:
+        if not module.is_within_step and not would_hold_up_gpus:
             self._poll(trainer, module)
         if self.signal and module.recent:  # or the steps since the last point would be in none
             module.ledger.make_log_point()
@@ -93,7 +94,7 @@ class Pacer(Callback):
         self._trap.raise_if_received()
 
 
-class LogAtLastStep(Callback):
+class LogAtLastStep(BuiltInCallback):
     """Puts the figures of `validate` and `test` at the run's last step, with no `epoch` tag beside them."""
 
     def on_validation_epoch_end(self, trainer: Trainer, module: LanguageModelModule) -> None:

@@ -1,23 +1,36 @@
 """Refuses a run that would not fit in memory, before its weights are allocated and again before it trains."""
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
+from lm.data.corpus import Corpus
+from lm.data.sources import WHOLE, files_of, find_sources
 from lm.model import LanguageModel, sizes
 from lm.ops.sampling import Candidates
 from lm.rnn.definition import DefinedCell
+from lm.runs.settings import flatten
 from lm.system import memory
+from lm.text.files import TextFile
 from lm.training.config import Config, Recipe
+from lm.training.epochs import LineEpochs
 
 _GATES_OF_A_MODULE = 4  # a guess
 _MOST_MEASURED_STEPS = 128
+_USUAL_MLP = 4  # times the width
 
 
 def check_memory(
-    config: Config, vocab_size: int, optimizer_copies: int, device: torch.device, network: LanguageModel | None = None
+    config: Config, corpus: Corpus, optimizer_copies: int, device: torch.device, network: LanguageModel | None = None
 ) -> None:
     """Checks the weights and the activations. Given the `network`, it measures the latter in place of estimating."""
     recipe = config.model
+    vocab_size = len(corpus.vocabulary)
+    streams = recipe.batch_size // config.trainer.world_size
+    if config.data.by_line:
+        steps, streams = LineEpochs(config, corpus).batches.largest(config.trainer.world_size)
+        recipe = dataclasses.replace(recipe, bptt=steps)
     outline = sizes.outline(recipe, vocab_size)
     weights = sizes.count_weights(outline)
     copies = 2 + optimizer_copies  # the weights and their gradients
@@ -29,13 +42,36 @@ def check_memory(
     else:
         copies -= 1  # the weights have their memory already
         stream_bytes = _measured_stream_bytes(recipe, network)
-    needed = 4 * weights * copies + recipe.batch_size // config.trainer.world_size * stream_bytes
+    needed = 4 * weights * copies + streams * stream_bytes
     what = f"training {weights:,} weights (a vocabulary of {vocab_size:,})"
-    cure = f"lower model.{recipe.width_key}, model.batch_size or data.max_vocab"
-    if device.type == "cuda":
-        memory.require(needed, what, cure, torch.cuda.mem_get_info(device)[0])
-    else:
-        memory.require(needed * config.trainer.processes, what, cure)
+    cure = f"lower {_largest_size(config.model)}, model.batch_size or data.max_vocab"
+    available = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else memory.available_bytes()
+    sharing = 1 if device.type == "cuda" else config.trainer.processes
+    if config.data.by_line and 4 * weights * copies * sharing < available < needed * sharing:
+        what = f"a batch with {_longest_line(config)}, which has {recipe.bptt:,} tokens,"
+        cure = "shorten that line, lower model.batch_size, or use data.context=stream"
+    memory.require(needed * sharing, what, cure, available)
+
+
+def _longest_line(config: Config) -> str:
+    """Names the longest line of the files that are trained on."""
+    sources, _ = find_sources(config.data)
+    files = [
+        TextFile(file, config.data.encoding, as_written=config.data.as_written)
+        for file in files_of(sources.get(WHOLE) or sources["train"])
+    ]
+    lines = ((len(line), number, file.name) for file in files for number, line in enumerate(file.lines(), start=1))
+    _, number, name = max(lines)
+    return f"line {number} of {name}"
+
+
+def _largest_size(recipe: Recipe) -> str:
+    """Names the largest of the settings that memory grows with: the width, a window's steps, or a part's argument."""
+    candidates = {key: getattr(recipe, key) or 0 for key in (recipe.width_key, "embedding_size", "bptt", "conv")}
+    candidates["mlp"] = recipe.mlp * recipe.input_width / _USUAL_MLP
+    arguments = flatten({"layer_args": recipe.layer_args, "head_args": recipe.head_args})
+    candidates |= {key: value for key, value in arguments.items() if isinstance(value, int)}
+    return f"model.{max(candidates, key=candidates.__getitem__)}"
 
 
 def _estimated_token_bytes(recipe: Recipe) -> int:

@@ -1,7 +1,7 @@
 """Everything that can refuse a run, done before its folder is made."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,15 +14,15 @@ from lm.data.corpus import Corpus
 from lm.launch.backend_check import ready_backend
 from lm.launch.components import build_callbacks
 from lm.launch.memory_check import check_memory
-from lm.launch.resumption import check_resumed_text, checkpoint_to_resume, resumed_corpus
+from lm.launch.restoring import check_resumed_text, checkpoint_to_resume, resumed_corpus
 from lm.model import LanguageModel
 from lm.rnn.definition import ModuleCell
 from lm.runs.checkpoints import Checkpoint
 from lm.runs.folder import RunFolder
 from lm.system.errors import UserError, first_line, line_in
 from lm.training.config import Config
-from lm.training.datamodule import check_batches
-from lm.training.initialisation import check_parts, first_model, seeded_model, training_corpus
+from lm.training.epochs import check_batches
+from lm.training.initialisation import check_parts, first_model, seeded_model
 from lm.training.keepers import refuse_unsupported
 from lm.training.optim.building import try_optimizer
 
@@ -33,25 +33,25 @@ _MOSTLY_UNKNOWN = 0.5
 class Prepared:
     corpus: Corpus
     model: LanguageModel
-    callbacks: list[Callback]
+    callbacks: dict[str, Callback]  # by their names in the configuration
     checkpoint: Checkpoint | None
     notes: list[str]  # for the user
 
 
-def prepare(config: Config, folder: RunFolder, device: torch.device) -> Prepared:
+def prepare(config: Config, folder: RunFolder, device: torch.device, new_corpus: Callable[[], Corpus]) -> Prepared:
     """Checks the run and builds its parts. It leaves torch's generators as drawing the first weights left them."""
-    callbacks = build_callbacks(config.callbacks)
-    check_callbacks(callbacks, config)
+    callbacks = build_callbacks(config)
+    check_callbacks(list(callbacks.values()), config)
     optimizer_copies = try_optimizer(config.model)
     checkpoint = checkpoint_to_resume(config, folder)
 
-    corpus = training_corpus(config) if checkpoint is None else resumed_corpus(config, folder, checkpoint)
-    check_batches(config.model, corpus, config.trainer.world_size)
+    corpus = new_corpus() if checkpoint is None else resumed_corpus(config, checkpoint)
+    check_batches(config, corpus, config.trainer.world_size)
     if checkpoint is not None:
         check_resumed_text(config, corpus, checkpoint)
     elif not config.data.has_first_rules:
         _check_vocabulary_suits(config, corpus)
-    check_memory(config, len(corpus.vocabulary), optimizer_copies, device)
+    check_memory(config, corpus, optimizer_copies, device)
 
     notes = ready_backend(config, device)
     check_parts(config, corpus, device)
@@ -59,7 +59,7 @@ def prepare(config: Config, folder: RunFolder, device: torch.device) -> Prepared
     if config.model.has_cell and config.model.has_module_cell:
         _try_one_step(model)
     if not config.model.is_classic:
-        check_memory(config, len(corpus.vocabulary), optimizer_copies, device, model.to(device))
+        check_memory(config, corpus, optimizer_copies, device, model.to(device))
     return Prepared(corpus, model, callbacks, checkpoint, notes)
 
 
@@ -80,7 +80,7 @@ def _check_vocabulary_suits(config: Config, corpus: Corpus) -> None:
 def check_machine(config: Config, corpus: Corpus) -> None:
     """Makes the checks for a model that is only timed, and builds the kernels."""
     device = own_device(config.trainer)
-    check_memory(config, len(corpus.vocabulary), try_optimizer(config.model), device)
+    check_memory(config, corpus, try_optimizer(config.model), device)
     ready_backend(config, device)
     check_parts(config, corpus, device)
 

@@ -1,10 +1,12 @@
 """Assembles one run, trains it, saves the model and tests it."""
 
 import contextlib
+import copy
 import functools
 import gc
+import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,21 +18,26 @@ from pytorch_lightning.loggers.logger import DummyLogger
 from lm.cluster import processes
 from lm.cluster.signals import Interrupted, SignalTrap
 from lm.cluster.workers import Work
+from lm.data.corpus import Corpus
 from lm.launch import history, reporting, snapshots
 from lm.launch.budget.keeping import BudgetKeeper
 from lm.launch.checkpoint_io import AtomicCheckpointIO
 from lm.launch.components import build_module, open_loggers, tell_results
-from lm.launch.loop_control import Pacer
+from lm.launch.loop_control import SaveTriggers, has_timed_out
 from lm.launch.prepare import check_callbacks, prepare
 from lm.launch.process_state import borrowed_process
+from lm.launch.pruning import Judge, Pruning
+from lm.launch.remeasuring import Validation
+from lm.launch.restoring import restore_best
 from lm.launch.saving import RunCheckpoints
 from lm.launch.trainer import build_trainer, leading_callbacks, loop_arguments, own_errors
 from lm.runs import model_folder
 from lm.runs.folder import RunFolder, log
-from lm.runs.settings import Settings, saved_settings
-from lm.settings import own_code
-from lm.settings.cells import confirm_saved_cell
+from lm.runs.monitor import MONITORED
+from lm.settings import resolving
+from lm.system.digests import hash_of_file
 from lm.training import Config, TextDataModule
+from lm.training.first_text import training_corpus
 
 
 def train(
@@ -38,18 +45,20 @@ def train(
     path: Path,
     started: float | None = None,
     callbacks: Sequence[Callback] = (),
-    origin: str | None = None,
-    overrides: Sequence[str] = (),
+    job_name: str | None = None,
+    corpus: Callable[[], Corpus] | None = None,
+    judge: Judge | None = None,
 ) -> dict[str, Any]:
     """Runs `config` in the folder `path`, and returns what results.json holds.
 
-    By `origin`, the sweep or the job that asks for the run will know it again. `overrides` are those that gave
-    `config`, for the record.
+    By `job_name`, the sweep or the job that asks for the run will know it again. `corpus` gives the text, if
+    that may have been loaded already. `judge` may prune the run.
     """
     started = time.monotonic() if started is None else started
+    corpus = corpus or functools.partial(training_corpus, config)
     options = config.trainer
     processes.check_cluster(options)
-    folder = RunFolder(path, origin)
+    folder = RunFolder(path, job_name)
     is_first = processes.rank(options) == 0
     resuming = config.resume is not None
     trap = SignalTrap()
@@ -58,33 +67,30 @@ def train(
         if is_first and resuming:
             stack.enter_context(folder.locked(resuming=True))
         elif is_first:
-            folder.check_unused()
-        run = _AssembledRun(config, folder, started, callbacks, trap)
-        history.check_repeated_text(config, run.module.corpus, overrides)
+            folder.check_unused(name for name, settings in config.logger.items() if settings)
+        run = _AssembledRun(config, folder, started, callbacks, trap, corpus, judge)
+        history.check_repeated_text(config, run.module.corpus)
+        history.check_repeated_callbacks(config, run.as_used)
         wait_for_all()
         if is_first and not resuming:  # only now that nothing has refused it
             stack.enter_context(folder.locked(resuming=False))
         loggers = stack.enter_context(run.loggers(is_first, trap))
         trap.arm()
         if is_first:
-            folder.on_report = functools.partial(tell_results, loggers, run.settings)
-            history.record(config, folder, overrides)
-            stack.enter_context(reporting.recording(folder, run.settings, run.module))
+            folder.on_report = functools.partial(tell_results, loggers, run.module)
+            history.record(config, folder, run.as_used, run.checkpoint_io.resumed)
+            stack.enter_context(reporting.recording(folder, run.module))
             reporting.report_start(folder, run.module, run.device, run.notes)
         on_stuck = functools.partial(reporting.report_failure, folder, run.module) if is_first else None
-        work = Work(_train_as_worker, run.settings, path)
+        work = Work(_train_as_worker, resolving.for_worker(config), path)
         with processes.worker_processes(options, work, trap, on_stuck), own_errors():
             wait_for_all()
             run.train_and_test(loggers)
     return folder.results
 
 
-def _train_as_worker(settings: Settings, path: Path) -> None:
-    model = settings["model"]
-    if model.get("cell_equations") is None:  # then the user has named the cell to the first process
-        confirm_saved_cell(model, model["cell"], path)
-    own_code.import_classes(settings, given=own_code.classes_named(settings))
-    train(Config.from_settings(settings | {"allow_changes": True}), path)  # the first process has checked
+def _train_as_worker(config: str, path: Path) -> None:
+    train(resolving.in_worker(config), path)
 
 
 @contextlib.contextmanager
@@ -95,7 +101,7 @@ def _requeueing(trap: SignalTrap, is_first: bool) -> Iterator[None]:
             yield
         finally:
             trap.disarm()
-        trap.raise_if_received()  # too late to stop anything here, but the caller's loop should stop
+        trap.raise_if_received()  # The run is over, but a loop or a sweep around it must stop too.
     except Interrupted as interruption:
         if is_first:
             trap.pass_warning_on(interruption)
@@ -119,21 +125,22 @@ class _AssembledRun:
         started: float,
         extra: Sequence[Callback],
         trap: SignalTrap,
+        corpus: Callable[[], Corpus],
+        judge: Judge | None,
     ) -> None:
         self.config = config
-        self.settings = config.as_settings()
         options = self.options = config.trainer
         self.folder = folder
         self.device = processes.own_device(options)
         check_callbacks(extra, config)
         history.keep_to_time_loops(config, folder)
-        prepared = prepare(config, folder, self.device)
+        prepared = prepare(config, folder, self.device, corpus)
         self.notes = prepared.notes
+        self.as_used = history.as_used(config, self.device, prepared.callbacks, extra)
         self.module = build_module(config, prepared.corpus, prepared.model)
         self.module.ledger.started = started
         self.data = TextDataModule(config, prepared.corpus)
-        saved_trainer = saved_settings(folder.path).get("trainer") if config.resume else None
-        self.loop = loop_arguments(options, self.data, saved_trainer)
+        self.loop = loop_arguments(config, self.data)
 
         self.checkpoint_io = AtomicCheckpointIO(prepared.checkpoint)
         self.resumed_from: Path | None = None
@@ -142,20 +149,30 @@ class _AssembledRun:
             self.resumed_from = folder.checkpoints / "last.ckpt"
             self._note_position(prepared.checkpoint["wordlm"]["progress"])
 
-        pacer = Pacer(trap, config.checkpoint_minutes)
+        triggers = SaveTriggers(trap, config.checkpoint_minutes)
         write = options.enable_checkpointing and not options.is_dry_run
-        self.checkpoints = RunCheckpoints(pacer, folder.checkpoints, self._report, write)
-        self.callbacks = [*leading_callbacks(options, self.loop), pacer, *prepared.callbacks, *extra, self.checkpoints]
+        self.checkpoints = RunCheckpoints(triggers, folder, self._report, write)
+        self.callbacks = [
+            *leading_callbacks(options, self.loop),
+            triggers,
+            *prepared.callbacks.values(),
+            *extra,
+            Pruning(judge),
+            self.checkpoints,
+        ]
         if config.snapshots and not options.is_dry_run:
             self.notes += snapshots.check_snapshots(self.module, self.data, self.loop, folder.path)
-            self.callbacks.insert(0, snapshots.Snapshots(snapshots.counts_of(config), folder.path))
+            self.callbacks.insert(0, snapshots.Snapshots(snapshots.counts_of(config, self.data), folder.path))
         if config.minutes is not None and config.resume is None:
             self.callbacks.insert(0, BudgetKeeper(config.minutes, self.data, self._save_cuts))
-        build_trainer(options, self.loop, folder.path, self.callbacks)  # for Lightning's own checks
+        trainer = build_trainer(options, self.loop, folder.path, self.callbacks)  # for Lightning's own checks
+        self.validation = Validation(self.module, trainer.limit_val_batches)
+        if prepared.checkpoint is not None:
+            restore_best(config, folder, prepared.checkpoint, self.validation)
 
     def _save_cuts(self) -> None:
-        self.settings.update(self.config.as_settings())
-        self.folder.write_config(self.settings)
+        self.folder.write_config(self.module.config.as_settings())
+        self._report()
 
     def _note_position(self, progress: dict[str, Any]) -> None:
         """Notes where a resumed run stands. With nothing left to train, it is restored and its model saved again."""
@@ -175,8 +192,7 @@ class _AssembledRun:
         elif not is_first or self.options.is_dry_run:
             yield [DummyLogger()]
         else:
-            section = self.config.logger
-            with open_loggers(section, self.folder.path, self.resumed_step, lambda: bool(trap.received)) as relays:
+            with open_loggers(self.config, self.folder.path, self.resumed_step, lambda: bool(trap.received)) as relays:
                 self.checkpoints.relays = relays
                 yield [relay.logger for relay in relays]
 
@@ -193,14 +209,17 @@ class _AssembledRun:
             may_have_unused_weights,
         )
         gc.freeze()  # or each full collection walks every object of the imported libraries
+        if self.config.init_from is not None and self.resumed_from is None and trainer.limit_val_batches > 0:
+            trainer.validate(module, self.data, verbose=False)
+            self.checkpoints.enter_first_weights(trainer, module)
         trainer.fit(module, self.data, ckpt_path=self.resumed_from)
         if module.progress.step == self.resumed_step:
             self._adopt_callbacks_average(trainer)
-        if module.valid_ppl is None and trainer.enable_validation:  # the run ended between two validations
+        else:
+            self.folder.results["timed_out"] = has_timed_out(self.callbacks)
+        if module.figures is None and trainer.enable_validation:  # the run ended between two validations
             trainer.validate(module, self.data, verbose=False)
-        if module.valid_ppl is None:
-            module.ledger.check_perplexity("training", module.train_ppl)
-        module.ledger.check_perplexity("validation", module.valid_ppl)
+        module.ledger.check_perplexity(module.valid_ppl)
         if trainer.is_global_zero:
             self._save_model()
         if self.options.limit_test_batches != 0:
@@ -214,37 +233,49 @@ class _AssembledRun:
         for callback in self.callbacks:
             if _holds_average(callback):
                 callback.on_train_end(trainer, self.module)
-                self.module.ledger.valid_ppl = None
+                self.module.ledger.figures = None
 
     def _save_model(self) -> None:
         """Saves the weights that the recipe keeps, and their figures."""
         module = self.module
-        valid_ppl = module.valid_ppl
-        best = self.checkpoints.best() if module.recipe.keep == "best" else None
-        if best is not None and (valid_ppl is None or best.valid_ppl < valid_ppl):
+        figures = module.figures or {}
+        cost = self.config.monitored.cost
+        keeps_first = False
+        best = self.checkpoints.best(self.validation) if module.recipe.keep == "best" else None
+        if best is not None and (MONITORED not in figures or cost(best.figures[MONITORED]) < cost(figures[MONITORED])):
             module.replace_weights(best.state_dict)
-            valid_ppl = best.valid_ppl
+            figures = best.figures
+            keeps_first = best.step == 0
+        if keeps_first:
+            log.info("No validation was better than the first model's, so that is saved; try a lower model.lr")
+        self._copy_changed_model()
         with module.validated_weights():
             corpus = module.corpus
             model_folder.save(self.folder.model, module.model, corpus.vocabulary, self.config.data, corpus.token_hashes)
-        self._report(valid_ppl=valid_ppl, test_ppl=None, test_tokens=None, test_known_ppl=None)
+            if any(f"{name}_ppl" not in figures for name in corpus.further):  # Such a text came on resuming.
+                figures = figures | self.validation.further_figures(copy.deepcopy(module.model).eval())
+        self.folder.results["weights_hash"] = model_folder.describe(self.folder.model).weights_hash
+        if self.config.init_from is not None:
+            self.folder.results["kept_first_weights"] = keeps_first
+        self.folder.results.pop("test_accuracy", None)
+        self._report(**dict.fromkeys(["valid_ppl", MONITORED, "test_ppl", "test_tokens", "test_known_ppl"]) | figures)
+
+    def _copy_changed_model(self) -> None:
+        """Keeps a copy of model/, if its weights are not those that this run last saved there."""
+        weights = self.folder.model / model_folder.WEIGHTS
+        saved = self.folder.results.get("weights_hash")
+        if saved and weights.is_file() and (found := hash_of_file(weights)) != saved:
+            kept = self.folder.path / f"model-changed-{found[:8]}"
+            shutil.copytree(self.folder.model, kept, dirs_exist_ok=True)
+            log.info(f"{self.folder.model} had been changed; it is kept as {kept}")
 
     def _test(self, trainer: Trainer) -> None:
         module = self.module
         trainer.test(module, self.data, verbose=False)
-        if module.ledger.test_ppl is None:  # the module has a `test_step` of its own
-            return
-        self._report(test_ppl=module.ledger.test_ppl)
-        tokens = module.results["test_tokens"]
-        log.info(
-            f"Test perplexity {module.ledger.test_ppl:.2f} over {tokens:,} tokens, after {module.ledger.seconds:.0f} s"
-        )
-        if (bits := self.folder.results.get("test_bits_per_character")) is not None:
-            log.info(f"That is {bits:.3f} bits per character")
-        elif trainer.is_global_zero and not self.config.data.is_published:
-            bits = self.folder.results["test_bits_per_byte"]
-            unknown = module.corpus.unknown_rates()["test"]
-            log.info(f"That is {bits:.3f} bits per byte, with unknown words ({unknown:.1%} of the tokens) spelled")
+        if module.ledger.test_figures:  # A `test_step` of the user's own may give none.
+            self._report(**module.ledger.test_figures)
+            if trainer.is_global_zero:
+                reporting.report_test(self.folder, module)
 
     def _report(self, **figures: Any) -> None:
         if self.module.trainer.is_global_zero:

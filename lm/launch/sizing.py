@@ -2,16 +2,16 @@
 
 import functools
 import math
-from collections.abc import Collection
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 
+from lm.data.corpus import Corpus
 from lm.model import LanguageModel, sizes
 from lm.system import memory
 from lm.system.errors import UserError
 from lm.training.config import Config, Recipe
-from lm.training.initialisation import training_corpus
 
 _MULTIPLIERS = {"k": 1e3, "K": 1e3, "M": 1e6, "B": 1e9}
 _NEAR = 0.01  # a round width is preferred if it is within this share of the count
@@ -21,21 +21,21 @@ _COARSE_STEP = 48  # a layer that divides its width among heads is likely to tak
 _SEARCHED = 64  # widths on each side
 
 
-def fit_to_parameters(config: Config, typed: Collection[str]) -> Config:
+def fit_to_parameters(config: Config, corpus: Callable[[], Corpus]) -> Config:
     recipe = config.model
     assert recipe.parameters is not None
     key = recipe.width_key
-    if f"model.{key}" in typed:
+    if f"model.{key}" in config.given_keys:
         raise UserError(f"model.parameters chooses model.{key}; drop one of the two")
     if config.init_from is not None:
-        if "model.parameters" in typed:
+        if "model.parameters" in config.given_keys:
             raise UserError("init_from= brings its own shape; drop model.parameters")
         return replace(config, model=replace(recipe, parameters=None))
     wanted = _as_number(recipe.parameters)
     if not 1 <= wanted < math.inf:
         raise UserError(f"model.parameters={recipe.parameters} is not valid; use a count such as 2.5M")
     memory.require(int(4 * wanted), f"a model of {wanted:,.0f} weights", "lower model.parameters")
-    search = _Search(recipe, key, len(training_corpus(config).vocabulary), wanted)
+    search = _Search(recipe, key, len(corpus().vocabulary), wanted)
     return replace(config, model=search.at(search.best_width()))
 
 

@@ -19,22 +19,21 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException, SI
 
 from lm.cluster.signals import Interrupted
 from lm.launch.loop_control import LogAtLastStep, ProcessTimer, ValidateAtEpochEnd
-from lm.runs.settings import Settings
 from lm.system.errors import UserError
-from lm.training import TextDataModule
+from lm.training import Config, TextDataModule
 from lm.training.optim.schedule import check_schedule_lasts, schedule_epochs
 from lm.training.trainer_options import TrainerOptions, portion
 
+_INTERVAL_KEYS = ("trainer.val_check_interval", "trainer.check_val_every_n_epoch")
 
-def loop_arguments(options: TrainerOptions, data: TextDataModule, saved: Settings | None = None) -> dict[str, Any]:
-    """Returns the Trainer's limits and intervals, and refuses those that this text or schedule cannot meet.
 
-    `saved` is the `trainer` section of the run that is being resumed.
-    """
-    recipe = data.config.model
+def loop_arguments(config: Config, data: TextDataModule) -> dict[str, Any]:
+    """Returns the Trainer's limits and intervals, and refuses those that this text or schedule cannot meet."""
+    recipe = config.model
+    options = config.trainer
     max_epochs = options.max_epochs or recipe.epochs
-    max_steps = step_limit(options, data)
-    all_windows = len(data.epoch_edges(0)) - 1
+    max_steps = step_limit(config, data)
+    all_windows = data.epochs.count(0)
     windows = portion(options.limit_train_batches, all_windows)
     check_schedule_lasts(recipe, max_epochs, max_steps, math.ceil(windows / options.accumulate_grad_batches))
 
@@ -44,9 +43,8 @@ def loop_arguments(options: TrainerOptions, data: TextDataModule, saved: Setting
         every_n_epochs = every_n_epochs or 1  # Lightning would count on in lengths of the present epoch
     if isinstance(interval, int) and every_n_epochs is not None and options.limit_val_batches != 0:
         shortest = _shortest_epoch(options, data, max_epochs)
-        # The first release cut a long interval to the epoch, and its runs go on so.
-        was_saved = saved is not None and saved["val_check_interval"] == interval and saved["check_val_every_n_epoch"]
-        if interval > shortest and not was_saved:
+        is_new = config.resume is None or not config.given_keys.isdisjoint(_INTERVAL_KEYS)
+        if interval > shortest and is_new:
             raise UserError(
                 f"trainer.val_check_interval={interval} is more than the {shortest} windows of an epoch; "
                 "lower it, or count across epochs with trainer.check_val_every_n_epoch=null"
@@ -67,18 +65,19 @@ def loop_arguments(options: TrainerOptions, data: TextDataModule, saved: Setting
     }
 
 
-def step_limit(options: TrainerOptions, data: TextDataModule) -> int:
+def step_limit(config: Config, data: TextDataModule) -> int:
     """Returns the Trainer's `max_steps`: the user's limit, or the step at which `model.cuts` end the schedule."""
+    options = config.trainer
     given = options.max_steps or -1
-    cuts = data.config.model.cuts
+    cuts = config.model.cuts
     if not cuts:
         return given
     end = cuts[-1][1]
-    if end > schedule_epochs(data.config.model, options.max_epochs):
+    if end > schedule_epochs(config.model, options.max_epochs):
         raise UserError(f"model.cuts ends at epoch {end:g}, after the run's last; raise model.epochs, or drop the cuts")
     steps = 0
     for epoch in range(math.ceil(end)):
-        windows = portion(options.limit_train_batches, len(data.epoch_edges(epoch)) - 1)
+        windows = portion(options.limit_train_batches, data.epochs.count(epoch))
         steps += math.ceil(round(min(1, end - epoch) * windows, 6) / options.accumulate_grad_batches)
     return steps if given < 0 else min(steps, given)
 
@@ -86,7 +85,7 @@ def step_limit(options: TrainerOptions, data: TextDataModule) -> int:
 def _shortest_epoch(options: TrainerOptions, data: TextDataModule, max_epochs: int) -> int:
     recipe = data.config.model
     epochs = max(max_epochs, recipe.epochs) if recipe.vary_bptt else 1
-    return min(portion(options.limit_train_batches, len(data.epoch_edges(epoch)) - 1) for epoch in range(epochs))
+    return min(portion(options.limit_train_batches, data.epochs.count(epoch)) for epoch in range(epochs))
 
 
 def leading_callbacks(options: TrainerOptions, loop: dict[str, Any]) -> list[Callback]:

@@ -37,19 +37,21 @@ class Architecture:
     """The settings that decide what a set of weights computes."""
 
     layer: LayerName | LayerNames = setting(
-        "`recurrent`, `attention`, an import path, or a list of these, repeated up to `num_layers`",
+        "`recurrent`, `attention`, `gated_deltanet`, `mamba2`, `gla`, an import path, or a list that is repeated",
         default=RECURRENT,
         fixed=True,
     )
     layer_args: dict[str, Any] = setting(
         "for the layers' constructors, as in `model.layer_args.heads=8`", default_factory=dict, fixed=True
     )
-    block: Literal["plain", "prenorm"] = setting(
-        "`plain`, or `prenorm` for residual blocks, as any other layer, `mlp` or `conv` implies",
+    block: Literal["plain", "prenorm", "none"] = setting(
+        "`plain`; `prenorm` for residual blocks, which any other layer, `mlp` or `conv` implies; or `none`",
         default="plain",
         fixed=True,
     )
     mlp: NonNegative = setting("each block's MLP, as a multiple of the embedding's width", default=0.0, fixed=True)
+    mlp_kind: Literal["gelu", "swiglu"] = setting("of that MLP: `gelu` or `swiglu`", default="gelu", fixed=True)
+    norm: Literal["layer", "rms"] = setting("the blocks' norm: `layer` or `rms`", default="layer", fixed=True)
     conv: Natural = setting("the taps of a causal convolution before each block's layer", default=0, fixed=True)
     head: HeadName = setting("`softmax`, `pointer` or an import path", default="softmax", fixed=True)
     head_args: dict[str, Any] = setting(
@@ -78,7 +80,10 @@ class Architecture:
         """Settles the keys that others imply, so that a run saves what it really has."""
         if isinstance(self.layer, list):
             object.__setattr__(self, "num_layers", max(self.num_layers, len(self.layer)))
-        if self.mlp or self.conv or set(self.layer_names) != {RECURRENT}:
+        if self.block == "none":
+            object.__setattr__(self, "mlp", 0.0)
+            object.__setattr__(self, "conv", 0)
+        elif self.mlp or self.conv or set(self.layer_names) != {RECURRENT}:
             object.__setattr__(self, "block", "prenorm")
 
     @property
@@ -89,7 +94,7 @@ class Architecture:
 
     @property
     def has_blocks(self) -> bool:
-        return self.block == "prenorm"
+        return self.block != "plain"
 
     @property
     def has_cell(self) -> bool:

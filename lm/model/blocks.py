@@ -1,16 +1,21 @@
-"""`model.block=prenorm`: a residual block around any layer, with an optional convolution and MLP."""
+"""The blocks around a layer: a residual one with an optional convolution and MLP, or for `model.block=none` nothing."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
+from lm.model.architecture import Architecture
 from lm.model.layers import LayerState
+from lm.model.layers.pieces import RMSNorm
 from lm.model.matrices import Linear
+from lm.ops.norm import gated
 
 
-def new_norm(width: int) -> nn.LayerNorm:
-    return nn.LayerNorm(width, bias=False)
+def new_norm(shape: Architecture, backend: str) -> nn.Module:
+    if shape.block == "none":
+        return nn.Identity()
+    return RMSNorm(shape.input_width, backend) if shape.norm == "rms" else nn.LayerNorm(shape.input_width, bias=False)
 
 
 class CausalConvolution(nn.Module):
@@ -33,28 +38,32 @@ class CausalConvolution(nn.Module):
 
 
 class MLP(nn.Module):
-    """Widens, applies GELU, and narrows again. It starts at zero."""
+    """Widens, applies GELU or SwiGLU's gate, and narrows again. It starts at zero."""
 
-    def __init__(self, width: int, inner_width: int, backend: str) -> None:
+    def __init__(self, shape: Architecture, inner_width: int, backend: str) -> None:
         super().__init__()
-        self.norm = new_norm(width)
-        self.up = Linear(width, inner_width, backend)
-        self.down = Linear(inner_width, width, backend, bound=0)
+        self.norm = new_norm(shape, backend)
+        self.up = Linear(shape.input_width, inner_width, backend)
+        self.gate = Linear(shape.input_width, inner_width, backend) if shape.mlp_kind == "swiglu" else None
+        self.down = Linear(inner_width, shape.input_width, backend, bound=0)
 
     def forward(self, x: Tensor) -> Tensor:
-        result: Tensor = self.down(nn.functional.gelu(self.up(self.norm(x))))
+        x = self.norm(x)
+        inner = nn.functional.gelu(self.up(x)) if self.gate is None else gated(self.up(x), self.gate(x), self.up.fused)
+        result: Tensor = self.down(inner)
         return result
 
 
 class Block(nn.Module):
     """Adds layer(convolution(norm(x))) to the stream x, and then mlp(norm(x)). The convolution's state comes last."""
 
-    def __init__(self, layer: nn.Module, width: int, taps: int, mlp_width: int, backend: str) -> None:
+    def __init__(self, layer: nn.Module, shape: Architecture, backend: str) -> None:
         super().__init__()
-        self.norm = new_norm(width)
-        self.convolution = CausalConvolution(width, taps) if taps else None
+        mlp_width = round(shape.mlp * shape.input_width)
+        self.norm = new_norm(shape, backend)
+        self.convolution = CausalConvolution(shape.input_width, shape.conv) if shape.conv else None
         self.layer = layer
-        self.mlp = MLP(width, mlp_width, backend) if mlp_width else None
+        self.mlp = MLP(shape, mlp_width, backend) if mlp_width else None
 
     def initial_state(self, batch: int) -> LayerState:
         state = tuple(self.layer.initial_state(batch))  # type: ignore[operator]
@@ -73,3 +82,20 @@ class Block(nn.Module):
         if self.mlp is not None:
             x = x + drop(self.mlp(x))
         return x, (*state, *own_state)
+
+
+class BareBlock(nn.Module):
+    """Holds a layer that is a whole block by itself. It has the methods of `Block`."""
+
+    def __init__(self, layer: nn.Module, is_first: bool) -> None:
+        super().__init__()
+        self.layer = layer
+        self._is_first = is_first
+
+    def initial_state(self, batch: int) -> LayerState:
+        return tuple(self.layer.initial_state(batch))  # type: ignore[operator]
+
+    def forward(self, x: Tensor, state: LayerState, drop: Callable[[Tensor], Tensor]) -> tuple[Tensor, LayerState]:
+        """`drop` is the dropout between two layers."""
+        output, state = self.layer(x if self._is_first else drop(x), state)
+        return output, tuple(state)

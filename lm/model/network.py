@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lm.model import parts, predicting
 from lm.model.architecture import Architecture, Dropout
-from lm.model.blocks import Block, new_norm
+from lm.model.blocks import BareBlock, Block, new_norm
 from lm.model.layers import RECURRENT, LayerState
 from lm.model.layers.recurrent import RecurrentLayer, Stack
 from lm.model.matrices import Embedding, Linear
@@ -78,7 +78,7 @@ class LanguageModel(nn.Module):
     def _add_blocks(self) -> None:
         shape = self.architecture
         width = shape.input_width
-        self.input_norm = new_norm(width)
+        self.input_norm = new_norm(shape, self.backend)
         self.blocks = nn.ModuleList()
         for name in shape.layer_names:
             layer: nn.Module
@@ -86,8 +86,11 @@ class LanguageModel(nn.Module):
                 layer = RecurrentLayer(self._new_stack(width, shape.hidden_size, 1))
             else:
                 layer = parts.build_layer(name, width, shape.layer_args, self.backend)
-            self.blocks.append(Block(layer, width, shape.conv, round(shape.mlp * width), self.backend))
-        self.output_norm = new_norm(width)
+            is_first = not self.blocks
+            self.blocks.append(
+                BareBlock(layer, is_first) if shape.block == "none" else Block(layer, shape, self.backend)
+            )
+        self.output_norm = new_norm(shape, self.backend)
 
     def _new_stack(self, input_size: int, hidden_size: int, num_layers: int) -> Stack:
         return Stack(
@@ -120,9 +123,16 @@ class LanguageModel(nn.Module):
     def device(self) -> torch.device:
         return self.embedding.weight.device
 
+    def word_weights(self) -> list[Tensor]:
+        """Returns the embedding, and those of the head's weights that have a row for each word."""
+        return [
+            self.embedding.weight,
+            *(each for each in self.head.parameters() if each.shape[:1] == (self.vocab_size,)),
+        ]
+
     def _parts(self) -> dict[str, object]:
         """Describes each module by its class, and each weight by its shape."""
-        classes = {name: type(module).__qualname__ for name, module in self.named_modules()}
+        classes = {name: type(module) for name, module in self.named_modules()}
         return {**classes, **{name: weight.shape for name, weight in self.named_parameters()}}
 
     def changed_part(self) -> str | None:
@@ -163,8 +173,9 @@ class LanguageModel(nn.Module):
         rate = self.dropout.rate(place) if self.training else 0.0
         return self.masks.dropout(x, rate, self.dropout.locked_dropout, self.fused)
 
-    def _embed(self, ids: Tensor) -> Tensor:
-        x = embed(ids, self.embedding.weight, self.sparse_gradients, shared=self.architecture.tied)
+    def _embed(self, ids: Tensor, x: Tensor | None = None) -> Tensor:
+        if x is None:
+            x = embed(ids, self.embedding.weight, self.sparse_gradients, shared=self.architecture.tied)
         if self.architecture.has_blocks:
             x = self.input_norm(x)
         if self.training and self.dropout.word_dropout:
@@ -193,10 +204,10 @@ class LanguageModel(nn.Module):
             outputs.append(output)
         return torch.cat(outputs), state
 
-    def forward(self, ids: Tensor, state: State | None = None) -> Features:
-        """Runs ids [steps, batch] through everything before the head."""
+    def forward(self, ids: Tensor, state: State | None = None, vectors: Tensor | None = None) -> Features:
+        """Runs ids [steps, batch] through everything before the head. `vectors` stand in for their embeddings."""
         state = self._safe_to_pass(state or self.initial_state(ids.shape[1]))
-        embedded = self._embed(ids)
+        embedded = self._embed(ids, vectors)
         x = embedded
         final: State = []
         for x, own in self._run_layers(embedded, state):  # noqa: B007
@@ -237,10 +248,14 @@ class LanguageModel(nn.Module):
         scale: float,
         candidates: Candidates | None = None,
         adversarial: float = 0.0,
+        places: Tensor | None = None,
     ) -> tuple[Tensor, State]:
-        """Returns `scale` times the summed negative log-likelihood of the targets, for training."""
+        """Returns `scale` times the summed negative log-likelihood of the targets, for training.
+
+        With `places`, only the targets at those places of the flattened window count.
+        """
         options = {"candidates": candidates, "adversarial": adversarial, "sparse": self.sparse_gradients}
-        loss, state = predicting.total_loss(self.head, self._head_input(features), targets, scale, **options)
+        loss, state = predicting.total_loss(self.head, self._head_input(features), targets, scale, places, **options)
         return loss, self._whole_state(features, state)
 
     def token_scores(

@@ -38,19 +38,39 @@ def call(head: nn.Module, method: Any, given: HeadInput, *arguments: Any, **opti
 
 
 def total_loss(
-    head: nn.Module, given: HeadInput, targets: Tensor, scale: float, **options: Any
+    head: nn.Module, given: HeadInput, targets: Tensor, scale: float, places: Tensor | None = None, **options: Any
 ) -> tuple[Tensor, LayerState]:
-    """Returns `scale` times the summed loss, for training. The head gets those of the options that it takes."""
+    """Returns `scale` times the summed loss, for training. The head gets those of the options that it takes.
+
+    With `places`, only the targets at those places of the flattened window count.
+    """
+    if places is not None and not has_state(head):
+        given = HeadInput(at_places(given.x, places), at_places(given.words, places), ())
+        return total_loss(head, given, at_places(targets, places), scale, **options)
     way = training_way(head)
+    if places is not None:  # A head with a state must see every step.
+        targets = targets.clamp(min=0)
+        options["places"] = places
+        if hasattr(head, "total_loss") and "places" not in inspect.signature(head.total_loss).parameters:  # type: ignore[arg-type]
+            way = getattr(head, "token_losses", None)
+
+    def total(losses: Tensor) -> Tensor:
+        return scale * (losses if places is None else at_places(losses, places)).sum()
+
     if way is None:
         log_probabilities, state = call(head, head, given)
-        return scale * losses_in(log_probabilities, targets).sum(), state
+        return total(losses_in(log_probabilities, targets)), state
     taken = inspect.signature(way).parameters
     options = {name: value for name, value in options.items() if name in taken}
-    if hasattr(head, "total_loss"):
+    if way == getattr(head, "total_loss", None):
         return call(head, way, given, targets, scale, **options)
     losses, state = call(head, way, given, targets, **options)
-    return scale * losses.sum(), state
+    return total(losses), state
+
+
+def at_places(x: Tensor, places: Tensor) -> Tensor:
+    """Picks from x [steps, batch, ...] the tokens at these places of the flattened window, as [tokens, 1, ...]."""
+    return x.flatten(0, 1).index_select(0, places)[:, None]
 
 
 def losses_in(log_probabilities: Tensor, targets: Tensor) -> Tensor:
@@ -89,7 +109,7 @@ def token_scores(
 
     Where `real` is false the target is padding, and its figures mean nothing.
     """
-    if real is not None and not has_state(head):  # then the padding can be left out
+    if real is not None and real.is_cpu and not has_state(head):  # To pick the real tokens would make a GPU wait.
         packed = HeadInput(given.x[real][:, None], given.words[real][:, None], ())
         scores, _ = token_scores(head, packed, targets[real][:, None], vocab_size, entropy, None)
         return scores.new_zeros(*real.shape, *scores.shape[2:]).index_put_((real,), scores[:, 0]), ()

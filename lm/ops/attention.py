@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lm.kernels import abi, buffers, library
 from lm.kernels.checks import check_tensor
+from lm.ops.first_order import first_order_only
 
 
 class Window(NamedTuple):
@@ -43,10 +45,18 @@ def _attend_by_tensors(window: Window) -> tuple[Tensor, Tensor, Tensor]:
     values = torch.cat([window.old_values, values], dim=2)
     unreached = F.pad(window.reached.log(), (0, len(window.projected)))
     mask = _penalties(window) + unreached[:, None, None]  # [batch, heads, steps, positions]
-    # A CPU's backward pass is several times as slow in bfloat16. A tracer must not meet the switch.
-    with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else contextlib.nullcontext():
+    with _with_sound_kernels(queries):
         mixed = F.scaled_dot_product_attention(queries, keys, values, mask, scale=1.0)
     return mixed.permute(2, 0, 1, 3).flatten(2), keys, values
+
+
+def _with_sound_kernels(queries: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Keeps torch's attention from a kernel that is wrong or slow. A tracer must not meet either switch."""
+    if queries.is_cuda:  # cuDNN's gives NaN gradients at some lengths in torch 2.11 to 2.13.
+        return sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+    if torch.is_autocast_enabled("cpu"):  # The backward pass is several times as slow in bfloat16.
+        return torch.autocast("cpu", enabled=False)
+    return contextlib.nullcontext()
 
 
 def _turned(vectors: Tensor, window: Window) -> Tensor:
@@ -102,7 +112,7 @@ class _Attend(torch.autograd.Function):
         return mixed, keys, values
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order_only
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor, Tensor, None]:
         d_mixed, d_keys, d_values = (None if each is None else each.contiguous() for each in upstream)
         fields = abi.saved_fields(ctx)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lm.kernels import abi, buffers, library
 from lm.kernels.checks import check_tensor
+from lm.ops.first_order import first_order_only
 
 _NO_SCORE = -1e30  # finite, since a softmax over nothing but minus infinity has no gradient
 
@@ -78,7 +79,7 @@ class _Pointed(torch.autograd.Function):
         return sentinel_losses, log_odds
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order_only
     def backward(ctx: Any, d_sentinel_losses: Tensor, d_log_odds: Tensor) -> tuple[Tensor | None, ...]:
         d_queries, d_sentinel, d_newest_keys, d_offsets = (buffers.empty(shape, d_log_odds) for shape in ctx.shapes)
         fields = {

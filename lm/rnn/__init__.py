@@ -4,6 +4,17 @@ from lm.rnn.backends import BACKENDS
 from lm.rnn.cell import LSTMCell
 from lm.rnn.definition import define_cell
 from lm.rnn.layers import GRU, LSTM, Recurrent
+from lm.rnn.matrix import matrix_scan
 from lm.system.errors import BackendError, CellError
 
-__all__ = ["BACKENDS", "GRU", "LSTM", "BackendError", "CellError", "LSTMCell", "Recurrent", "define_cell"]
+__all__ = [
+    "BACKENDS",
+    "GRU",
+    "LSTM",
+    "BackendError",
+    "CellError",
+    "LSTMCell",
+    "Recurrent",
+    "define_cell",
+    "matrix_scan",
+]

@@ -12,10 +12,11 @@ import numpy as np
 import torch
 
 from lm.data.vocabulary import EXTRA_FILES, Vocabulary
-from lm.runs import migrations
+from lm.runs.migrations import checkpoints as migrations
 from lm.system.errors import UserError, newer_format
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 7
+RECORD_IN_CHECKPOINT = "wordlm_experiment"  # A run adds the settings and the changes that have led to these weights.
 
 Checkpoint = dict[str, Any]
 
@@ -36,16 +37,16 @@ def read_checkpoint(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def upgrade(checkpoint: Checkpoint, path: Path = Path("the checkpoint")) -> None:
+def upgrade(checkpoint: Checkpoint, path: Path | None = None) -> None:
     """Adds the entries that an older format lacks."""
     version = int(checkpoint["wordlm"]["format_version"])
     if version > FORMAT_VERSION:
-        raise newer_format(path, version, FORMAT_VERSION)
-    checkpoint["wordlm"] = migrations.checkpoint_entries(checkpoint) | {"format_version": FORMAT_VERSION}
+        raise newer_format(path or Path("the checkpoint"), version, FORMAT_VERSION)
+    checkpoint["wordlm"] = migrations.checkpoint_entries(checkpoint, path) | {"format_version": FORMAT_VERSION}
 
 
 def saved_vocabulary(checkpoint: Checkpoint) -> Vocabulary | None:
-    """Returns the vocabulary in a checkpoint, or None for format 1, which holds none."""
+    """Returns the vocabulary in a checkpoint, or None if only its text can give that."""
     saved = checkpoint["wordlm"]
     if saved["words"] is None:
         return None

@@ -1,43 +1,20 @@
-"""Finds the runs under some folders, and reads them without writing anything."""
+"""Finds the folders of runs and sweeps."""
 
-import hashlib
-import json
-import math
 import os
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import filelock
 
-from lm.runs.results import LOCK, read_results, shown_status
-from lm.runs.settings import learning_settings, saved_settings
 from lm.system.errors import UserError
 
 OUTPUTS = Path("outputs")
 NUMBERED = re.compile(r"(\d+)-[a-z0-9]{3}(_.*)?$")  # the default name of a run's or a sweep's folder
+LOCK = ".lock"
 SWEEP_RECORD = "sweep.yaml"
 HYDRAS_RECORD = "multirun.yaml"  # the only record that a grid sweep of wordlm 0.1 has
-TEXT_KEY = "text_hash"  # stands among a run's settings, since a file can change while its path stays
-
-
-@dataclass
-class Run:
-    path: Path
-    status: str  # that of results.json, or `diverged`, or `unreadable`
-    results: dict[str, Any]
-    settings: dict[str, Any]  # by dotted key
-
-    @property
-    def has_failed(self) -> bool:
-        return self.status in ("failed", "diverged")
-
-    def figure(self, name: str) -> float | None:
-        value = self.results.get(name)
-        return value if isinstance(value, int | float) and not math.isnan(value) else None
 
 
 def is_being_written(run: Path) -> bool:
@@ -62,21 +39,6 @@ def _can_lock(descriptor: int) -> bool:
         return filelock.lock_descriptor(descriptor, blocking=False)
     fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
     return True
-
-
-def read_run(path: Path) -> Run:
-    is_live = is_being_written(path)  # asked first, or a run that ends meanwhile would look killed
-    try:
-        results = read_results(path)
-        settings = learning_settings(saved_settings(path))
-    except (UserError, OSError) as error:
-        print(f"warning: cannot read {path}: {str(error).splitlines()[0]}", file=sys.stderr)
-        return Run(path, "unreadable", {}, {})
-    if "token_hashes" in results:
-        tokens = json.dumps([results["token_hashes"], results.get("vocabulary_hash")], sort_keys=True)
-        settings[TEXT_KEY] = hashlib.sha256(tokens.encode()).hexdigest()[:8]
-    was_killed = results["status"] == "running" and not is_live  # a killed run cannot update its status
-    return Run(path, "interrupted" if was_killed else shown_status(results), results, settings)
 
 
 def run_folders(folder: Path) -> Iterator[Path]:

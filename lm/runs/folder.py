@@ -6,7 +6,7 @@ import logging
 import platform
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,10 @@ import yaml
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from lm.runs.results import FORMAT_VERSION, LOCK, read_results
+from lm.runs import experiment
+from lm.runs.experiment import Flat
+from lm.runs.finding import LOCK
+from lm.runs.results import FORMAT_VERSION, read_results
 from lm.runs.settings import Settings
 from lm.system import atomic, credentials, package
 from lm.system.errors import UserError
@@ -23,7 +26,7 @@ from lm.system.errors import UserError
 log = logging.getLogger("wordlm")
 
 _FIGURES = (
-    *("words_per_sec", "train_ppl", "valid_ppl", "test_ppl", "test_known_ppl", "test_tokens"),
+    *("words_per_sec", "train_ppl", "valid_ppl", "monitored", "test_ppl", "test_known_ppl", "test_tokens"),
     *("valid_bits_per_byte", "test_bits_per_byte", "vocab_size", "backend", "device"),
 )
 
@@ -41,7 +44,7 @@ class _WithoutPasswords(logging.Formatter):
 
 
 class RunFolder:
-    def __init__(self, path: Path, origin: str | None = None) -> None:
+    def __init__(self, path: Path, job_name: str | None = None) -> None:
         self.path = path
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
@@ -53,13 +56,22 @@ class RunFolder:
             "seconds": 0.0,
             **dict.fromkeys(_FIGURES),
         }
-        if origin is not None:
-            self.results["origin"] = origin
+        if job_name is not None:
+            self.results["origin"] = job_name
+        self.as_used: Flat = {}  # what the experiment's record has beside the settings, or in their place
+        self._settings: Flat = {}
         self.on_report: Callable[[dict[str, Any]], None] | None = None
 
-    def check_unused(self) -> None:
+    def check_unused(self, loggers: Iterable[str] = ()) -> None:
+        """Refuses a folder that has anything which a new run with these loggers would replace, or mix with its own."""
         if any((self.path / name).exists() for name in ("config.yaml", "model", "checkpoints")):
             raise UserError(f"{self.path} already holds a run; use resume={self.path}, or another hydra.run.dir")
+        names = ["results.json", "snapshots"]
+        if not (self.path / LOCK).exists():  # Otherwise these are from a run that was killed as it started.
+            names += ["source", *loggers]
+        for name in names:
+            if (self.path / name).exists():
+                raise UserError(f"{self.path / name} exists, and a run would write there; give another hydra.run.dir")
 
     @contextmanager
     def locked(self, resuming: bool) -> Iterator[None]:
@@ -90,11 +102,11 @@ class RunFolder:
     @contextmanager
     def started(self, settings: Settings) -> Iterator[None]:
         """Writes the configuration, and sends the log to train.log and the screen."""
-        for leftover in [*self.path.glob(".*.tmp"), *self.checkpoints.glob(".*.tmp")]:
-            leftover.unlink()
+        for path in (self.path / "config.yaml", self.path / "results.json", self.checkpoints / "*.ckpt"):
+            atomic.remove_leftovers(path)
         self.write_config(settings)
-        self.results.pop("error", None)
-        self.results.pop("diverged", None)
+        for key in ("error", "diverged"):
+            self.results.pop(key, None)
         self.results |= self.results.pop("saved_at", {})
         self.report(status="running", versions=_versions(), commit=_commit())
         with _logging_to(self.path / "train.log"):
@@ -105,9 +117,13 @@ class RunFolder:
             settings | {"resume": None, "rerun": None, "allow_changes": False}, sort_keys=False, allow_unicode=True
         )
         atomic.write_text(self.path / "config.yaml", text)
+        self._settings = experiment.comparable(settings) | self.as_used
+        self.results["own_keys"] = experiment.own_keys(self._settings, self.results.get("commands", []))
 
     def report(self, **results: Any) -> None:
+        """Writes results.json with these results, and with the record of the experiment."""
         self.results |= results
+        self.results |= experiment.record(self._settings, self.results)
         atomic.write_json(self.path / "results.json", self.results)
         if self.on_report is not None:
             self.on_report(self.results)

@@ -1,25 +1,26 @@
 """Supplies the user's own classes that a saved model needs. Only what the user has named is imported."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from lm.model import Architecture, parts
 from lm.rnn import naming
 from lm.rnn.definition import ModuleCell
 from lm.runs import provenance
-from lm.runs.model_folder import run_of
+from lm.runs.model_folder import Description, run_of
 from lm.system.errors import UserError
 
 
 def supply_code(
     folder: Path,
-    architecture: Architecture,
+    description: Description,
     cell: naming.CellLike | None,
     imports: Collection[str],
     allow_changes: bool,
 ) -> None:
     """Imports the user's own classes that a saved model names, if each is in one of the modules of `imports`."""
+    architecture = description.architecture
 
     def module_of(path: str) -> str:
         return path.rpartition(".")[0]
@@ -37,10 +38,24 @@ def supply_code(
         cell = architecture.cell
     _supply_cell(folder, architecture, cell)
     if not allow_changes:
-        way_round = "--allow-changes, or lm.load(RUN, allow_changes=True)"
-        provenance.check_unchanged(run_of(folder), architecture.own_parts, way_round)
+        how_to_allow = "--allow-changes, or lm.load(RUN, allow_changes=True)"
+        paths = list(architecture.own_parts)
         if cell is not None and architecture.has_module_cell:
-            provenance.check_stands_for(run_of(folder), architecture.cell, naming.path_of(cell), way_round)
+            provenance.check_stands_for(run_of(folder), architecture.cell, naming.path_of(cell), how_to_allow)
+            paths += [architecture.cell] if naming.path_of(cell) == architecture.cell else []
+        check_unchanged(folder, description, paths, how_to_allow)
+
+
+def check_unchanged(folder: Path, description: Description, import_paths: Sequence[str], how_to_allow: str) -> None:
+    """Refuses code that has changed since the model was saved. A run can name the file; a model has only hashes."""
+    run = run_of(folder)
+    if run is not None:
+        provenance.check_unchanged(run, import_paths, how_to_allow)
+        return
+    for path in import_paths:
+        hashes = {description.code_hashes.get(path), provenance.code_hash(path)}
+        if len(hashes - {None}) > 1 and not path.startswith("__main__."):  # That is another program by now.
+            raise UserError(f"{path} has changed since {folder} was saved; restore it, or add {how_to_allow}")
 
 
 def _supply_cell(folder: Path, architecture: Architecture, given: naming.CellLike | None) -> None:

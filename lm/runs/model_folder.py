@@ -4,6 +4,7 @@ It is meant for sharing, so it holds no word outside the vocabulary, and no path
 """
 
 import dataclasses
+import hashlib
 import json
 import os
 import shutil
@@ -21,16 +22,20 @@ from lm.data.splitters import pieces
 from lm.data.vocabulary import EXTRA_FILES, TOKENIZER_FILE, Vocabulary
 from lm.model import Architecture, LanguageModel, sizes
 from lm.rnn import naming
-from lm.runs import migrations, text_paths
+from lm.runs import provenance, text_paths
 from lm.runs.finding import named_folder
+from lm.runs.migrations import settings as migrations
 from lm.system import atomic, memory, validation
+from lm.system.digests import hash_of_file
 from lm.system.errors import UserError, newer_format
 from lm.system.fields import Count
+from lm.system.outputs import JSON, Kind, move_files
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 7
 WEIGHTS = "weights.safetensors"
 SNAPSHOTS = "snapshots"  # in a run folder
 _OWN_FILES = {"config.json", WEIGHTS, "vocab.txt", *EXTRA_FILES}
+_DESCRIPTION = Kind("a model by wordlm", JSON)
 BackendName = Literal["fused", "cudnn", "unrolled"]
 
 
@@ -45,6 +50,8 @@ class Description:
     vocabulary_hash: str
     backend: BackendName  # the one it was trained on
     extra_files: dict[str, str] = dataclasses.field(default_factory=dict)  # the vocabulary's, with their hashes
+    weights_hash: str | None = None  # None before format 6
+    code_hashes: dict[str, str | None] = dataclasses.field(default_factory=dict)  # of the user's parts, by import path
 
 
 def distinct_weights(model: LanguageModel) -> dict[str, Tensor]:
@@ -65,8 +72,11 @@ def save(
         )
     vocabulary = _for_sharing(vocabulary)
     text_paths.remember(token_hashes, data.path)
-    data = dataclasses.replace(data, path=None, tokenizer_model=None)
+    data = dataclasses.replace(data, path=None, tokenizer_model=None, also={})
     fields = {field.name: getattr(model.architecture, field.name) for field in dataclasses.fields(Architecture)}
+    # Copies, because cuDNN keeps a layer's weights in one buffer, which safetensors refuses.
+    copies = {name: each.to("cpu", copy=each.is_cuda).contiguous() for name, each in distinct_weights(model).items()}
+    weights = safetensors.torch.save(copies)
     description = {
         "format_version": FORMAT_VERSION,
         "architecture": fields,
@@ -75,28 +85,37 @@ def save(
         "vocabulary_hash": vocabulary.digest(),
         "backend": model.backend,
         "extra_files": vocabulary.extra_hashes(),
+        "weights_hash": hashlib.sha256(weights).hexdigest(),
+        "code_hashes": {path: provenance.code_hash(path) for path in model.architecture.imported_paths},
     }
     new = folder.with_name(f".{folder.name}.new")
-    old = folder.with_name(f".{folder.name}.old")
     try:
-        # Copies, because cuDNN keeps a layer's weights in one buffer, which safetensors refuses.
-        weights = {
-            name: weight.to("cpu", copy=weight.is_cuda).contiguous() for name, weight in distinct_weights(model).items()
-        }
         with atomic.replacing(new / WEIGHTS) as file:
-            file.write(safetensors.torch.save(weights))
+            file.write(weights)
         vocabulary.save(new / "vocab.txt")
-        atomic.write_json(new / "config.json", description)
-        if folder.exists():
-            shutil.rmtree(old, ignore_errors=True)
-            os.replace(folder, old)
-        os.replace(new, folder)
-        for path in old.glob("*"):
-            if path.name not in _OWN_FILES:
-                os.replace(path, folder / path.name)
-        shutil.rmtree(old, ignore_errors=True)
+        with atomic.replacing(new / "config.json") as file:
+            file.write(_DESCRIPTION.sealed(json.dumps(description, indent=2).encode()))
+        _put_in_place(new, folder)
     finally:
         shutil.rmtree(new, ignore_errors=True)
+
+
+def _put_in_place(new: Path, folder: Path) -> None:
+    """Exchanges a whole model for another, unless that would take the current folder away from the user's shell."""
+    old = folder.with_name(f".{folder.name}.old")
+    if not any(folder.glob("*")) or folder.resolve() == Path.cwd():
+        outdated = [name for name in EXTRA_FILES if not (new / name).exists()]
+        move_files(new, folder)
+        for name in outdated:
+            (folder / name).unlink(missing_ok=True)
+    else:
+        shutil.rmtree(old, ignore_errors=True)
+        os.replace(folder, old)
+        os.replace(new, folder)
+    for path in old.glob("*"):
+        if path.name not in _OWN_FILES:
+            os.replace(path, folder / path.name)
+    shutil.rmtree(old, ignore_errors=True)
 
 
 def _for_sharing(vocabulary: Vocabulary) -> Vocabulary:
@@ -152,6 +171,7 @@ def describe(folder: Path) -> Description:
     try:
         values = json.loads(path.read_bytes())
         version = values["format_version"]
+        values.pop("sha256", None)  # It says only whether the file may be replaced.
         if version <= FORMAT_VERSION:
             description = validation.parse(Description, migrations.model_description(values))
             if description.architecture.cell_equations is not None:
@@ -200,6 +220,8 @@ def load_model(folder: Path, description: Description, vocab_size: int, backend:
         if name in learned and not weights[name].isfinite().all():  # a buffer may be a mask of infinities
             raise _damaged(path, f"{name} is not finite")
         own[name].copy_(weights[name])
+    if description.weights_hash not in (None, hash_of_file(path)):
+        raise _damaged(path, "it does not match the checksum in config.json")
     return model.eval()
 
 
@@ -210,3 +232,15 @@ def check_replaceable(folder: Path) -> None:
     found = {path.name for path in folder.iterdir()} if folder.is_dir() else {folder.name}
     if found and found | set(EXTRA_FILES) != _OWN_FILES:
         raise UserError(f"{folder} holds something other than a model, which saving would replace; give a new folder")
+
+
+def is_as_saved(folder: Path) -> bool:
+    """Returns whether the folder's model can be checked, and is unchanged."""
+    try:
+        description = describe(folder)
+        load_vocabulary(folder, description)
+    except UserError:
+        return False
+    return _DESCRIPTION.has_written(folder / "config.json") and description.weights_hash == hash_of_file(
+        folder / WEIGHTS
+    )

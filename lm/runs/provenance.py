@@ -4,10 +4,10 @@ The code is kept as text, to be read and compared. It is never run, and none of 
 """
 
 import functools
-import hashlib
 import importlib.metadata
 import json
 import subprocess
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -17,6 +17,7 @@ from pydantic import Field
 
 from lm.runs.finding import is_sweep
 from lm.system import atomic, package, sources, validation
+from lm.system.digests import hash_of_file, hash_of_object, short_hash
 from lm.system.errors import UserError
 
 FOLDER = "source"
@@ -50,19 +51,20 @@ def _copy_of(run: Path, module: str) -> Path:
     return run / FOLDER / f"{module}.py.txt"
 
 
-def write(run: Path, import_paths: Sequence[str], first_weights: Path | None) -> None:
+def write(run: Path, import_paths: Sequence[str], first_weights: Path | None) -> Record:
     behind = {path: sources.files_behind(path) for path in import_paths}
     files = {module: file for modules in behind.values() for module, file in modules.items()}
     for module, file in files.items():
         with atomic.replacing(_copy_of(run, module)) as copy:
-            copy.write(file.read_bytes())
+            copy.write(sources.text_in_use(module, file))
     record = Record(
         code={path: list(modules) for path, modules in behind.items() if modules},
         git=_repository_state([*(file.parent for file in files.values()), Path.cwd()]),
         packages=installed_packages(),
-        first_weights=None if first_weights is None else hash_of(first_weights),
+        first_weights=None if first_weights is None else hash_of_file(first_weights),
     )
     atomic.write_json(run / FOLDER / _RECORD, asdict(record))
+    return record
 
 
 def read(run: Path) -> Record | None:
@@ -74,6 +76,30 @@ def read(run: Path) -> Record | None:
         return validation.parse(Record, json.loads(path.read_bytes()))
     except (ValueError, UserError) as error:
         raise UserError(f"{path} is damaged; restore it, or delete it to go on unchecked") from error
+
+
+def saved_code_hashes(run: Path, record: Record) -> dict[str, str]:
+    """Returns, from the run's copies, what `code_hash` gave for each import path whose files it still has."""
+    hashes = {}
+    for path, modules in record.code.items():
+        copies = {module: _copy_of(run, module) for module in modules}
+        if all(copy.is_file() for copy in copies.values()):
+            texts = {module: copy.read_bytes() for module, copy in copies.items()}
+            hashes[path] = short_hash(sources.statements_behind(path, texts))
+    return hashes
+
+
+def code_hash(import_path: str) -> str | None:
+    """Returns a hash of what the user's code of this path does, or None if it is not the user's.
+
+    Comments and unrelated definitions do not count.
+    """
+    module, _, name = import_path.rpartition(".")
+    files = {} if module == "__main__" else sources.files_behind(import_path)  # A program's file also starts the runs.
+    if files:
+        texts = {each: sources.text_in_use(each, file) for each, file in files.items()}
+        return short_hash(sources.statements_behind(import_path, texts))
+    return hash_of_object(getattr(sys.modules[module], name, None)) if sources.is_users(module) else None
 
 
 def changes(
@@ -108,27 +134,22 @@ def _is_unchanged(change: Change, names: list[str] | None, strictly: bool) -> bo
     return old.splitlines() == new.splitlines() if strictly else sources.do_the_same(old, new, names)
 
 
-def check_unchanged(run: Path | None, import_paths: Sequence[str], way_round: str) -> None:
-    """Refuses code that would give the run's weights another meaning. `way_round` says how the user can insist."""
+def check_unchanged(run: Path | None, import_paths: Sequence[str], how_to_allow: str) -> None:
+    """Refuses code that would give the run's weights another meaning. `how_to_allow` says how the user can insist."""
     if run is not None and (found := changes(run, import_paths)):
-        raise UserError(f"{found[0].describe(run)}, or add {way_round}")
+        raise UserError(f"{found[0].describe(run)}, or add {how_to_allow}")
 
 
-def check_stands_for(run: Path | None, recorded: str, supplied: str, way_round: str) -> None:
+def check_stands_for(run: Path | None, recorded: str, supplied: str, how_to_allow: str) -> None:
     """Refuses a class that the user supplies for the one that the run had, unless it is the same code."""
     record = None if run is None else read(run)
     if run is None or record is None or recorded not in record.code:
         return
     module, _, name = supplied.rpartition(".")
     if name != recorded.rpartition(".")[2]:
-        raise UserError(f"{run} was trained with {recorded}, not {supplied}; name that one, or add {way_round}")
+        raise UserError(f"{run} was trained with {recorded}, not {supplied}; name that one, or add {how_to_allow}")
     if sources.file_of(module) and (found := changes(run, [recorded], moved_to=module)):
-        raise UserError(f"{found[0].describe(run)}, or add {way_round}")
-
-
-def hash_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        raise UserError(f"{found[0].describe(run)}, or add {how_to_allow}")
 
 
 @functools.cache

@@ -1,34 +1,110 @@
-"""Reads a run's results.json."""
+"""Reads a run's results.json, checked and brought up to date."""
 
 import json
-import sys
 from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from annotated_types import Predicate
+from pydantic import StrictBool, StrictFloat, TypeAdapter
+
+from lm.data.text_measure import TextMeasure
+from lm.runs.figures import further_figures
+from lm.runs.migrations import results as migrations
 from lm.system.errors import UserError, newer_format
+from lm.system.fields import Natural
 
-FORMAT_VERSION = 1  # of the run folder as a whole
-LOCK = ".lock"
-_WORST_TIMES_A_GUESS = 10
-_OUR_VALUES = {
-    *("format_version", "status", "error", "diverged", "origin", "commit", "steps", "epochs", "seconds"),
-    *("backend", "device", "hardware", "threads", "precision", "words_per_sec", "peak_mib", "parameters"),
-    *("train_ppl", "train_ppl_is_estimate", "valid_ppl", "test_ppl", "test_known_ppl", "valid_tokens", "test_tokens"),
-    *("valid_bits_per_byte", "test_bits_per_byte", "valid_bits_per_character", "test_bits_per_character"),
-    *("vocab_size", "vocabulary_hash", "spelling"),
-}
-# What loggers get of results.json. HParams opens on the first five tags, and there "Run-" sorts before "Run/".
-FIGURE_TAGS = (
-    "Run-result/valid_bits_per_byte",
-    "Run-result/valid_ppl",
-    "Run-result/words_per_sec",
-    "Run-test/test_bits_per_byte",
-    "Run-test/test_ppl",
-    "Run-total/epochs",
-    "Run-total/seconds",
-    "Run-total/steps",
-)
+FORMAT_VERSION = 2
+
+Figure = Annotated[StrictFloat, Predicate(lambda value: not value < 0), "a number of 0 or more"]
+Perplexity = Annotated[StrictFloat, Predicate(lambda value: not value <= 0), "a number above 0"]
+
+
+@dataclass(kw_only=True)
+class _Point:
+    step: Natural
+    seconds: Figure | None
+    valid_ppl: Perplexity | None = None
+    monitored: StrictFloat | None = None
+    tokens: Natural = 0
+
+
+@dataclass(kw_only=True)
+class _Change:
+    key: str
+    was: Any
+    until_step: Natural | None
+
+
+@dataclass(kw_only=True)
+class _Results:
+    """Declares what wordlm writes in results.json. Any other key is the user's. docs/runs.md has their meanings."""
+
+    format_version: Natural
+    status: Literal["running", "finished", "interrupted", "pruned", "failed"]
+    error: str = ""
+    diverged: StrictBool = False
+    timed_out: StrictBool = False
+    steps: Natural = 0
+    epochs: Figure = 0
+    seconds: Figure = 0
+    saved_at: dict[Literal["steps", "epochs"], Figure] = field(default_factory=dict)
+
+    experiment: str | None
+    settings: dict[str, Any]
+    own_keys: list[str]
+    measured: dict[str, str]
+    changed_on_resuming: list[_Change] = field(default_factory=list)
+
+    train_ppl: Perplexity | None = None
+    train_ppl_is_estimate: StrictBool = False
+    valid_ppl: Perplexity | None = None
+    test_ppl: Perplexity | None = None
+    test_known_ppl: Perplexity | None = None
+    valid_accuracy: Figure | None = None
+    test_accuracy: Figure | None = None
+    monitored: StrictFloat | None = None
+    valid_bits_per_byte: Figure | None = None
+    test_bits_per_byte: Figure | None = None
+    valid_bits_per_character: Figure | None = None
+    test_bits_per_character: Figure | None = None
+    valid_tokens: Natural | None = None
+    test_tokens: Natural | None = None
+    kept_first_weights: StrictBool = False
+    weights_hash: str = ""
+    curve: list[_Point] = field(default_factory=list)
+    words_per_sec: Figure | None = None
+    peak_mib: Figure | None = None
+
+    parameters: Natural | None = None
+    non_embedding_parameters: Natural | None = None
+    vocab_size: Natural | None = None
+    vocabulary_hash: str = ""
+    token_hashes: dict[str, str] = field(default_factory=dict)
+    further_hashes: dict[str, str] = field(default_factory=dict)
+    answers: dict[str, Natural] = field(default_factory=dict)
+    data_hashes: dict[str, str] = field(default_factory=dict)
+    measures: dict[str, TextMeasure] = field(default_factory=dict)
+    spelling: str = ""
+    unknown_rate: dict[str, Figure] = field(default_factory=dict)
+    overlap: dict[str, Figure | None] = field(default_factory=dict)
+
+    commands: list[list[str]] = field(default_factory=list)
+    origin: str = ""
+    backend: str | None = None
+    device: str | None = None
+    hardware: str = ""
+    threads: Natural | None = None
+    precision: str = ""
+    time_loops: list[Any] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
+    commit: str | None = None
+
+
+_OUR_KEYS = {each.name for each in fields(_Results)}
+_CHECK = TypeAdapter(_Results)
+_FIGURES: TypeAdapter[list[float | None]] = TypeAdapter(list[Figure | None])
 
 
 def read_results(run: Path) -> dict[str, Any]:
@@ -36,28 +112,18 @@ def read_results(run: Path) -> dict[str, Any]:
     try:
         results: dict[str, Any] = json.loads(path.read_bytes())
         version = int(results["format_version"])
-        if "status" not in results:
-            raise KeyError("status")
-    except (ValueError, KeyError, TypeError) as error:
+        if version == 1:
+            results = migrations.first_format(results, run) | {"format_version": FORMAT_VERSION}
+        if version > FORMAT_VERSION:
+            raise newer_format(path, version, FORMAT_VERSION)
+        ours = {key: value for key, value in results.items() if key in _OUR_KEYS}
+        further = further_figures(results)
+        ours["curve"] = [{key: point[key] for key in point if key not in further} for point in ours.get("curve", [])]
+        _CHECK.validate_python(ours, extra="forbid")
+        _FIGURES.validate_python([part.get(name) for part in [results, *results.get("curve", [])] for name in further])
+        return migrations.with_todays_keys(results)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is damaged; delete it, and resuming the run will write it again") from error
-    if version > FORMAT_VERSION:
-        raise newer_format(path, version, FORMAT_VERSION)
-    return results
-
-
-def is_blown_up(perplexity: float | None, vocab_size: int | None) -> bool:
-    """Returns whether a perplexity is over ten times that of a blind guess, or is not a number."""
-    limit = _WORST_TIMES_A_GUESS * vocab_size if vocab_size else sys.float_info.max
-    return perplexity is not None and not perplexity <= limit
-
-
-def has_diverged(results: Mapping[str, Any]) -> bool:
-    """Returns whether the run diverged. wordlm 0.2 let such a run finish, as long as its figures were finite."""
-    return bool(results.get("diverged")) or is_blown_up(results.get("valid_ppl"), results.get("vocab_size"))
-
-
-def shown_status(results: Mapping[str, Any]) -> str:
-    return "diverged" if has_diverged(results) and results["status"] != "running" else str(results["status"])
 
 
 def saved_position(results: Mapping[str, Any]) -> dict[str, Any]:
@@ -67,11 +133,5 @@ def saved_position(results: Mapping[str, Any]) -> dict[str, Any]:
 
 def own_figures(results: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the single values that a user's callback or module has added."""
-    return {key: v for key, v in results.items() if key not in _OUR_VALUES and isinstance(v, int | float | str)}
-
-
-def tagged_figures(results: Mapping[str, Any]) -> dict[str, float]:
-    """Returns the figures for a logger. A run that diverged has none of quality, since its model is of no use."""
-    tags = [tag for tag in FIGURE_TAGS if not (has_diverged(results) and tag.endswith(("_ppl", "_byte")))]
-    figures = {tag: results.get(tag.partition("/")[2]) for tag in tags}
-    return {tag: value for tag, value in figures.items() if value is not None}
+    ours = _OUR_KEYS.union(further_figures(results))
+    return {key: v for key, v in results.items() if key not in ours and isinstance(v, int | float | str)}

@@ -9,20 +9,14 @@ from typing import Any
 
 import yaml
 
-from lm.runs import migrations
-from lm.system import package
+from lm.runs.migrations import settings as migrations
+from lm.system import credentials, package
 from lm.system.errors import UserError
 
 # Sections within sections, as in YAML. `lm.training.config.Config` is their checked form.
 Settings = dict[str, Any]
 
 _SECTIONS = ("model", "data", "trainer")
-# These keys change what is shown or stored, not what is learnt.
-_INCIDENTAL = (
-    *("trainer.enable_progress_bar", "trainer.log_every_n_steps", "trainer.logger"),
-    *("checkpoint_minutes", "snapshots", "allow_changes"),
-)
-SPEED_KEYS = ("backend", "threads", "trainer.devices")
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast, where PyYAML was built with it
 
 
@@ -44,14 +38,17 @@ def conf_files(pattern: str) -> list[Path]:
 
 def read_conf(name: str) -> Settings:
     """Returns the settings that a file such as `trainer/bf16` sets by itself, without Hydra's own keys."""
-    path = conf_files(glob.escape(name))[0]
-    try:
-        settings: Settings = dict(yaml.load(path.read_bytes(), _LOADER) or {})
-    except (yaml.YAMLError, TypeError, ValueError) as error:
-        raise UserError(f"{path} is not a YAML mapping ({' '.join(str(error).split())}); mend it") from error
+    settings = _read_yaml(conf_files(glob.escape(name))[0])
     settings.pop("defaults", None)
     settings.pop("hydra", None)
     return settings
+
+
+def _read_yaml(path: Path) -> Settings:
+    try:
+        return dict(yaml.load(path.read_bytes(), _LOADER) or {})
+    except (yaml.YAMLError, TypeError, ValueError) as error:
+        raise UserError(f"{path} is not a YAML mapping ({' '.join(str(error).split())}); mend it") from error
 
 
 @functools.cache
@@ -81,7 +78,7 @@ def saved_settings(folder: Path) -> Settings:
         raise UserError(f"{path} is damaged; restore it, or start anew with init_from={folder}")
     if not saved:  # a trial that was refused before its settings were known
         return saved
-    return with_defaults(migrations.settings(saved))
+    return with_defaults(migrations.run_settings(saved))
 
 
 def flatten(section: Settings, prefix: str = "") -> dict[str, Any]:
@@ -112,6 +109,20 @@ def set_key(settings: Settings, key: str, value: Any) -> None:
     settings[name] = value
 
 
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def targets_in(value: Any) -> list[Any]:
+    """Returns every `_target_` within `value`, at any depth."""
+    if isinstance(value, dict):
+        own = [value["_target_"]] if "_target_" in value else []
+        return own + targets_in(list(value.values()))
+    if isinstance(value, list):
+        return [target for item in value for target in targets_in(item)]
+    return []
+
+
 def for_tables(settings: Settings) -> dict[str, Any]:
     """Returns each value under its dotted key, with a digest in place of the equations of a user's cell."""
     model = settings.get("model")
@@ -121,24 +132,31 @@ def for_tables(settings: Settings) -> dict[str, Any]:
         if equations is not None:
             model["cell_equations"] = hashlib.sha256(yaml.safe_dump(equations).encode()).hexdigest()[:8]
         settings = settings | {"model": model}
-    return flatten(settings)
+    flat = flatten(settings)  # A run of 0.3 may have saved a password under `extra`.
+    return flat | {key: credentials.as_shown(key, value) for key, value in flat.items() if key.startswith("extra.")}
 
 
-def affects_learning(key: str) -> bool:
-    if key.startswith("callbacks"):
-        return "patience" in key
-    return key not in _INCIDENTAL and not key.startswith("logger")
+def preset(name: object) -> Settings:
+    """Returns the `model` section that `model=NAME` gives, or an empty one if there is no such preset."""
+    files = [path for path in conf_files("model/*") if path.stem == name]
+    if not files:
+        return {}
+    section: Settings = copy.deepcopy(_defaults()["model"])
+    for entry in _read_yaml(files[0]).get("defaults") or []:
+        if isinstance(entry, str) and entry != name:
+            section = _merged(section, preset(entry))
+    return _merged(section, read_conf(f"model/{name}"))
 
 
-def may_change(key: str) -> bool:
-    """Returns whether a resumed sweep may change this key, because trials that differ in it still compare."""
-    return key.startswith("hydra") or key in SPEED_KEYS or not affects_learning(key)
+def _merged(section: Settings, over: Settings) -> Settings:
+    """Merges as Hydra does: a mapping such as `layer_args` keeps the keys that `over` lacks."""
+    both = [key for key in over if isinstance(over[key], dict) and isinstance(section.get(key), dict)]
+    return section | over | {key: section[key] | over[key] for key in both}
 
 
-def learning_settings(settings: Settings) -> dict[str, Any]:
-    """Returns the settings that affect learning, by dotted key. Runs are told apart by these."""
-    values = for_tables(settings)
-    if values.get("data.rules") == 1 and values.get("data.min_count") is None:  # a later trial of an old sweep
-        values["data.min_count"] = 2 if values.get("data.name") == "prose" else 1
-    untold = ("resume", "rerun", "data.rules")  # where the rules make a difference, the text's hashes show it
-    return {key: value for key, value in values.items() if key not in untold and affects_learning(key)}
+def with_secrets(key: str, value: Any) -> Any:
+    """Returns the value of a dotted key with the real passwords, which the user must have given to this command."""
+    try:
+        return credentials.reveal(key, value)
+    except KeyError as error:
+        raise UserError(f"a run does not save the password or key in {error.args[0]}; give that key again") from None

@@ -2,59 +2,44 @@
 
 import functools
 import glob
+import itertools
 import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 
+from lm.runs import key_table
 from lm.runs.finding import is_sweep, named_folder
-from lm.runs.settings import Settings, conf_files, labs_conf_folder, read_conf, with_defaults
+from lm.runs.settings import Settings, conf_files, key_of, labs_conf_folder, read_conf, with_defaults
 from lm.system import credentials
 from lm.system.errors import UserError, unknown_key
 
-PATH_KEYS = ("data.path", "data.tokenizer_model", "resume", "rerun", "init_from", "hydra.run.dir", "hydra.sweep.dir")
-_GROUPS = ("backend", "model", "data", "trainer", "callbacks", "logger", "experiment")
-_OTHER_CONFIG_FLAGS = ("--config-path", "-cp", "--config-name", "-cn", "--config-dir", "-cd")
-_FLAGS_WITH_VALUES = ("--cfg", "-c", "--package", "-p", *_OTHER_CONFIG_FLAGS)
+GROUPS = ("backend", "model", "data", "trainer", "callbacks", "logger", "experiment")
+_GROUPS_THAT_ADD_UP = ("experiment", "trainer")  # Each of their files sets a few keys.
 # Arguments of Lightning's Trainer, or of an optimizer, layer, head or logger. They need no +, and are checked later.
-_OPEN_KEY = re.compile(r"\+?(trainer\.\w+|model\.(optimizer|layer|head)_args(\.\w+)?|logger\.\w+\.\w+)")
+_OPEN_KEY = re.compile(
+    r"\+?(trainer\.\w+|model\.(optimizer|layer|head)_args(\.\w+)?|logger\.\w+\.\w+|data\.also\.[\w-]+"
+    r"|hydra\.sweeper\.(params|sampler|pruner_args)\.[\w.]+)"
+)
 _HYDRAS_INTERPOLATION = re.compile(r"\$\{(now:|oc\.env:|hydra\.|model\.|data\.|seed|backend)")
 
 
 @dataclass
 class CommandLine:
-    flags: list[str] = field(default_factory=list)
-    overrides: list[str] = field(default_factory=list)
+    overrides: list[str]
+    multirun: bool = False
+    names_other_config: bool = False  # a flag names configuration files of the user's own
     folder: Path = Path("outputs")  # the run's folder, or one that will hold it
-
-    @property
-    def multirun(self) -> bool:
-        return bool({"-m", "--multirun"} & set(self.flags))
-
-    @property
-    def names_other_config(self) -> bool:
-        return any(flag.startswith(_OTHER_CONFIG_FLAGS) for flag in self.flags)
-
-    @property
-    def may_set_mode(self) -> bool:
-        """Whether `hydra.mode` may ask for a sweep, as an override or in a file of the user's."""
-        return self.names_other_config or bool(
-            {"hydra.mode", "hydra.searchpath", "experiment"} & set(map(key_of, self.overrides))
-        )
 
 
 def options_of(group: str) -> list[str]:
     return sorted({path.stem for path in conf_files(f"{group}/*")})
-
-
-def key_of(override: str) -> str:
-    return override.partition("=")[0].lstrip("+~")
 
 
 def quote(path: str) -> str:
@@ -63,10 +48,32 @@ def quote(path: str) -> str:
     return str(QuotedString(escaped, Quote.single).with_quotes())
 
 
-def prepare(argv: Sequence[str]) -> CommandLine:
-    line = flags_first(argv)
-    line.overrides = [_without_credential(_protect(override, line.multirun)) for override in line.overrides]
-    parsed = [_parse(override) for override in line.overrides]
+def as_meant(overrides: Sequence[str]) -> list[str]:
+    """Rewrites the overrides that Hydra would take otherwise than the user means them."""
+    words = list(overrides)
+    for group in _GROUPS_THAT_ADD_UP:
+        given = [word for word in words if word.startswith(f"{group}=")]
+        if len(given) > 1:  # Hydra would drop all but the last.
+            together = itertools.product(*map(_alternatives, given))
+            lists = [f"[{','.join(itertools.chain(*choices))}]" for choices in together]
+            words = [word for word in words if word not in given] + [f"{group}={','.join(lists)}"]
+    if "data" not in map(key_of, words):  # Otherwise the default text's options would stay.
+        words = [re.sub(r"^\+*data\.name=", "data=", word) for word in words]
+    return words
+
+
+def _alternatives(override: str) -> list[list[str]]:
+    """Returns the files that a group's override names, for each trial that it asks for."""
+    parsed = parse(override)
+    values = parsed.sweep_iterator() if parsed.is_sweep_override() else [parsed.value()]
+    return [list(map(str, value)) if isinstance(value, list) else [str(value)] for value in values]
+
+
+def prepare(line: CommandLine) -> CommandLine:
+    """Returns the command line as Hydra must get it: with paths quoted, secrets hidden and its folder named."""
+    protected = [_protect(override, line.multirun) for override in line.overrides]
+    line = replace(line, overrides=list(map(_without_credential, protected)))
+    parsed = [parse(override) for override in line.overrides]
     given = {override.key_or_group: override for override in parsed}
     if not line.names_other_config and "hydra.searchpath" not in given:  # or Hydra knows choices that we do not
         for override in parsed:
@@ -86,21 +93,6 @@ def prepare(argv: Sequence[str]) -> CommandLine:
     if line.multirun:  # trials are named by what varies
         fixed = ",".join(f"'{key}'" for key, override in given.items() if not override.is_sweep_override())
         line.overrides.append(f"hydra.job.config.override_dirname.exclude_keys=[{fixed}]")
-    return line
-
-
-def flags_first(argv: Sequence[str]) -> CommandLine:
-    """Separates the flags from the overrides, because Hydra refuses a flag between overrides."""
-    line = CommandLine()
-    words = iter(argv)
-    for word in words:
-        is_topic_of_info = line.flags[-1:] in (["--info"], ["-i"]) and "=" not in word
-        if word in _FLAGS_WITH_VALUES:
-            line.flags += [word, next(words, "")]
-        elif word.startswith("-") or is_topic_of_info:
-            line.flags.append(word)
-        else:
-            line.overrides.append(word)
     return line
 
 
@@ -125,7 +117,7 @@ def _check_rerun(given: dict[str, Override]) -> None:
     folder = _path_in(given["rerun"])
     check_conf_is_outside(folder)
     if not all((folder / name).is_file() for name in ("config.yaml", "results.json")):
-        raise UserError(f"rerun={folder} is not a run folder; give one, or one trial of a sweep")
+        raise UserError(f"rerun={folder} is not a run folder; give a run's or a sweep's")
 
 
 def _check_resumable(folder: Path, line: CommandLine, names_folder: bool) -> None:
@@ -140,7 +132,7 @@ def _check_resumable(folder: Path, line: CommandLine, names_folder: bool) -> Non
 
 def _protect(override: str, multirun: bool) -> str:
     key, equals, value = override.partition("=")
-    if key.lstrip("+") in PATH_KEYS and equals and value != "null":
+    if key_table.is_path(key.lstrip("+")) and equals and value != "null" and not key.endswith("data.also"):
         value = _quote_paths(key, value, multirun)
     if _OPEN_KEY.fullmatch(key) or key.startswith("+extra."):  # a preset may have set it already
         key = f"++{key.lstrip('+')}"
@@ -149,8 +141,9 @@ def _protect(override: str, multirun: bool) -> str:
 
 def _without_credential(override: str) -> str:
     """Takes a password out before Hydra can print it, save it or name a folder after it."""
-    parsed = _parse(override)
-    if parsed.is_sweep_override() or parsed.is_delete() or "${" in override:  # `run_settings` sees what that gives
+    parsed = parse(override)
+    is_one_plain_value = not (parsed.is_sweep_override() or parsed.is_delete() or "${" in override)
+    if not is_one_plain_value or not key_table.may_hold_secret(parsed.key_or_group):  # `Resolution` hides the others
         return override
     value = parsed.value()
     shown = credentials.hide(parsed.key_or_group, value)
@@ -183,31 +176,39 @@ def _settled_path(key: str, path: str, multirun: bool) -> str:
         path = str(named_folder(path, with_model=key == "init_from"))
     if path.startswith("~/"):
         path = str(Path(path).expanduser())
-    if multirun and key in ("data.path", "rerun", "init_from"):  # a sweep may be resumed from another folder
+    is_read = key in ("data.path", "rerun", "init_from") or "data.also." in key
+    if multirun and is_read:  # A sweep may be resumed from another folder.
         return os.path.abspath(path)
     return path
 
 
+def paths_in(override: str) -> list[str]:
+    """Returns each path that an override of a sweep gives."""
+    parsed = parse(override)
+    values = parsed.sweep_iterator() if parsed.is_sweep_override() else [parsed.value()]
+    return [str(getattr(value, "text", value)).replace(r"\${", "${") for value in values if value is not None]
+
+
 def varies(override: str) -> bool:
-    return _parse(_protect(override, multirun=True)).is_sweep_override()
+    return parse(_protect(override, multirun=True)).is_sweep_override()
 
 
 def are_alike(first: str, second: str) -> bool:
     """Whether two overrides of a sweep have the same value, however each is quoted."""
-    values = [_parse(_protect(override, multirun=True)).value() for override in (first, second)]
+    values = [parse(_protect(override, multirun=True)).value() for override in (first, second)]
     return values[0] == values[1]
 
 
 def path_given(key: str, overrides: Sequence[str]) -> Path | None:
     for override in reversed(overrides):
         if key_of(override) == key:
-            parsed = _parse(_protect(override, multirun=False))
+            parsed = parse(_protect(override, multirun=False))
             return None if parsed.value() is None else _path_in(parsed)
     return None
 
 
 @functools.lru_cache
-def _parse(override: str) -> Override:
+def parse(override: str) -> Override:
     try:
         return OverridesParser.create().parse_overrides([override])[0]
     except HydraException as error:
@@ -226,7 +227,7 @@ def _check(override: Override, multirun: bool) -> None:
         if key == "logger":
             cure = f"write logger=[{given.partition('=')[2]}] to use them all, or {cure}"
         raise UserError(f"{given} gives several values; {cure}")
-    if key in _GROUPS:
+    if key in GROUPS:
         _check_choices(override)
     elif not override.is_add() and not override.is_force_add() and not key.startswith("extra."):
         is_plain_key = _is_among(key, _leaves(with_defaults({})))  # which needs no file of a group to be read
@@ -244,7 +245,7 @@ def _check_choices(override: Override) -> None:
     group = override.key_or_group
     values = override.sweep_iterator() if override.is_sweep_override() else [override.value()]
     for value in values:
-        choices = value if group == "logger" and isinstance(value, list) else [value]
+        choices = value if group in ("logger", *_GROUPS_THAT_ADD_UP) and isinstance(value, list) else [value]
         for choice in choices:
             name = choice.text if isinstance(choice, QuotedString) else choice
             if name not in options_of(group):

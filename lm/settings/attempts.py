@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lm.cluster import slurm
-from lm.runs.finding import Run, read_run, run_folders
+from lm.runs.finding import run_folders
+from lm.runs.reading import Run, read_run
 from lm.runs.results import saved_position
 
 
-class Origin(NamedTuple):
-    name: str  # results.json keeps it
+class Job(NamedTuple):
+    """Names a sweep's trial, or a command in a Slurm job. results.json has the name as `origin`."""
+
+    name: str
     is_trial: bool
 
 
@@ -21,17 +24,17 @@ def _digest(overrides: Sequence[str]) -> str:
     return hashlib.sha256(repr(list(overrides)).encode()).hexdigest()[:6]
 
 
-def job_origin(overrides: Sequence[str]) -> Origin | None:
-    """Returns the origin of this command in a Slurm job, or None outside one.
+def slurm_job(overrides: Sequence[str]) -> Job | None:
+    """Returns this command's job under Slurm, or None elsewhere.
 
     The name includes a hash of the overrides, since a batch script may hold several commands.
     """
-    job = slurm.job_id()
-    return None if job is None else Origin(f"job-{job}-{_digest(overrides)}", is_trial=False)
+    number = slurm.job_id()
+    return None if number is None else Job(f"job-{number}-{_digest(overrides)}", is_trial=False)
 
 
-def trial_origin(number: int, varied: str) -> Origin:
-    return Origin(f"trial {number}: {varied}", is_trial=True)
+def sweep_trial(number: int, varied: str) -> Job:
+    return Job(f"trial {number}: {varied}", is_trial=True)
 
 
 def is_taken_up_again(folder: Path) -> bool:
@@ -44,16 +47,16 @@ def is_taken_up_again(folder: Path) -> bool:
     return slurm.was_requeued() or not statuses or "interrupted" in statuses
 
 
-def earlier_attempt(folder: Path, origin: Origin | None) -> Run | None:
-    """Returns the run in `folder` if it has this origin and so is an earlier attempt at this command, or else None."""
-    if origin is None or not (folder / "config.yaml").exists():
+def earlier_attempt(folder: Path, job: Job | None) -> Run | None:
+    """Returns the run in `folder` if it is an earlier attempt at this job, or else None."""
+    if job is None or not (folder / "config.yaml").exists():
         return None
     if not (folder / "results.json").exists():  # it was killed between writing the two files
-        return Run(folder, "interrupted", {}, {})
+        return Run(folder, "interrupted", {})
     run = read_run(folder)
-    if origin.is_trial:
-        return run if run.results.get("origin", origin.name) == origin.name else None  # wordlm 0.1 saved no origin
-    return run if run.results.get("origin") == origin.name and is_taken_up_again(folder) else None
+    if job.is_trial:
+        return run if run.results.get("origin", job.name) == job.name else None
+    return run if run.results.get("origin") == job.name and is_taken_up_again(folder) else None
 
 
 def was_refused(earlier: Run) -> bool:
@@ -65,13 +68,14 @@ def was_refused(earlier: Run) -> bool:
 def announce_if_over(earlier: Run, is_search: bool = False) -> bool:
     """Returns whether the earlier run is over for good, and prints a notice if it is.
 
-    A finished run is over. So is one that diverged, since it would do so again, and a search's trial that failed after
-    it began, since the search has gone on from that failure. Other failures are retried.
+    A finished or pruned run is over. So is one that diverged, since it would do so again, and a search's trial that
+    failed after it began, since the search has gone on from that failure. Other failures are retried.
     """
     has_failed_for_good = earlier.status == "failed" and is_search and not was_refused(earlier)
-    if earlier.status not in ("finished", "diverged") and not has_failed_for_good:
+    if earlier.status not in ("finished", "pruned", "diverged") and not has_failed_for_good:
         return False
-    print(f"{earlier.path} has {earlier.status} already", file=sys.stderr)
+    verb = "was" if earlier.status == "pruned" else "has"
+    print(f"{earlier.path} {verb} {earlier.status} already", file=sys.stderr)
     return True
 
 

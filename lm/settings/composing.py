@@ -8,17 +8,19 @@ from typing import Any, NamedTuple
 import hydra
 import yaml
 from hydra.core.global_hydra import GlobalHydra
-from hydra.errors import HydraException
+from hydra.errors import HydraException, InstantiationException
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from lm.runs.finding import is_sweep
-from lm.runs.settings import conf_folder
+from lm.runs.monitor import Monitor
+from lm.runs.settings import conf_folder, key_of
 from lm.settings import arguments, folder_names
 from lm.system.errors import UserError
 
 
 def register_resolvers() -> None:
+    OmegaConf.register_new_resolver("direction", lambda *monitor: f"{Monitor(*monitor).mode}imize", replace=True)
     OmegaConf.register_new_resolver("label", folder_names.label, replace=True)
     OmegaConf.register_new_resolver("short_label", folder_names.short_label, replace=True)
     OmegaConf.register_new_resolver("new_folder", folder_names.new_folder, replace=True, use_cache=True)
@@ -36,6 +38,8 @@ def one_line_hydra_errors() -> Iterator[None]:
         cure = "install the `sweeps` extra" if needs_plugin else "see train.py --help"
         if first_line.startswith("Could not override 'extra."):
             cure = "add a key of your own with a +, as in +extra.NAME=1"
+        if isinstance(error, InstantiationException) and error.__cause__ is not None:
+            first_line = f"{first_line} {error.__cause__}"
         raise UserError(f"{first_line}; {cure}") from error
 
 
@@ -46,6 +50,7 @@ class Request(NamedTuple):
     overrides: list[str]  # without Hydra's own
     folder: Path
     config_folder: Path | None = None  # where the main configuration file is, which may be a run's
+    flags: Sequence[str] = ()  # those that have named configuration files of the user's own
 
 
 def compose_request(overrides: Sequence[str]) -> Request:
@@ -58,9 +63,9 @@ def compose_request(overrides: Sequence[str]) -> Request:
     if resumed is not None and (is_sweep(resumed) or ("resume=latest" in overrides and is_sweep(resumed.parent))):
         raise UserError("resume= names a sweep, or a trial of one; finish it with train.py, or give one run's folder")
     if resumed is not None:  # so that `latest` is looked for once
-        overrides = [word for word in overrides if arguments.key_of(word) != "resume"]
+        overrides = [word for word in overrides if key_of(word) != "resume"]
         overrides.append(f"resume={arguments.quote(str(resumed))}")
-    line = arguments.prepare(overrides)
+    line = arguments.prepare(arguments.CommandLine(arguments.as_meant(overrides)))
     register_resolvers()
     with one_line_hydra_errors(), _own_hydra():
         composed = hydra.compose("config", line.overrides, return_hydra_config=True)

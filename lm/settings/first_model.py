@@ -6,6 +6,7 @@ from pathlib import Path
 from lm.data.splitters import pieces
 from lm.model import Architecture
 from lm.runs import model_folder
+from lm.runs.reading import read_run
 from lm.runs.settings import Settings, get_key, set_key
 from lm.settings.cells import take_equations
 from lm.system.errors import UserError
@@ -18,29 +19,57 @@ _TOKENS = ["data.tokenizer", "data.lowercase"]
 _RETUNED_PRESETS = ("auto", "quick", "strong")
 
 
-def adopt_architecture(settings: Settings, typed: list[str]) -> None:
-    """Gives `settings` the shape and tokenizer of the model that init_from names. `typed` has the overrides' keys."""
-    description = model_folder.describe(model_folder.locate(settings["init_from"]))
+def adopt_architecture(settings: Settings, model: Path, given_keys: list[str]) -> None:
+    """Gives `settings` the shape and the tokenizer of the model in the folder `model`."""
+    description = model_folder.describe(model)
     source = {"model": dataclasses.asdict(description.architecture), "data": dataclasses.asdict(description.data)}
-    asked_for = {*typed, *_keys_that_the_preset_asks_for(settings, typed, description.architecture)}
+    of_preset = _keys_that_the_preset_asks_for(settings, given_keys, model, description.architecture)
     for key in _SHAPE + _TOKENS:
         old = get_key(source, key)
         new = get_key(settings, key)
-        arguments = [name for name in typed if name.startswith(f"{key}.")]  # of a layer or a head
+        arguments = [name for name in given_keys if name.startswith(f"{key}.")]  # of a layer or a head
         has_other_argument = any(get_key(source, name) != get_key(settings, name) for name in arguments)
-        if old != new and (key in asked_for or has_other_argument):
-            raise UserError(f"init_from has {key}={old}, but this run asks for {new}; drop that override")
+        is_given = key in given_keys or has_other_argument
+        if old != new and (is_given or key in of_preset):
+            cause = "that override" if is_given else f"model={get_key(settings, 'model.name')}, which has that shape"
+            raise UserError(f"init_from has {key}={old}, but this run asks for {new}; drop {cause}")
         set_key(settings, key, old)
+    if "data.language" not in given_keys and get_key(settings, "data.language") == "en":
+        set_key(settings, "data.language", description.data.language)
+    if description.data.by_line and "data.context" not in given_keys:
+        set_key(settings, "data.context", "line")
+    is_mark_open = "data.answer_mark" not in given_keys and get_key(settings, "data.answer_mark") is None
+    if is_mark_open and get_key(settings, "data.context") == "line":
+        set_key(settings, "data.answer_mark", description.data.answer_mark)
+    if "data.rules" not in given_keys and _has_same_text(settings, model):  # It then keeps that model's split.
+        set_key(settings, "data.rules", description.data.rules)
     take_equations(settings, source)
     _check_same_pieces(get_key(settings, "data.tokenizer_model"), description.vocabulary_hash)
 
 
-def _keys_that_the_preset_asks_for(settings: Settings, typed: list[str], saved: Architecture) -> list[str]:
-    if "model" not in typed or get_key(settings, "model.name") in _RETUNED_PRESETS:
+def _has_same_text(settings: Settings, model: Path) -> bool:
+    run = model_folder.run_of(model)
+    path = get_key(settings, "data.path")
+    return run is not None and path is not None and read_run(run).settings.get("data.path") == path
+
+
+def _keys_that_the_preset_asks_for(
+    settings: Settings, given_keys: list[str], model: Path, saved: Architecture
+) -> list[str]:
+    """Returns the keys of the shape that the model must have as the preset writes them."""
+    name = get_key(settings, "model.name")
+    if "model" not in given_keys or name in _RETUNED_PRESETS:
         return []
     left_open = list(_IMPLIED)
-    if get_key(settings, "model.parameters") is not None:  # the width that it chooses depends on the text
+    if get_key(settings, "model.parameters") is not None:  # The width that it chooses depends on the text.
         left_open.append(f"model.{saved.width_key}")
+    if saved.head in saved.own_parts:  # A user's head decides whether it is tied.
+        left_open.append("model.tied")
+    if isinstance(saved.layer, list) and len(saved.layer) == saved.num_layers:
+        left_open.append("model.num_layers")
+    run = model_folder.run_of(model)
+    if run is not None and (made := read_run(run)).settings.get("model.name") == name:
+        left_open += made.results.get("own_keys", [])  # That run began from this preset, and departed from it in these.
     return [key for key in _SHAPE if key not in left_open]
 
 

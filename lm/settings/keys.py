@@ -1,13 +1,21 @@
-"""Lists every key of the configuration, from the fields that declare them. `make docs` prints the list as a page."""
+"""Lists every key of the configuration, from the fields that declare them. `make docs` writes the two lists."""
 
 import dataclasses
 import json
-from typing import Any, NamedTuple
+import pkgutil
+from pathlib import Path
+from types import UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+import yaml
 
 from lm.data.config import DataConfig
+from lm.runs.key_table import FILE
 from lm.runs.settings import read_conf
+from lm.system import atomic
+from lm.system.fields import Facts, Role
 from lm.training.config import Config, Recipe
-from lm.training.trainer_options import TrainerOptions
+from lm.training.trainer_options import PassedOn, TrainerOptions
 
 _SECTIONS = {"": Config, "model.": Recipe, "data.": DataConfig, "trainer.": TrainerOptions}
 _INTRODUCTION = """# Settings
@@ -16,24 +24,60 @@ Give any key as `KEY=VALUE`. The value here is that of [conf/config.yaml](../con
 `model=medium` overrides. A fixed key cannot change when a run is [resumed](runs.md#resuming). The `trainer.` keys are
 Lightning's arguments, and [most others](training.md) can be given too.
 
-| Key | Value | Meaning | Fixed |
-|---|---|---|---|
+A key's role says what it means for [a comparison](experiments.md#what-is-pooled).
+
+| Role | The key |
+|---|---|
+| learnt | is part of the run's experiment |
+| seed | tells apart the runs that are pooled |
+| indirect | counts only through what it leads to, such as the tokens or the width |
+| speed | changes speed, and at most the rounding |
+| shown | changes only what is shown or stored; a callback that does more than watch is part of the experiment |
+
+| Key | Value | Meaning | Role | Fixed |
+|---|---|---|---|---|
 """
 
 
-class Key(NamedTuple):
-    meaning: str
-    fixed: bool  # when a run is resumed
+# Hydra's keys have no fields of ours.
+_HYDRAS_KEYS = {
+    "hydra": Facts("Hydra's own section", Role.SHOWN),
+    "hydra.run.dir": Facts("the run's folder", Role.SHOWN, path=True),
+    "hydra.sweep.dir": Facts("the sweep's folder", Role.SHOWN, path=True),
+    "hydra.sweeper.storage": Facts("Optuna's database", Role.SHOWN, secret=True),
+}
 
 
-def declared_keys() -> dict[str, Key]:
-    """Returns each key that a user can set, by its dotted name."""
-    keys = {}
-    for prefix, section in _SECTIONS.items():
-        for field in dataclasses.fields(section):
-            if "meaning" in field.metadata:
-                keys[prefix + field.name] = Key(**field.metadata)
-    return keys
+def _facts_of(section: type, prefix: str) -> dict[str, Facts]:
+    return {prefix + each.name: each.metadata[Facts] for each in dataclasses.fields(section) if Facts in each.metadata}
+
+
+def declared_keys() -> dict[str, Facts]:
+    """Returns each key of conf/config.yaml and its groups, by its dotted name."""
+    return {key: facts for prefix, section in _SECTIONS.items() for key, facts in _facts_of(section, prefix).items()}
+
+
+def key_table() -> str:
+    """Returns the text of lm/runs/key_table.yaml."""
+    keys = declared_keys() | _facts_of(PassedOn, "trainer.") | _HYDRAS_KEYS
+    for name, callback in read_conf("callbacks/default").items():
+        if not pkgutil.resolve_name(callback["_target_"]).only_watches:
+            keys[f"callbacks.{name}"] = Facts("a callback that can do more than watch")
+    table = {str(role): [key for key, facts in keys.items() if facts.role == role] for role in Role}
+    for fact in ("fixed", "path", "secret"):
+        table[fact] = [key for key, facts in keys.items() if getattr(facts, fact)]
+    hints = {prefix + each.name: each.type for prefix, kind in _SECTIONS.items() for each in dataclasses.fields(kind)}
+    table["text"] = [key for key in keys if key in hints and _may_be_text(hints[key])]
+    heading = "# `make docs` writes this file from the fields of lm.training.Config. Change them, and not it.\n"
+    return heading + yaml.safe_dump(table, sort_keys=False, default_flow_style=None, width=110)
+
+
+def _may_be_text(hint: Any) -> bool:
+    if get_origin(hint) is Literal:
+        return any(isinstance(value, str) for value in get_args(hint))
+    if get_origin(hint) is Annotated:
+        return _may_be_text(get_args(hint)[0])
+    return hint is str or (get_origin(hint) in (Union, UnionType) and any(map(_may_be_text, get_args(hint))))
 
 
 def configured_values() -> dict[str, Any]:
@@ -56,9 +100,10 @@ def settings_page() -> str:
     for name in [*from_groups, *values]:
         value = f"`{json.dumps(values[name])}`".replace('"', "") if name in values else ""
         fixed = "yes" if keys[name].fixed else ""
-        rows.append(f"| `{name}` | {value} | {keys[name].meaning} | {fixed} |\n")
+        rows.append(f"| `{name}` | {value} | {keys[name].meaning} | {keys[name].role} | {fixed} |\n")
     return _INTRODUCTION + "".join(rows)
 
 
 if __name__ == "__main__":
-    print(settings_page(), end="")
+    atomic.write_text(FILE, key_table())
+    atomic.write_text(Path("docs/settings.md"), settings_page())

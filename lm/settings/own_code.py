@@ -1,11 +1,10 @@
 """Finds the user's own code in the settings. A saved run may use only what the user has named again."""
 
 from pathlib import Path
-from typing import Any
 
 from lm.model import parts
 from lm.rnn.naming import is_import_path
-from lm.runs.settings import Settings, get_key, read_conf
+from lm.runs.settings import Settings, get_key, read_conf, targets_in
 from lm.settings.arguments import options_of
 from lm.system.errors import UserError
 from lm.training.optim.building import imports_other_code
@@ -24,20 +23,6 @@ def classes_named(settings: Settings) -> dict[str, str]:
         written = f"[{','.join(map(str, names))}]" if isinstance(value, list) else value
         overrides |= {name: f"{key}={written}" for name in names if isinstance(name, str) and is_import_path(name)}
     return overrides
-
-
-def import_paths(settings: Settings) -> list[str]:
-    """Returns every import path that takes part in training: the classes, the cell, the optimizer and the callbacks."""
-    model = settings["model"]
-    others = [model.get("cell"), model.get("optimizer"), *targets_in(settings.get("callbacks"))]
-    return [*classes_named(settings), *(path for path in others if isinstance(path, str) and is_import_path(path))]
-
-
-def model_paths(settings: Settings) -> list[str]:
-    """Returns the import paths on which the meaning of a run's weights depends. Saved equations need none."""
-    model = settings["model"]
-    paths = [path for path in classes_named(settings) if path != settings.get(_MODULE)]
-    return paths if model.get("cell_equations") else [*paths, str(model.get("cell"))]
 
 
 def import_classes(settings: Settings, given: dict[str, str], source: object = None) -> None:
@@ -73,13 +58,3 @@ def check_no_code_is_named(folder: Path, settings: Settings, composed: Settings)
                     f"{folder} uses {group}.{name}, which is from outside wordlm; "
                     f"give its overrides again, or drop it with +{group}.{name}=null"
                 )
-
-
-def targets_in(value: Any) -> list[Any]:
-    """Returns every `_target_` within `value`, at any depth."""
-    if isinstance(value, dict):
-        own = [value["_target_"]] if "_target_" in value else []
-        return own + targets_in(list(value.values()))
-    if isinstance(value, list):
-        return [target for item in value for target in targets_in(item)]
-    return []

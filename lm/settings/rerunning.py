@@ -4,25 +4,31 @@ import sys
 from pathlib import Path
 
 from lm.cluster.slurm import is_first_process
+from lm.data.config import DataConfig
 from lm.rnn import naming
 from lm.rnn.definition import DefinedCell
 from lm.runs import model_folder, provenance
 from lm.runs.results import read_results
-from lm.runs.settings import Settings
-from lm.settings import cells, own_code, resuming
+from lm.runs.settings import Settings, preset, saved_settings
+from lm.settings import cells, own_code, saved_run
+from lm.system import validation
+from lm.system.digests import hash_of_file
 from lm.system.errors import UserError
+from lm.training.config import Config
 
-WAY_ROUND = "allow_changes=true"
+ALLOW_CHANGES = "allow_changes=true"
 _DECISIVE_PACKAGES = ("wordlm", "torch")
 
 
 def rerun_settings(run: Path, composed: Settings, overridden: list[str]) -> Settings:
     """Returns the run's saved settings, with the keys in `overridden` taken from `composed`."""
-    settings = resuming.overridden_settings(run, composed, overridden, "rerun")
+    saved = saved_settings(run)
+    if saved_run.names_own_preset(saved, composed) and _preset_names_code(composed):
+        overridden = [key for key in overridden if key != "model"]  # The preset is given to name that code again.
+    settings = saved_run.overridden_settings(saved, composed, overridden, "rerun")
     results = read_results(run)
     if not composed["allow_changes"]:
         _check_was_one_recipe(run, results)
-        _check_same_code(run, settings, composed)
         if "init_from" not in overridden:
             _check_same_first_weights(run, settings["init_from"])
     _settle_what_the_machine_chose(settings, results, overridden)
@@ -32,22 +38,32 @@ def rerun_settings(run: Path, composed: Settings, overridden: list[str]) -> Sett
     return settings
 
 
+def _preset_names_code(composed: Settings) -> bool:
+    model = preset(composed["model"].get("name")) or composed["model"]
+    others = [str(model.get(key)) for key in ("cell", "optimizer")]
+    return bool(own_code.classes_named({"model": model})) or any(map(naming.is_import_path, others))
+
+
+def saved_data(run: Path) -> DataConfig:
+    """Returns the `data` section that the run was trained with."""
+    return validation.parse(DataConfig, saved_settings(run)["data"], "data")
+
+
 def _check_was_one_recipe(run: Path, results: Settings) -> None:
     if changed := results.get("changed_on_resuming"):
         raise UserError(
-            f"{run} was resumed with another {changed[0]}, so one run cannot repeat it; "
-            f"give the commands in its results.json again, or add {WAY_ROUND} to run its last settings"
+            f"{run} was resumed with another {changed[0]['key']}, so one run cannot repeat it; "
+            f"give the commands in its results.json again, or add {ALLOW_CHANGES} to run its last settings"
         )
 
 
-def _check_same_code(run: Path, settings: Settings, composed: Settings) -> None:
-    cell = settings["model"]["cell"]
-    for path in own_code.import_paths(settings):
+def check_same_code(run: Path, config: Config) -> None:
+    """Refuses any difference in the user's files. A cell's saved equations serve for a file that has gone."""
+    for path in config.import_paths:
+        has_equations = path == config.model.cell and config.model.cell_equations is not None
         for change in provenance.changes(run, [path], strictly=True):
-            has_equations = path == cell and settings["model"].get("cell_equations") is not None
-            equations_serve = has_equations and change.file is None and composed["model"].get("cell") != cell
-            if not equations_serve:
-                raise UserError(f"{change.describe(run)}, or add {WAY_ROUND}")
+            if not has_equations or change.file is not None:
+                raise UserError(f"{change.describe(run)}, or add {ALLOW_CHANGES}")
 
 
 def _check_same_first_weights(run: Path, init_from: str | None) -> None:
@@ -55,8 +71,8 @@ def _check_same_first_weights(run: Path, init_from: str | None) -> None:
     if init_from is None or record is None or record.first_weights is None:
         return
     weights = model_folder.locate(init_from) / model_folder.WEIGHTS
-    if provenance.hash_of(weights) != record.first_weights:
-        raise UserError(f"{weights} has changed since {run} started from it; restore it, or add {WAY_ROUND}")
+    if hash_of_file(weights) != record.first_weights:
+        raise UserError(f"{weights} has changed since {run} started from it; restore it, or add {ALLOW_CHANGES}")
 
 
 def _settle_what_the_machine_chose(settings: Settings, results: Settings, overridden: list[str]) -> None:
@@ -68,9 +84,9 @@ def _settle_what_the_machine_chose(settings: Settings, results: Settings, overri
     if settings["threads"] is None and "threads" not in overridden and "trainer.devices" not in overridden:
         settings["threads"] = results.get("threads")
     trainer = settings["trainer"]
-    if trainer["max_time"] and results["status"] == "finished" and "trainer.max_time" not in overridden:
+    if results["status"] == "finished" and "trainer.max_time" not in overridden:
         trainer["max_time"] = None
-        if "trainer.max_steps" not in overridden:
+        if results.get("timed_out") and "trainer.max_steps" not in overridden:
             trainer["max_steps"] = results["steps"]
 
 

@@ -1,54 +1,141 @@
-"""Turns what Hydra has composed into the settings of one run: a new one, or one that follows an earlier run."""
+"""Turns what Hydra has composed into the `Config` of one run: a new one, or one that follows an earlier run."""
 
+import json
 import os
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
 from lm.cluster.slurm import is_first_process
-from lm.runs import migrations, model_folder, provenance
-from lm.runs.settings import Settings, may_change
-from lm.settings import arguments, cells, first_model, own_code, rerunning, resuming, unused_keys
+from lm.model.layers import RECURRENT
+from lm.runs import key_table, model_code, model_folder, provenance
+from lm.runs.migrations import settings as migrations
+from lm.runs.settings import Settings, flatten, key_of, set_key, with_secrets
+from lm.settings import cells, first_model, own_code, rerunning, saved_run, unused_keys
 from lm.settings.composing import Request, one_line_hydra_errors
 from lm.system import credentials
 from lm.system.errors import UserError
+from lm.training.config import Config
 
 
-class _Start(NamedTuple):
-    """Holds a run's settings, and the earlier run whose code it must share."""
-
-    settings: Settings
-    earlier_run: Path | None = None
-    shared_code: Sequence[str] = ()  # import paths
-
-
-def run_settings(request: Request, continues: bool = False) -> Settings:
-    """Returns the request's settings, with what `resume=`, `rerun=` or `init_from=` brings.
+class Resolution:
+    """Holds a request's settings, with what `resume=`, `rerun=` or `init_from=` brings, before they are checked.
 
     With `continues`, the same request has begun the run that is in its folder.
     """
-    given = _as_plain_data(request.composed)
-    typed = [arguments.key_of(override) for override in request.overrides]
-    given_classes = own_code.classes_named(given)
-    if given["resume"] is not None or continues:
-        start = _resumed(given, request)
-    elif given["rerun"] is not None:
-        start = _repeated(given, request, typed)
-    elif given["init_from"] is not None:
-        start = _from_a_model(given, typed)
-    else:
-        start = _new(given, request, typed)
 
-    settings = start.settings
-    own_code.import_classes(settings, given_classes, settings["resume"] or settings["rerun"] or settings["init_from"])
-    if not settings["allow_changes"]:
-        provenance.check_unchanged(start.earlier_run, start.shared_code, rerunning.WAY_ROUND)
-    if is_first_process():
-        unused_keys.warn_of(typed, settings)
-    hidden: Settings = credentials.hide("", settings)
-    return hidden
+    def __init__(self, request: Request, continues: bool = False) -> None:
+        self._request = request
+        self._given_keys = [key_of(override) for override in request.overrides]
+        self._first_model: Path | None = None
+        given = _as_plain_data(request.composed)
+        given_classes = own_code.classes_named(given)
+        if given["resume"] is not None or continues:
+            settings = self._resumed(given)
+        elif given["rerun"] is not None:
+            settings = self._repeated(given)
+        elif given["init_from"] is not None:
+            settings = self._from_a_model(given)
+        else:
+            settings = self._new(given)
+        source = settings["resume"] or settings["rerun"] or settings["init_from"]
+        own_code.import_classes(settings, given_classes, source)
+        secret_keys = filter(key_table.may_hold_secret, settings)
+        self.settings: Settings = settings | {key: credentials.hide(key, settings[key]) for key in secret_keys}
+
+    def config(self) -> Config:
+        """Checks the settings, and the user's code against that of the run which they follow."""
+        config = Config.from_settings(_with_real_extra(self.settings), [*self._request.flags, *self._request.overrides])
+        self._check_nothing_given_is_overruled(config)
+        if not config.allow_changes:
+            self._check_code(config)
+        if is_first_process():
+            unused_keys.warn_of(self._given_keys, self.settings)
+        return config
+
+    def _resumed(self, given: Settings) -> Settings:
+        folder = self._request.folder
+        keys = saved_run.keys_set_by(self._request.overrides)
+        if given["resume"] is None:  # a sweep or a job has come back to its run, which keeps its recipe
+            given["resume"] = str(folder)
+            keys = ["resume", *filter(key_table.may_change, keys)]
+        given_cell = given["model"].get("cell")
+        settings = saved_run.resumed_settings(folder, given, keys)
+        cells.confirm_saved_cell(settings["model"], given_cell, folder)
+        return settings
+
+    def _repeated(self, given: Settings) -> Settings:
+        settings = rerunning.rerun_settings(Path(given["rerun"]), given, saved_run.keys_set_by(self._request.overrides))
+        if "init_from" in self._given_keys and settings["init_from"] is not None:
+            first_model.adopt_architecture(settings, model_folder.locate(settings["init_from"]), self._given_keys)
+        return settings
+
+    def _from_a_model(self, settings: Settings) -> Settings:
+        given_cell = settings["model"].get("cell")
+        self._first_model = model_folder.locate(settings["init_from"])
+        first_model.adopt_architecture(settings, self._first_model, self._given_keys)
+        cells.confirm_saved_cell(settings["model"], given_cell, settings["init_from"])
+        return settings
+
+    def _new(self, settings: Settings) -> Settings:
+        saved_equations = settings["model"].pop("cell_equations", None)
+        cells.import_cell(settings["model"])
+        if "model.cell" not in self._given_keys and not settings["allow_changes"]:
+            cells.check_same_equations(settings["model"], saved_equations)
+        return settings
+
+    def _check_nothing_given_is_overruled(self, config: Config) -> None:
+        given = self.settings["model"]
+        if "model.block" in self._given_keys and given["block"] != config.model.block:
+            raise UserError("model.block=plain holds only recurrent layers, without model.mlp or model.conv; drop it")
+        for key in ("mlp", "conv"):
+            if f"model.{key}" in self._given_keys and given[key] and config.model.block == "none":
+                raise UserError(
+                    f"with model.block=none a layer is its whole block, so there is no model.{key}; drop it"
+                )
+        built_in = [name for name in config.model.layer_names if name != RECURRENT and "." not in name]
+        if config.model.block == "none" and built_in and config.model.num_layers > 1:
+            raise UserError(
+                f"{built_in[0]} has no residual of its own, so a stack learns nothing; drop model.block=none"
+            )
+        if "model.num_layers" in self._given_keys and given["num_layers"] != config.model.num_layers:
+            raise UserError(f"model.layer lists {config.model.num_layers} layers; raise model.num_layers, or drop it")
+
+    def _check_code(self, config: Config) -> None:
+        if config.resume is not None:
+            saved_as_equations = config.model.cell if config.model.cell_equations is not None else None
+            paths = [path for path in config.import_paths if path != saved_as_equations]
+            provenance.check_unchanged(self._request.folder, paths, rerunning.ALLOW_CHANGES)
+        elif config.rerun is not None:
+            rerunning.check_same_code(Path(config.rerun), config)
+        elif self._first_model is not None:
+            description = model_folder.describe(self._first_model)
+            model_code.check_unchanged(
+                self._first_model, description, config.model.imported_paths, rerunning.ALLOW_CHANGES
+            )
+        else:  # The main configuration file may be a run's config.yaml.
+            provenance.check_unchanged(self._request.config_folder, config.import_paths, rerunning.ALLOW_CHANGES)
+
+
+def for_worker(config: Config) -> str:
+    """Returns the configuration as text, for another process of the same run."""
+    return json.dumps(config.as_settings() | {"allow_changes": True})  # This process has checked for changes.
+
+
+def in_worker(text: str) -> Config:
+    """Reads what `for_worker` has written, and imports the code that the user has named to the first process."""
+    settings = json.loads(text)
+    model = settings["model"]
+    if model.get("cell_equations") is None:
+        cells.confirm_saved_cell(model, model["cell"], "the run")
+    own_code.import_classes(settings, given=own_code.classes_named(settings))
+    return Config.from_settings(_with_real_extra(settings))
+
+
+def _with_real_extra(settings: Settings) -> Settings:
+    """Puts the passwords back into `extra`, which the user's own code reads from the configuration."""
+    return settings | {"extra": with_secrets("extra", settings.get("extra", {}))}
 
 
 def _as_plain_data(composed: DictConfig) -> Settings:
@@ -58,55 +145,15 @@ def _as_plain_data(composed: DictConfig) -> Settings:
     settings: Settings = {"rerun": None, "allow_changes": False} | resolved
     if not isinstance(settings.get("model"), dict):
         raise UserError("model must be a mapping of keys to values; choose a preset, as in model=small")
-    _make_absolute(settings, "init_from")
-    _make_absolute(settings, "rerun")
+    settings["model"] = migrations.without_removed_keys(settings["model"])
     if isinstance(settings.get("data"), dict):
         data = settings["data"] = migrations.data_section(settings["data"])
-        _make_absolute(data, "path")
-        _make_absolute(data, "tokenizer_model")
-        if type(data.get("column")) is int:  # a column may be called 2024
-            data["column"] = str(data["column"])
+        for key in ("column", "answer_mark"):
+            if type(data.get(key)) is int:  # A column may be called 2024.
+                data[key] = str(data[key])
+        if isinstance(data["also"], dict):
+            data["also"] = {name: path for name, path in data["also"].items() if path is not None}
+    for key, path in flatten(settings).items():
+        if key_table.is_path(key) and path is not None:
+            set_key(settings, key, os.path.abspath(os.path.expanduser(str(path))))
     return settings
-
-
-def _resumed(given: Settings, request: Request) -> _Start:
-    keys = resuming.keys_set_by(request.overrides)
-    if given["resume"] is None:  # a sweep or a job has come back to its run, which keeps its recipe
-        given["resume"] = str(request.folder)
-        keys = ["resume", *filter(may_change, keys)]
-    given_cell = given["model"].get("cell")
-    settings = resuming.resumed_settings(request.folder, given, keys)
-    cells.confirm_saved_cell(settings["model"], given_cell, request.folder)
-    code = own_code.import_paths(settings)
-    if settings["model"].get("cell_equations") is not None:  # they serve in place of its file
-        code.remove(settings["model"]["cell"])
-    return _Start(settings, request.folder, code)
-
-
-def _repeated(given: Settings, request: Request, typed: list[str]) -> _Start:
-    settings = rerunning.rerun_settings(Path(given["rerun"]), given, resuming.keys_set_by(request.overrides))
-    if "init_from" in typed and settings["init_from"] is not None:
-        first_model.adopt_architecture(settings, typed)
-    return _Start(settings)  # `rerun_settings` has checked the code, more strictly
-
-
-def _from_a_model(settings: Settings, typed: list[str]) -> _Start:
-    given_cell = settings["model"].get("cell")
-    first_model.adopt_architecture(settings, typed)
-    cells.confirm_saved_cell(settings["model"], given_cell, settings["init_from"])
-    its_run = model_folder.run_of(model_folder.locate(settings["init_from"]))
-    return _Start(settings, its_run, own_code.model_paths(settings))
-
-
-def _new(settings: Settings, request: Request, typed: list[str]) -> _Start:
-    """Starts afresh. If the configuration is a run's config.yaml, the code must still be that run's."""
-    saved_equations = settings["model"].pop("cell_equations", None)
-    cells.import_cell(settings["model"])
-    if "model.cell" not in typed and not settings["allow_changes"]:
-        cells.check_same_equations(settings["model"], saved_equations)
-    return _Start(settings, request.config_folder, own_code.import_paths(settings))
-
-
-def _make_absolute(section: Settings, key: str) -> None:
-    if section.get(key) is not None:
-        section[key] = os.path.abspath(os.path.expanduser(str(section[key])))

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
+from lm.runs.finding import is_sweep
 from lm.runs.settings import conf_folder, labs_conf_folder
 from lm.system import atomic
 from lm.system.cache import cache_folder
@@ -28,12 +29,16 @@ def remember(sweep: Path, config: DictConfig) -> None:
         f"{each.schema}://{os.path.abspath(each.path) if each.schema == 'file' else each.path}" for each in sources
     ]
     found_anyway = [f"file://{folder}" for folder in (conf_folder(), labs_conf_folder())]
-    places = [place for place in places if place not in found_anyway]
+    places = [place for place in places if place not in found_anyway and not _is_in_a_sweep(place)]
     with contextlib.suppress(OSError):  # the cache may be read-only
         if places:
             atomic.write_json(_note_of(sweep), places)
         else:
             _note_of(sweep).unlink(missing_ok=True)
+
+
+def _is_in_a_sweep(place: str) -> bool:
+    return is_sweep(Path(place.removeprefix("file://")).parent)
 
 
 def remembered(sweep: Path) -> list[str]:

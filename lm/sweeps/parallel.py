@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import time
+import warnings
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -73,6 +74,7 @@ class GentleJoblib(Callback):
                 _stop_trials(folder, list(self._workers._processes or ()))
                 super().abort_everything(ensure_ready)
 
+        warnings.filterwarnings("ignore", "A worker stopped while")  # It replaces a grown worker between two trials.
         register_parallel_backend("loky", Backend)  # the launcher accepts no other name
         if threading.current_thread() is threading.main_thread():
             heeded = [number for number in NUMBERS if signal.getsignal(number) == signal.SIG_DFL]

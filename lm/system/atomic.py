@@ -28,6 +28,12 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             temporary.unlink()
 
 
+def remove_leftovers(path: Path) -> None:
+    """Removes what a process that was killed within `replacing` has left. The path's last name may be a pattern."""
+    for leftover in path.parent.glob(f".{path.name}.*.tmp"):
+        leftover.unlink()
+
+
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as file:
         file.write(text.encode("utf-8"))

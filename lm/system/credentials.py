@@ -13,9 +13,12 @@ _VARIABLE = "WORDLM_CREDENTIALS"
 _SECRET = r"password|passwd|pwd|secret|secret_key|api_?key|access_key|token"
 _PASSWORD_IN_ADDRESS = re.compile(r"(://[^\s:/]*:)\S+@")
 _TOKEN_IN_ADDRESS = re.compile(r"(https?://)[^\s:/@]+@")
-_SECRET_IN_QUERY = re.compile(rf"([?&;]\w*(?:{_SECRET})=)[^\s&;'\"]+", re.IGNORECASE)
+_SECRET_IN_QUERY = re.compile(rf"([?&;]\w*(?:{_SECRET})=|\bpassword=)[^\s&;'\"]+", re.IGNORECASE)
 _NAME_OF_A_SECRET = re.compile(rf"({_SECRET})$", re.IGNORECASE)
-_SECTIONS = ("logger.", "callbacks.", "hydra.sweeper.storage")
+# Here a token is more often a word of the text. So a name such as `eos_token` is a secret's only if its value is long.
+_NAME_OF_A_WORD = re.compile(r"(?<!\.)token$", re.IGNORECASE)
+_NAME_OF_AN_ACCESS_TOKEN = re.compile(r"(api|auth|access|bearer|hf|hub|secret|session)_?token$", re.IGNORECASE)
+_LONG_AS_A_KEY = re.compile(r"[\w.:/+=-]{12,}", re.ASCII)
 
 
 def without_passwords(text: str) -> str:
@@ -31,10 +34,10 @@ def hide(key: str, value: Any) -> Any:
     The real values are kept in the environment, for `reveal`.
     """
     if isinstance(value, dict):
-        return {name: hide(f"{key}.{name}".lstrip("."), inner) for name, inner in value.items()}
+        return {name: hide(f"{key}.{name}", inner) for name, inner in value.items()}
     if isinstance(value, list):
         return [hide(f"{key}.{place}", inner) for place, inner in enumerate(value)]
-    shown = _as_shown(key, value)
+    shown = as_shown(key, value)
     if shown is not value and shown != value:
         os.environ[_VARIABLE] = json.dumps(_kept() | {key: value})
     return shown
@@ -46,18 +49,20 @@ def reveal(key: str, value: Any) -> Any:
         return {name: reveal(f"{key}.{name}", inner) for name, inner in value.items()}
     if isinstance(value, list):
         return [reveal(f"{key}.{place}", inner) for place, inner in enumerate(value)]
-    if not isinstance(value, str) or not (value == HIDDEN or f"{HIDDEN}@" in value or f"={HIDDEN}" in value):
-        return value
+    if not isinstance(value, str) or HIDDEN not in value or as_shown(key, value.replace(HIDDEN, "x" * 12)) != value:
+        return value  # Nothing was hidden here, so any stars are the user's own.
     real = _kept().get(key)
-    if _as_shown(key, real) != value:
+    if as_shown(key, real) != value:
         raise KeyError(key)
     return real
 
 
-def _as_shown(key: str, value: Any) -> Any:
-    if not key.startswith(_SECTIONS) or type(value) not in (str, int, float) or value == "":
+def as_shown(key: str, value: Any) -> Any:
+    """Returns one plain value as it may be saved or printed."""
+    if type(value) not in (str, int, float) or value == "":
         return value
-    if _NAME_OF_A_SECRET.search(key):
+    may_be_word = _NAME_OF_A_WORD.search(key) and not _NAME_OF_AN_ACCESS_TOKEN.search(key)
+    if _NAME_OF_A_SECRET.search(key) and not (may_be_word and not _LONG_AS_A_KEY.fullmatch(str(value))):
         return HIDDEN
     return without_passwords(value) if isinstance(value, str) else value
 

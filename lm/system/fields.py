@@ -4,6 +4,7 @@ The text in an `Annotated` type says which values are valid. An error message qu
 """
 
 import dataclasses
+import enum
 from typing import Annotated, Any
 
 from pydantic import AllowInfNan, Field, StrictFloat, StrictInt
@@ -18,10 +19,39 @@ Rate = Annotated[StrictFloat, Field(ge=0, lt=1), "a number from 0 up to but not 
 Share = Annotated[StrictFloat, Field(ge=0, le=1), "a number from 0 to 1"]
 
 
-def setting(meaning: str, *, fixed: bool = False, **default: Any) -> Any:
-    """Declares a field as a key of the configuration. A `fixed` key cannot change when a run is resumed.
+class Role(enum.StrEnum):
+    """Says what a setting means for a comparison of runs."""
+
+    LEARNT = "learnt"  # It is part of the run's experiment.
+    SEED = "seed"  # Runs of one experiment are pooled over it.
+    INDIRECT = "indirect"  # It counts only through what it leads to, such as the tokens, the weights or the width.
+    SPEED = "speed"  # It changes speed and nothing else.
+    SHOWN = "shown"  # It changes only what is shown or stored.
+
+
+@dataclasses.dataclass(frozen=True)
+class Facts:
+    """Holds what a key of the configuration is."""
+
+    meaning: str
+    role: Role = Role.LEARNT
+    fixed: bool = False  # It cannot change when a run is resumed.
+    path: bool = False
+    secret: bool = False  # It may hold a password or a key.
+
+
+def setting(
+    meaning: str,
+    role: Role = Role.LEARNT,
+    *,
+    fixed: bool = False,
+    path: bool = False,
+    secret: bool = False,
+    **default: Any,
+) -> Any:
+    """Declares a field as a key of the configuration, with its `Facts`. Run `make docs` after a change.
 
     A run gets its value from conf/config.yaml. A `default` or `default_factory` is for code that builds the class.
     """
     can_be_hashed = "default_factory" not in default
-    return dataclasses.field(metadata={"meaning": meaning, "fixed": fixed}, hash=can_be_hashed, **default)
+    return dataclasses.field(metadata={Facts: Facts(meaning, role, fixed, path, secret)}, hash=can_be_hashed, **default)

@@ -5,13 +5,23 @@ import contextlib
 import importlib.machinery
 import importlib.util
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
+from types import ModuleType
+from weakref import WeakKeyDictionary
 
 from lm.system.imports import current_folder_searched
 
 _NEVER_THE_USERS = {"lm", "torch", "pytorch_lightning", *sys.stdlib_module_names}
 _INSTALLED = {"site-packages", "dist-packages"}
+_first_read: WeakKeyDictionary[ModuleType, tuple[object, bytes]] = WeakKeyDictionary()
+
+
+def is_users(module: str) -> bool:
+    """Returns whether a module that is loaded is the program itself, or the user's own and not an installed package."""
+    file = Path(getattr(sys.modules.get(module), "__file__", None) or "")
+    is_a_library = module.partition(".")[0] in _NEVER_THE_USERS or not _INSTALLED.isdisjoint(file.parts)
+    return module == "__main__" or (module in sys.modules and not is_a_library)
 
 
 def file_of(module: str) -> Path | None:
@@ -47,6 +57,16 @@ def files_behind(import_path: str) -> dict[str, Path]:
     return files
 
 
+def text_in_use(module: str, file: Path) -> bytes:
+    """Returns a module's file as it was first read. An edit after that does not reach the code that Python runs."""
+    loaded = sys.modules.get(module)
+    if loaded is None:
+        return file.read_bytes()
+    if loaded not in _first_read or _first_read[loaded][0] is not loaded.__spec__:  # A reload gives it a new spec.
+        _first_read[loaded] = (loaded.__spec__, file.read_bytes())
+    return _first_read[loaded][1]
+
+
 def _imported_by(module: str, file: Path) -> Iterator[str]:
     """Yields the names in the file's import statements. Those that are not modules will have no file."""
     package = module if file.name == "__init__.py" else module.rpartition(".")[0]
@@ -70,6 +90,18 @@ def do_the_same(old: bytes, new: bytes, names: Collection[str] | None) -> bool:
         return False
 
 
+def statements_behind(import_path: str, texts: Mapping[str, bytes]) -> dict[str, list[str]]:
+    """Returns, for each module's text, the statements that decide what the import path does."""
+    own_module, _, name = import_path.rpartition(".")
+    statements = {}
+    for module, text in texts.items():
+        try:
+            statements[module] = _statements(text, [name] if module == own_module else None)
+        except (SyntaxError, ValueError, RecursionError):
+            statements[module] = [repr(text)]
+    return statements
+
+
 def _statements(source: bytes, names: Collection[str] | None) -> list[str]:
     tree = ast.parse(source)
     for node in ast.walk(tree):
@@ -78,7 +110,7 @@ def _statements(source: bytes, names: Collection[str] | None) -> list[str]:
     statements = [node for node in tree.body if not _runs_only_as_a_script(node)]
     if names is not None:
         statements = _used_by(statements, set(names))
-    return [ast.dump(node) for node in statements]
+    return [ast.unparse(node) for node in statements]
 
 
 def _runs_only_as_a_script(node: ast.stmt) -> bool:

@@ -4,19 +4,23 @@ import csv
 import datetime
 import io
 import itertools
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO, cast
 
 from lm.system.errors import UserError
+from lm.text.archives import AnyPath
+from lm.text.layout import NEWEST_RULES
 from lm.text.reading import clean
 
 SHEETS = {".xlsx", ".xlsm"}
-TABLES = {".csv", ".tsv", ".json", ".jsonl", ".ndjson", *SHEETS}
+PARQUET = ".parquet"
+TABLES = {".csv", ".tsv", ".json", ".jsonl", ".ndjson", PARQUET, *SHEETS}
 TREEBANK = ".conllu"
 _AS_TEXT = "save its words as plain text"
-_AS_TABLE = "save it as CSV or .xlsx"
+_AS_TABLE = "save it as CSV, Parquet or .xlsx"
 # Each kind that would be misread as text: what it is called, and the cure.
 UNREADABLE = {
     **dict.fromkeys([".srt", ".vtt", ".ass", ".ssa", ".sbv"], ("subtitles", _AS_TEXT)),
@@ -26,44 +30,69 @@ UNREADABLE = {
     **dict.fromkeys([".cha", ".textgrid", ".ctm", ".stm"], ("an annotated transcript", _AS_TEXT)),
     **dict.fromkeys([".rtf", ".doc", ".docx", ".odt", ".pdf", ".epub"], ("a formatted document", _AS_TEXT)),
     **dict.fromkeys([".css", ".js", ".yaml", ".yml", ".ipynb"], ("source code or settings", _AS_TEXT)),
-    **dict.fromkeys([".xls", ".ods", ".numbers", ".parquet"], ("a table in another format", _AS_TABLE)),
+    **dict.fromkeys([".xls", ".ods", ".numbers", ".arrow", ".feather"], ("a table in another format", _AS_TABLE)),
     ".tex": ("LaTeX", _AS_TEXT),
 }
+LITTER = re.compile(r"\..*|~\$.*|.*~|__MACOSX|Thumbs\.db|desktop\.ini")  # names of what systems and editors leave
 _COMPRESSION = {".gz", ".bz2", ".xz", ".zst"}
 _ROWS_AT_ONCE = 4096
 
 
-def extension_of(path: Path) -> str:
+def extension_of(path: AnyPath) -> str:
     """Returns the extension in lower case, ignoring that of any compression: `.csv` for `a.CSV.gz`."""
     name = Path(path.name.lower())
     return Path(name.stem).suffix if name.suffix in _COMPRESSION else name.suffix
 
 
-def sheet_as_csv(path: Path) -> Iterator[str]:
-    """Yields a workbook's first sheet as the pieces of a CSV file, with every cell quoted."""
-    rows = _rows_of_sheet(path)
+def sheet_as_csv(path: AnyPath, rules: int = NEWEST_RULES) -> Iterator[str]:
+    """Yields a workbook's first visible sheet as the pieces of a CSV file, with every cell quoted.
+
+    By the second `rules`, which saved runs keep, it is the first sheet of all, with its escapes as they are stored.
+    """
+    rows = _rows_of_sheet(path) if rules >= 3 else _rows_as_stored(path)
     while batch := list(itertools.islice(rows, _ROWS_AT_ONCE)):
         text = io.StringIO()
         csv.writer(text, quoting=csv.QUOTE_ALL, lineterminator="\n").writerows(batch)
-        yield clean(text.getvalue().replace("\r\n", "\n"))
+        yield clean(text.getvalue().replace("\r\n", "\n").replace("\r", "\n"))
 
 
-def _rows_of_sheet(path: Path) -> Iterator[list[str]]:
+def _rows_of_sheet(path: AnyPath) -> Iterator[list[str]]:
+    for values, formulas in zip(_cells_in(path, as_values=True), _cells_in(path, as_values=False), strict=True):
+        for value, formula in zip(values, formulas, strict=True):
+            if formula.data_type == "f" and value.value is None and value.data_type != "str":  # "str" is an empty text.
+                raise UserError(
+                    f"{path} has a formula with no saved value in cell {formula.coordinate}; "
+                    "open it in a spreadsheet program, and save it again"
+                )
+        yield [_cell_as_text(cell.value) for cell in values]
+
+
+def _rows_as_stored(path: AnyPath) -> Iterator[list[str]]:
+    for cells in _cells_in(path, as_values=True, may_be_hidden=True):
+        yield [cell.value if isinstance(cell.value, str) else _cell_as_text(cell.value) for cell in cells]
+
+
+def _cells_in(path: AnyPath, as_values: bool, may_be_hidden: bool = False) -> Iterator[tuple[Any, ...]]:
+    """Yields the rows of the first visible sheet. openpyxl gives a cell's formula or its saved value, but not both."""
     import openpyxl
 
     with path.open("rb") as file:
         try:
             with warnings.catch_warnings(action="ignore"):  # openpyxl warns of the styles and extensions that it skips
-                sheet: Any = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets[0]
+                sheets: list[Any] = openpyxl.load_workbook(file, read_only=True, data_only=as_values).worksheets
+            sheet = next((sheet for sheet in sheets if may_be_hidden or sheet.sheet_state == "visible"), sheets[0])
             sheet.reset_dimensions()  # some programs write wrong ones
-            for values in sheet.iter_rows(values_only=True):
-                yield [_cell_as_text(value) for value in values]
+            yield from sheet.iter_rows()
         except Exception as error:  # zip's, XML's and its own errors have no narrower class in common
             raise UserError(f"{path} is not a workbook that can be read ({error}); save it again, or as CSV") from error
 
 
 def _cell_as_text(value: object) -> str:
     """Writes a value as Excel does in a CSV file."""
+    from openpyxl.utils.escape import unescape
+
+    if isinstance(value, str):  # A character such as an emoji may be escaped in two halves.
+        return unescape(value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, float):

@@ -1,6 +1,7 @@
 """Where in a file its text is: in lines, in paragraphs, after ids or in a column."""
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,6 +10,11 @@ from lm.text.prose import sentence_lines
 from lm.text.reading import clean, whole_lines
 from lm.text.tables import find_column, read_table, text_in
 
+NEWEST_RULES = 3
+_END_OF_TEXT = re.compile(r"<\|(?:end|start|begin)_?of_?text\|>")
+# wikiextractor writes an article between <doc id=... title=...> and </doc>.
+_ARTICLE_TAG = r'<doc(?: \w+=".*")?>|</doc>'
+_LINE_BETWEEN_DOCUMENTS = re.compile(rf"^[ \t]*(?:{_ARTICLE_TAG}|{_END_OF_TEXT.pattern})[ \t]*$", re.MULTILINE)
 _ROWS_AT_ONCE = 4096
 
 
@@ -27,15 +33,32 @@ class Layout:
     prose: bool = False
     column: str | None = None
     keyed: bool = False
-    first_rules: bool = False  # see `sentence_lines`
+    language: str = "en"
+    rules: int = NEWEST_RULES  # `data.rules`
+    as_written: bool = False
 
     def text(self, pieces: Iterable[str], name: str) -> Iterator[str]:
         """Returns pieces with a line for each line, row or sentence. Prose has a blank line after each paragraph."""
         if self.column is not None or self.keyed:
-            end = "\n\n" if self.prose else "\n"
-            batches = self._fielded(pieces, name)
-            pieces = ("".join(" ".join(item.text.split()) + end for item in items) for items in batches)
-        return sentence_lines(pieces, self.first_rules) if self.prose else iter(pieces)
+            return self.text_of_rows([item.text for item in items] for items in self._fielded(pieces, name))
+        return self._in_sentences(pieces)
+
+    def text_of_rows(self, batches: Iterable[list[str]]) -> Iterator[str]:
+        """Returns what `text` does for a table, given the text of each row. Prose keeps a row's paragraphs."""
+        end = "\n\n" if self.prose else "\n"
+        if not (self.prose and self.rules >= 3):
+            batches = ([" ".join(row.split()) for row in rows] for rows in batches)
+        return self._in_sentences(end.join([*rows, ""]) for rows in batches)
+
+    def _in_sentences(self, pieces: Iterable[str]) -> Iterator[str]:
+        unmarked = map(self.without_marks, pieces)
+        return sentence_lines(unmarked, self.language, self.rules) if self.prose else unmarked
+
+    def without_marks(self, text: str) -> str:
+        """Puts a blank line, or the end of a paragraph or a sentence, in the place of each mark between documents."""
+        if self.rules < 3 or self.as_written or "<" not in text:
+            return text
+        return _END_OF_TEXT.sub("\n\n" if self.prose else " <eos> ", _LINE_BETWEEN_DOCUMENTS.sub("", text))
 
     def items(self, pieces: Iterable[str], name: str) -> Iterator[list[Item]]:
         """Returns an item for each line, row or sentence, in batches of as many as have arrived.
@@ -45,9 +68,13 @@ class Layout:
         if self.column is None and not self.keyed:
             return ([Item(line, {}) for line in lines] for lines in whole_lines(self.text(pieces, name)))
         batches = self._fielded(pieces, name)
+        return ([part for item in items for part in self._parts_of(item)] for items in batches)
+
+    def _parts_of(self, row: Item) -> list[Item]:
         if not self.prose:
-            return batches
-        return ([sentence for item in items for sentence in _sentences(item)] for items in batches)
+            return [row._replace(text=self.without_marks(row.text))]
+        sentences = "".join(self._in_sentences([f"{row.text}\n"])).split("\n")
+        return [Item(sentence, row.fields) for sentence in sentences if sentence] or [row._replace(text="")]
 
     def _fielded(self, pieces: Iterable[str], name: str) -> Iterator[list[Item]]:
         batches = whole_lines(pieces)
@@ -67,8 +94,3 @@ def _in_column(lines: Iterable[str], name: str, column: str) -> Iterator[Item]:
         text = clean(text_in(row, column, name))  # JSON's escapes have got past the reader
         del row.cells[find_column(row.cells, column, name)]
         yield Item(text, row.cells)
-
-
-def _sentences(item: Item) -> list[Item]:
-    sentences = "".join(sentence_lines([f"{item.text}\n"])).split("\n")
-    return [Item(sentence, item.fields) for sentence in sentences if sentence] or [item]

@@ -14,6 +14,7 @@ from typing import BinaryIO
 from charset_normalizer.utils import identify_sig_or_bom
 
 from lm.system.errors import UserError
+from lm.text.archives import AnyPath, Member
 
 _BLOCK_BYTES = 1 << 20
 _LONGEST_WORD = 1 << 26
@@ -41,7 +42,7 @@ def _flag_undecodable(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error(_FLAG_UNDECODABLE, _flag_undecodable)
 
 
-def read_text(source: Path | bytes | None, encoding: str = "utf-8", option: str = "data.encoding=") -> Iterator[str]:
+def read_text(source: AnyPath | bytes | None, encoding: str = "utf-8", option: str = "data.encoding=") -> Iterator[str]:
     """Yields the text of a file, of bytes, or of standard input (None) in pieces: NFC, with "\\n" line ends.
 
     Pieces end at a line's end or, within a very long line, at a space. The last line is always
@@ -64,6 +65,11 @@ def read_text(source: Path | bytes | None, encoding: str = "utf-8", option: str 
         yield rest + "\n"
 
 
+def unchanged_text(path: Path, encoding: str, option: str) -> str:
+    """Returns a file's whole text with "\\n" line ends, and with its accents as they are written."""
+    return "".join(_decode(_blocks(path, str(path)), str(path), encoding, option))
+
+
 def whole_lines(pieces: Iterable[str]) -> Iterator[list[str]]:
     start: list[str] = []
     for piece in pieces:
@@ -82,7 +88,7 @@ def clean(text: str) -> str:
     return unicodedata.normalize("NFC", text.replace("\x1a", ""))
 
 
-def name_of(source: Path | bytes | None) -> str:
+def name_of(source: AnyPath | bytes | None) -> str:
     if source is None:
         return "standard input"
     if isinstance(source, bytes):
@@ -100,10 +106,15 @@ def _end_of_piece(pending: str, newest: str) -> int:
 
 
 @contextmanager
-def _open_nameless(source: Path | bytes | None, name: str) -> Iterator[io.BufferedReader]:
+def _open_nameless(source: AnyPath | bytes | None, name: str) -> Iterator[io.BufferedReader]:
     """Opens the source as a file that has no name, because xopen would trust an extension over the content."""
     if isinstance(source, bytes):
         yield io.BufferedReader(io.BytesIO(source))
+        return
+    if isinstance(source, Member):
+        with source.open("rb") as member:
+            member.name = ""
+            yield io.BufferedReader(member)
         return
     with ExitStack() as stack:
         if source is None:
@@ -124,13 +135,18 @@ def _decompressed(file: io.BufferedReader, name: str) -> BinaryIO:
     try:
         from xopen import xopen  # it imports every format's module, and any of them may be missing
 
-        return xopen(file, "rb", threads=0)  # with threads, it starts other programs
+        stream = xopen(file, "rb", threads=0)  # with threads, it starts other programs
     except ImportError as error:
         cure = "run `pip install xopen`, on a Python built with bz2 and lzma"
         raise UserError(f"cannot read {name}: a decompressor is missing ({error}); {cure}") from error
+    # Python's bz2 and lzma take a later stream whose start is damaged for the end, and have no option to refuse it.
+    reader = getattr(getattr(stream, "_buffer", None), "raw", None)
+    if hasattr(reader, "_trailing_error"):
+        reader._trailing_error = ()  # type: ignore[union-attr]
+    return stream
 
 
-def _blocks(source: Path | bytes | None, name: str) -> Iterator[bytes]:
+def _blocks(source: AnyPath | bytes | None, name: str) -> Iterator[bytes]:
     """Yields the decompressed bytes in blocks. If there is a byte-order mark, the first block holds all of it."""
     with _open_nameless(source, name) as file, _decompressed(file, name) as stream:
         # read1 returns what a pipe has now; on a compressed stream it would return a few kilobytes at a time.
@@ -142,9 +158,6 @@ def _blocks(source: Path | bytes | None, name: str) -> Iterator[bytes]:
             while block:
                 yield block
                 block = read(_BLOCK_BYTES)
-            # Python's bz2 and lzma stop without a word at a later stream whose start is damaged.
-            if stream is not file and file.read(1):
-                raise ValueError("only its first part decompresses")
         except Exception as error:  # the decompressors' errors have no narrower class in common
             from_system = isinstance(error, OSError) and error.errno is not None
             if stream is file or from_system or isinstance(error, MemoryError):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from lm.system.errors import UserError
 from lm.text.header import DELIMITERS, NO_DELIMITER, Header, NoColumnError, find_header, is_json, plain_name
+from lm.text.r_tables import by_csv_rules
 from lm.text.records import Records, is_empty
 
 _HEAD_LINES = 200  # the header is among these
@@ -33,6 +34,8 @@ def read_table(lines: Iterable[str], name: str, column: str) -> Iterator[Row]:
         return iter(())
     if is_json(head):
         return json_rows(itertools.chain(head, lines), name)
+    lines = iter(by_csv_rules(head, itertools.chain(head, lines), column))
+    head = head_of(lines)
     header = find_header(head, name, column, quotes_are_text=False)
     return delimited_rows(itertools.chain(head[header.line :], lines), name, header)
 
@@ -94,6 +97,7 @@ def column_names(header: Header, name: str) -> list[str]:
 
 def delimited_rows(lines: Iterable[str], name: str, header: Header) -> Iterator[Row]:
     names = column_names(header, name)
+    separator = DELIMITERS.get(header.delimiter, "separator")
     lenient = header.delimiter in ("\t", NO_DELIMITER)  # many programs write these without quoting
     records = Records(lines, header.delimiter, header.quoting, lenient)
     try:
@@ -101,8 +105,8 @@ def delimited_rows(lines: Iterable[str], name: str, header: Header) -> Iterator[
             line = header.line + records.line
             if not is_empty(cells[len(names) :]):
                 raise UserError(
-                    f"{name}, line {line}: more cells than the header has names; name each column, "
-                    f"and put text that holds a {DELIMITERS.get(header.delimiter, 'separator')} in double quotes"
+                    f"{name}, line {line}: more cells than the header has names; name each column "
+                    f"(in R, col.names=NA), and put text that holds a {separator} in double quotes"
                 )
             if not is_empty(cells):
                 yield Row(line, dict(itertools.zip_longest(names, cells[: len(names)], fillvalue="")))

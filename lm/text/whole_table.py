@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lm.text.header import Header, find_header, is_json, place_of
+from lm.text.r_tables import by_csv_rules
 from lm.text.tables import Row, column_names, delimited_rows, find_column, head_of, json_rows, value_as_text
 
 ABSENT: Any = object()  # in the place of a key that a line of JSON lacks
@@ -42,7 +43,8 @@ def read_whole_table(lines: list[str], name: str, column: str) -> WholeTable:
         for row in rows:
             find_column(row.cells, column, f"{name}, line {row.line}")
         return _from_rows(rows, name, is_json=True)
-    header = find_header(head, name, column, quotes_are_text=True)
+    lines = list(by_csv_rules(head, lines, column))
+    header = find_header(head_of(lines), name, column, quotes_are_text=True)
     body = lines[header.line :]
     if not header.quoting and _has_spreadsheet_quotes(body, header.delimiter, place_of(column, header)):
         header = header._replace(quoting=True)

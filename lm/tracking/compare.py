@@ -5,35 +5,45 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lm.runs.finding import Run
+from lm.runs.figures import further_figures, part_read
+from lm.runs.monitor import MONITORED
+from lm.runs.reading import Run
 from lm.runs.results import own_figures
 from lm.text import printing
-from lm.tracking.groups import CONFIDENCE, Difference, Group, by_setting, differing_keys, headline_keys, setting_keys
+from lm.tracking.columns import differing_keys, shown_keys
+from lm.tracking.groups import CONFIDENCE, Difference, Group, by_setting, setting_keys
 from lm.tracking.ranking import Ranking, rankings
 
 _FIGURES = ("valid_ppl", "test_ppl", "words_per_sec", "seconds", "steps", "parameters")
+_BY_BYTE = ("valid_bits_per_byte", "test_bits_per_byte")
 _BY_CHARACTER = ("valid_bits_per_character", "test_bits_per_character")
 _NAMES_OF_A_ROW = ("run", "seeds", "text", "ranked_by")
-SEEDS_CAPTION = (
-    f"Mean and standard deviation over seeds, and the difference from the best with its {CONFIDENCE:.0%} interval"
-)
+INTERVAL = f"{CONFIDENCE:.0%} interval"
 
 
 class _Style(NamedTuple):
     table: Callable[[Sequence[str], Sequence[Sequence[object]]], str]
     caption: str  # how a caption stands before its table
     plus_minus: str
+    text: Callable[[object], str]  # makes a user's words safe in a caption or a note
+    note: str
 
 
-_STYLES = {
-    "text": _Style(printing.format_table, "{}\n", "+-"),
-    "markdown": _Style(printing.markdown_table, "{}:\n\n", "±"),
-    "latex": _Style(printing.latex_table, "% {}\n", "±"),
+STYLES = {
+    "text": _Style(printing.format_table, "{}\n", "+-", printing.printable, "{}"),
+    "markdown": _Style(printing.markdown_table, "{}:\n\n", "±", printing.markdown_text, "- {}"),
+    "latex": _Style(printing.latex_table, "% {}\n", "±", printing.printable, "% {}"),
 }
 
 
-def held_out_names(measure: str) -> tuple[str, str]:
-    return f"valid_{measure}", f"test_{measure}"
+def reference_of(groups: Sequence[Group]) -> Group:
+    """Returns the group that differences are taken from: the baseline's, or else the first."""
+    return next((group for group in groups if group.is_baseline), groups[0])
+
+
+def seeds_caption(runs: Sequence[Run]) -> str:
+    reference = "the baseline" if any(run.is_baseline for run in runs) else "the best"
+    return f"Mean and standard deviation over seeds, and the difference from {reference} with its {INTERVAL}"
 
 
 def added_columns(runs: Sequence[Run]) -> list[str]:
@@ -53,20 +63,23 @@ def rows(runs: Sequence[Run]) -> list[dict[str, Any]]:
     """Returns a row for each run, which includes statistics over the finished runs that differ from it only in seed."""
     keys = differing_keys(runs)
     added = added_columns(runs)
+    further = list(dict.fromkeys(name for run in runs for name in further_figures(run.results)))
+    pooled = ["valid_ppl", "test_ppl", *_BY_BYTE, MONITORED, *further]
     standing: dict[Path, dict[str, Any]] = {}
     for number, ranking in enumerate(rankings(runs), start=1):
-        groups = by_setting(ranking.runs, ranking.measure)
+        groups = by_setting(ranking.runs, ranking.figure)
         for group in groups:
-            figures = _figures_of(group, groups[0], ranking.measure)
-            place = {"text": number, "ranked_by": f"valid_{ranking.measure}"}
+            figures = _figures_of(group, reference_of(groups), pooled)
+            place = {"text": number, "ranked_by": ranking.figure}
             standing |= dict.fromkeys((run.path for run in group.runs), figures | place)
     return [
         {
             "run": str(run.path),
             "status": run.status,
+            "experiment": run.results.get("experiment"),
             **{name: run.figure(name) for name in _FIGURES},
             **standing[run.path],
-            **{name: run.figure(name) for name in (*held_out_names("bits_per_byte"), "test_known_ppl")},
+            **{name: run.figure(name) for name in (*_BY_BYTE, "test_known_ppl", MONITORED, *further)},
             **{name: run.results.get(name) for name in added if name not in _NAMES_OF_A_ROW},
             "error": run.results.get("error"),
             "settings": {key: run.settings.get(key) for key in keys},
@@ -75,25 +88,20 @@ def rows(runs: Sequence[Run]) -> list[dict[str, Any]]:
     ]
 
 
-def _figures_of(group: Group, best: Group, ranked_by: str) -> dict[str, Any]:
-    """Returns a group's means and deviations over seeds, and its differences from the best group.
-
-    Differences in perplexity are given only if the runs are ranked by it, since across vocabularies they mean nothing.
-    """
+def _figures_of(group: Group, reference: Group, pooled: Sequence[str]) -> dict[str, Any]:
+    """Returns a group's means and deviations over seeds, and its differences from the reference."""
     figures: dict[str, Any] = {"seeds": len(group.seeds)}
-    for measure in ("ppl", "bits_per_byte"):
-        for name in held_out_names(measure):
-            figures[f"{name}_mean"] = group.mean(name)
-            figures[f"{name}_std"] = group.deviation(name)
-        for name in held_out_names(measure):
-            difference = group.difference_from(best, name) if measure in (ranked_by, "bits_per_byte") else None
-            names = (f"{name}_diff", f"{name}_diff_low", f"{name}_diff_high")
-            figures |= zip(names, difference or (None, None, None), strict=True)
+    for name in pooled:
+        figures[f"{name}_mean"] = group.mean(name)
+        figures[f"{name}_std"] = group.deviation(name)
+        difference = group.difference_from(reference, name)
+        names = (f"{name}_diff", f"{name}_diff_low", f"{name}_diff_high")
+        figures |= zip(names, difference or (None, None, None), strict=True)
     return figures
 
 
 def digits_of(name: str) -> int:
-    if name.endswith("bits_per_byte"):
+    if name.endswith(("bits_per_byte", "accuracy", MONITORED)):
         return 4
     return 2 if name.endswith("ppl") else 0
 
@@ -116,21 +124,46 @@ def format_difference(difference: Difference | None, digits: int) -> str:
     return f"{value} ({low} to {high}{verdict})"
 
 
+def format_mean(group: Group, name: str, plus_minus: str) -> str:
+    """Formats a group's mean and deviation, and says if only some of its seeds have that figure."""
+    digits = digits_of(name)
+    text = format_number(group.mean(name), digits)
+    if (deviation := group.deviation(name)) is not None:
+        text += f" {plus_minus} {format_number(deviation, digits)}"
+    count = len(group.figures(name))
+    return f"{text} ({count} of {len(group.seeds)} seeds)" if 0 < count < len(group.seeds) else text
+
+
+def format_standing(group: Group, groups: Sequence[Group], name: str, ranked_by: str) -> str:
+    """Formats how a group's figure stands to that of the reference. Figures that print alike are a tie."""
+    best = reference_of(groups)
+
+    def ties(other: Group, figure: str) -> bool:
+        difference = other.difference_from(best, figure)
+        return difference is not None and round(difference.value, digits_of(figure)) == 0
+
+    if group is not best:
+        return "tie" if ties(group, name) else format_difference(group.difference_from(best, name), digits_of(name))
+    if best.is_baseline:
+        return "baseline"
+    if len(groups) == 1 or best.mean(name) is None:
+        return "-"
+    return "tie" if any(ties(other, ranked_by) for other in groups) else "best"
+
+
 def table(runs: Sequence[Run], style: str = "text") -> str:
     """Formats a table of runs for each text, followed by a table of their settings if any has several seeds."""
-    keys = headline_keys(runs)
+    keys = shown_keys(runs)
     root = os.path.commonpath([run.path.absolute().parent for run in runs])
     of_each_text = rankings(runs)
     parts = []
     for number, ranking in enumerate(of_each_text, start=1):
         caption = caption_of(ranking, number, len(of_each_text))
-        heading = _STYLES[style].caption.format(caption) if caption else ""
-        parts.append(heading + _table_of_runs(ranking, keys, root, _STYLES[style]))
-        groups = [group for group in by_setting(ranking.runs, ranking.measure) if group.seeds]
-        if any(len(group.seeds) > 1 for group in groups):
-            of_settings = setting_keys(ranking.runs)
-            shown = [key for key in keys if key in of_settings]
-            parts.append(_table_of_settings(groups, shown, ranking.measure, _STYLES[style]))
+        heading = STYLES[style].caption.format(caption) if caption else ""
+        parts.append(heading + _table_of_runs(ranking, keys, root, STYLES[style]))
+        groups = [group for group in by_setting(ranking.runs, ranking.figure) if group.seeds]
+        if any(len(group.seeds) > 1 or group.is_baseline for group in groups):
+            parts.append(_table_of_settings(groups, setting_keys(runs), ranking, STYLES[style]))
     return "\n\n".join(parts)
 
 
@@ -138,36 +171,37 @@ def caption_of(ranking: Ranking, number: int, count: int) -> str:
     remarks = []
     if count > 1:
         remarks.append(f"Text {number} of {count}, ranked apart from the others")
-    if ranking.measure == "bits_per_byte":
+    if (part := part_read(ranking.runs[0].results, "valid")) is not None:
+        remarks.append(f"Validated on {part}")
+    if ranking.figure == "valid_bits_per_byte":
         remarks.append("Ranked by bits per byte, since perplexities of different vocabularies do not compare")
+    if ranking.figure == MONITORED:
+        monitor = ranking.runs[0].monitor
+        remarks.append(f"Ranked by the {'lowest' if monitor.mode == 'min' else 'highest'} {monitor.tag}")
+    if ranking.runs and ranking.runs[0].results.get("answers"):
+        remarks.append("Only answers count")
+    elif ranking.runs and ranking.runs[0].settings.get("data.context") == "line":
+        remarks.append("Each line is read alone")
     return ". ".join(remarks)
 
 
 def _table_of_runs(ranking: Ranking, keys: list[str], root: str, style: _Style) -> str:
-    names = list(dict.fromkeys([*held_out_names(ranking.measure), *_FIGURES]))
+    names = list(dict.fromkeys([*ranking.pooled, *_FIGURES]))
     added = added_columns(ranking.runs)
     body = []
     for run in ranking.runs:
         figures = [format_number(run.figure(name), digits_of(name)) for name in names]
         figures += [added_value(run, name) for name in added]
         body.append([os.path.relpath(run.path, root), run.status, *figures, *map(run.settings.get, keys)])
-    return style.table(["run", "status", *names, *added, *keys], body)
+    return style.table(["run", "status", *map(ranking.heading, names), *added, *keys], body)
 
 
-def _table_of_settings(groups: list[Group], keys: list[str], measure: str, style: _Style) -> str:
-    best = groups[0]
-    names = held_out_names(measure)
+def _table_of_settings(groups: list[Group], keys: list[str], ranking: Ranking, style: _Style) -> str:
+    names = ranking.pooled
     body = []
     for group in groups:
-        spreads = []
-        differences = []
-        for name in names:
-            digits = digits_of(name)
-            mean = format_number(group.mean(name), digits)
-            spreads.append(f"{mean} {style.plus_minus} {format_number(group.deviation(name), digits)}")
-            differences.append(
-                "best" if group is best else format_difference(group.difference_from(best, name), digits)
-            )
-        body.append([len(group.seeds), *spreads, *map(group.seeds[0].settings.get, keys), *differences])
-    header = ["seeds", *names, *keys, *(f"{name}_diff" for name in names)]
-    return style.caption.format(SEEDS_CAPTION) + style.table(header, body)
+        means = [format_mean(group, name, style.plus_minus) for name in names]
+        standings = [format_standing(group, groups, name, ranked_by=names[0]) for name in names[:2]]
+        body.append([len(group.seeds), *means, *map(group.setting, keys), *standings])
+    header = ["seeds", *map(ranking.heading, names), *keys, *(f"{ranking.heading(name)}_diff" for name in names[:2])]
+    return style.caption.format(seeds_caption(ranking.runs)) + style.table(header, body)

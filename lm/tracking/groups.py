@@ -1,5 +1,6 @@
-"""Finds the settings that tell runs apart, and summarises the runs that differ only in seed."""
+"""Pools the runs of one experiment over their seeds."""
 
+import functools
 import math
 import statistics
 from collections import defaultdict
@@ -7,41 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from lm.runs.finding import TEXT_KEY, Run
-from lm.runs.settings import SPEED_KEYS
+from lm.runs import key_table
+from lm.runs.reading import Run
+from lm.system.fields import Role
+from lm.tracking.columns import count_distinct, shown_keys
 
 CONFIDENCE = 0.95
-
-
-def differing_keys(runs: Sequence[Run]) -> list[str]:
-    runs = [run for run in runs if run.settings]
-    keys = dict.fromkeys(key for run in runs for key in run.settings)
-    if _count_distinct(runs, "model.cell", "model.cell_equations") == _count_distinct(runs, "model.cell"):
-        keys.pop("model.cell_equations", None)  # no cell was edited between runs, so its name says all
-    with_text = [run for run in runs if TEXT_KEY in run.settings]
-    of_data = [key for key in keys if key.startswith("data.") or key == "init_from"]
-    if _count_distinct(with_text, TEXT_KEY, *of_data) == _count_distinct(with_text, *of_data):
-        keys.pop(TEXT_KEY, None)  # no text was edited between runs, so the data keys say all
-    return [key for key in keys if _count_distinct(runs, key) > 1]
-
-
-def _count_distinct(runs: Sequence[Run], *keys: str) -> int:
-    return len({_values(run, keys) for run in runs})
-
-
-def _values(run: Run, keys: Sequence[str]) -> tuple[Any, ...]:
-    """Returns the run's values for these keys as a hashable tuple. Numbers stay numbers, so that 1 equals 1.0."""
-    values = map(run.settings.get, keys)
-    return tuple(repr(value) if isinstance(value, list) else value for value in values)
-
-
-def headline_keys(runs: Sequence[Run]) -> list[str]:
-    """Returns the keys that differ between the runs, except those that merely follow from the choice of preset."""
-    of_preset = defaultdict(list)
-    for run in runs:
-        of_preset[_values(run, ["model.name"])].append(run)
-    within = {key for alike in of_preset.values() for key in differing_keys(alike)}
-    return [key for key in differing_keys(runs) if key in within or key == "model.name" or not key.startswith("model.")]
 
 
 class Difference(NamedTuple):
@@ -58,14 +30,35 @@ class Group:
 
     runs: list[Run]
 
-    @property
+    @functools.cached_property
     def seeds(self) -> list[Run]:
-        """The group's finished runs, one for each seed: a seed that was run twice counts once."""
-        finished = [run for run in self.runs if run.status == "finished"]
-        return list({_values(run, ["seed"]): run for run in finished}.values())
+        """The group's finished runs, one for each seed. Of a seed that was run twice, the most fully tested counts."""
+        finished = sorted((run for run in self.runs if run.status == "finished"), key=_test_tokens)
+        return list({run.settings.get("seed"): run for run in finished}.values())
+
+    @property
+    def is_baseline(self) -> bool:
+        return any(run.is_baseline for run in self.runs)
+
+    def values(self, key: str) -> list[Any]:
+        """Returns the different values that the group has for a key. Of a key that is learnt from it has one."""
+        values = [run.settings.get(key) for run in self.seeds or self.runs]
+        return [value for _, value in sorted({repr(value): value for value in values}.items())]
+
+    def setting(self, key: str) -> Any:
+        values = self.values(key)
+        return values[0] if len(values) == 1 else " or ".join(map(str, values))
+
+    def measured(self, name: str) -> str | None:
+        """Returns how the group's figure is measured: as in the seed that has read the most of the test."""
+        having = [run for run in self.seeds if run.figure(name) is not None]
+        return max(having, key=_test_tokens).measured(name) if having else None
 
     def figures(self, name: str) -> list[float]:
-        return [value for run in self.seeds if (value := run.figure(name)) is not None]
+        """Returns the seeds' figures, without any that was measured in another way than the group's."""
+        measured = self.measured(name)
+        alike = [run for run in self.seeds if run.measured(name) == measured]
+        return [value for run in alike if (value := run.figure(name)) is not None]
 
     def mean(self, name: str) -> float | None:
         values = self.figures(name)
@@ -73,13 +66,16 @@ class Group:
 
     def deviation(self, name: str) -> float | None:
         values = self.figures(name)
-        return statistics.stdev(values) if len(values) > 1 and max(values) < math.inf else None
+        return statistics.stdev(values) if len(values) > 1 and all(map(math.isfinite, values)) else None
 
     def difference_from(self, other: "Group", name: str) -> Difference | None:
-        """Returns this group's mean minus the other's, with Welch's interval, which does not assume equal spreads."""
+        """Returns this group's mean minus the other's, if both were measured alike.
+
+        The interval is Welch's, which does not assume equal spreads.
+        """
         own_mean = self.mean(name)
         other_mean = other.mean(name)
-        if other is self or own_mean is None or other_mean is None:
+        if other is self or own_mean is None or other_mean is None or self.measured(name) != other.measured(name):
             return None
         value = own_mean - other_mean
         errors = []
@@ -94,6 +90,10 @@ class Group:
         return Difference(value, value - margin, value + margin)
 
 
+def _test_tokens(run: Run) -> int:
+    return run.results.get("test_tokens") or 0
+
+
 def _margin(errors: list[float], counts: list[int]) -> float:
     """Returns half the confidence interval's width, from the standard error and the size of each sample."""
     from scipy.special import stdtrit
@@ -105,24 +105,30 @@ def _margin(errors: list[float], counts: list[int]) -> float:
     return joint_error * float(stdtrit(freedom, (1 + CONFIDENCE) / 2))
 
 
-def setting_keys(runs: Sequence[Run]) -> list[str]:
-    """Returns the keys that tell one setting from another: those that differ between the runs, except the seed.
+def by_setting(runs: Sequence[Run], figure: str = "valid_ppl") -> list[Group]:
+    """Groups the runs by experiment, and returns the groups with the best mean of `figure` first.
 
-    Keys that affect only speed count only if they are being compared, which shows as runs that differ in nothing else.
-    A resumed sweep may have changed one along the way.
+    If a seed was run in several ways that change only speed, those are being compared, and each is a group.
+    A study's best trial stands apart from its final runs, since it was chosen for its figure.
     """
-    keys = [key for key in differing_keys(runs) if key != "seed"]
-    learning = [key for key in keys if key not in SPEED_KEYS]
-    if _count_distinct(runs, "seed", *learning) == _count_distinct(runs, "seed", *keys):
-        return learning
-    return keys
-
-
-def by_setting(runs: Sequence[Run], measure: str = "ppl") -> list[Group]:
-    """Groups the runs by setting, and returns the groups with the best mean validation figure first."""
-    keys = setting_keys(runs)
-    alike = defaultdict(list)
+    by_experiment = defaultdict(list)
     for run in runs:
-        alike[_values(run, keys) if run.settings else None].append(run)
-    groups = map(Group, alike.values())
-    return sorted(groups, key=lambda group: (not group.seeds, group.mean(f"valid_{measure}") or math.inf))
+        by_experiment[run.results.get("experiment") or run.path, run.is_tuning].append(run)
+    groups: list[Group] = []
+    for alike in by_experiment.values():
+        seeds = count_distinct(alike, "seed")
+        compared = [key for key in key_table.keys_that_are(Role.SPEED) if count_distinct(alike, "seed", key) > seeds]
+        by_speed = defaultdict(list)
+        for run in alike:
+            by_speed[repr([run.settings.get(key) for key in compared])].append(run)
+        groups += map(Group, by_speed.values())
+    return sorted(groups, key=lambda group: (not group.seeds, group.runs[0].monitor.cost(group.mean(figure))))
+
+
+def setting_keys(runs: Sequence[Run]) -> list[str]:
+    """Returns the keys that tell one group of these runs from another. A lone group is named by its preset."""
+    groups = [group for group in by_setting(runs) if group.runs[0].settings]
+    keys = [key for key in shown_keys(runs) if key != "seed"]
+    distinct = {key: len({repr(group.values(key)) for group in groups}) for key in keys}
+    most_telling_first = sorted(keys, key=lambda key: (key != "model.name", -distinct[key]))
+    return [key for key in most_telling_first if distinct[key] > 1] or ["model.name"]

@@ -17,69 +17,66 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from lm.runs.results import shown_status, tagged_figures
-from lm.runs.settings import Settings, affects_learning, learning_settings
+from lm.runs import key_table
+from lm.runs.figures import shown_status, tagged_figures
+from lm.runs.migrations.results import FORMER_ROW
+from lm.runs.monitor import MONITORED, Monitor
 from lm.system import atomic
+from lm.system.fields import Role
 
 _SUFFIX = "~results"  # sorts after the files that were opened in the same second
-# TensorBoard has no status for an interrupted run.
+# TensorBoard has no status for an interrupted or a pruned run.
 _STATUSES = {"finished": api_pb2.STATUS_SUCCESS, "failed": api_pb2.STATUS_FAILURE, "diverged": api_pb2.STATUS_FAILURE}
-# A column cannot be sorted if it has both text and numbers. These keys can be text, so they are always written as text.
-_TEXT_KEYS = (
-    "init_from",
-    "module",
-    "model.parameters",
-    "data.path",
-    "data.column",
-    "data.tokenizer_model",
-    "trainer.precision",
-    "trainer.devices",
-    "trainer.max_time",
-    "trainer.val_check_interval",
-    "trainer.profiler",
-)
 
 
-def write_row(folder: Path, settings: Settings, results: Mapping[str, Any]) -> None:
+def write_row(folder: Path, results: Mapping[str, Any]) -> None:
     """Writes the run's row and deletes any earlier one. `folder` is where the run's other event files are."""
     stale = list(folder.glob(f"*{_SUFFIX}*"))
     if results["status"] != "running":
-        summaries = row(learning_settings(settings), results, shown_status(results), typed_overrides(results))
+        # Bits per byte comes first, since it orders the runs of one text whatever their vocabularies.
+        figures = ["valid_bits_per_byte", "valid_ppl"] if Monitor.of(results["settings"]).is_default else [MONITORED]
+        summaries = row(results["settings"], results, shown_status(results), given_overrides(results), figures)
         for tag, value in tagged_figures(results).items():
             summaries.append(Summary(value=[Summary.Value(tag=tag, simple_value=value)]))
         _write_events(folder, summaries, results["steps"])
     for path in stale:
         path.unlink()
-    shutil.rmtree(folder / "running", ignore_errors=True)  # where wordlm 0.2 kept the row while the run lasted
+    shutil.rmtree(folder / FORMER_ROW, ignore_errors=True)
 
 
-def row(settings: Mapping[str, Any], results: Mapping[str, Any], status: str, typed: Sequence[str]) -> list[Summary]:
+def row(
+    columns: Mapping[str, Any], results: Mapping[str, Any], status: str, given: Sequence[str], figures: Sequence[str]
+) -> list[Summary]:
     """Returns the summaries of a row. Columns are sorted by name, so those that must be in view start with `_`."""
-    valid_ppl = None if status == "diverged" else results.get("valid_ppl")
-    leading = {"_status": status, "_typed": " ".join(typed), "_valid_ppl": valid_ppl}
-    summaries = [session_start({**settings, **leading})]
+    leading: dict[str, Any] = {"_status": status, "_typed": " ".join(given)}
+    leading |= {f"_{name}": None if status == "diverged" else results.get(name) for name in figures}
+    summaries = [session_start({**columns, **leading})]
     if status != "running":
         end = plugin_data_pb2.SessionEndInfo(status=_STATUSES.get(status, api_pb2.STATUS_UNKNOWN))
         summaries.append(_summary(metadata.SESSION_END_INFO_TAG, session_end_info=end))
     return summaries
 
 
-def typed_overrides(results: Mapping[str, Any]) -> list[str]:
-    """Returns the overrides that bear on learning, without their sections. The last, which varies most, is first."""
-    typed = {}
+def given_overrides(results: Mapping[str, Any]) -> list[str]:
+    """Returns the overrides that tell runs apart, without their sections. The last, which varies most, is first."""
+    given = {}
     for override in itertools.chain.from_iterable(results.get("commands", [])):
         key, _, value = override.lstrip("+").partition("=")
-        if affects_learning(key) and key != "resume":
-            typed[key] = f"{key.rpartition('.')[2]}={value.lower() if value in ('True', 'False') else value}"
-    return list(reversed(typed.values()))
+        if key_table.role_of(key) != Role.SHOWN:
+            given[key] = f"{key.rpartition('.')[2]}={value.lower() if value in ('True', 'False') else value}"
+    return list(reversed(given.values()))
 
 
 def session_start(columns: Mapping[str, Any]) -> Summary:
+    """Returns the summary with a row's cells.
+
+    A column cannot be sorted if it has both text and numbers, so a key that can be text is always written as text.
+    """
     start = plugin_data_pb2.SessionStartInfo()
     for key, value in columns.items():
         cell = start.hparams[key]
-        if key in _TEXT_KEYS or not isinstance(value, int | float | None):
-            cell.string_value = "null" if value is None else str(value)
+        if key in key_table.keys_that_are("text") or not isinstance(value, int | float | None):
+            cell.string_value = as_text(value)
         elif isinstance(value, bool):
             cell.bool_value = value
         elif value is None:
@@ -87,6 +84,10 @@ def session_start(columns: Mapping[str, Any]) -> Summary:
         else:
             cell.number_value = value
     return _summary(metadata.SESSION_START_INFO_TAG, session_start_info=start)
+
+
+def as_text(value: object) -> str:
+    return "null" if value is None else str(value)
 
 
 def _summary(tag: str, **content: Any) -> Summary:

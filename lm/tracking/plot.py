@@ -4,11 +4,11 @@ import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from lm.runs.finding import Run
+from lm.runs.reading import Run
 from lm.system.errors import UserError
 from lm.system.outputs import Output
 from lm.text.printing import printable
-from lm.tracking.curves import Chart, Line, chart_of
+from lm.tracking.curves import X_LABELS, Chart, Line, chart_of
 from lm.tracking.plotting import plotting
 from lm.tracking.ranking import rankings
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _MOST_PANELS = 20
 _MOST_LINES = 10  # with a colour of their own, and again as many failed runs, are named
+_MOST_TICKS = 6
 _LABEL_WIDTH = 90  # characters
 _LABEL_ROWS = 3
 # In inches.
@@ -42,10 +43,17 @@ def plot(runs: Sequence[Run], output: Output, x: str) -> None:
     with plotting(output, (_WIDTH, _CHART_HEIGHT + rows * _ROW_HEIGHT), len(panels)) as all_axes:
         for axes, (title, chart) in zip(all_axes, panels.items(), strict=True):
             _draw(axes, chart)
-            axes.set(title=title, xlabel=chart.x_label, ylabel=chart.y_label, xlim=(0, None), ylim=chart.y_range())
+            axes.set(title=title, xlabel=chart.x_label, ylabel=chart.y_label, ylim=chart.y_range())
             axes.ticklabel_format(axis="y", style="plain", useOffset=False)
+            if chart.is_logarithmic:
+                axes.set_xscale("log")
+                axes.minorticks_off()
+                if len(places := {place for line in chart.lines for place in line.band.x}) <= _MOST_TICKS:
+                    axes.set_xticks(sorted(places))
+            else:
+                axes.set_xlim(0 if x in X_LABELS else None, None)
+                axes.locator_params(axis="x", nbins=_MOST_TICKS)
             axes.xaxis.set_major_formatter(lambda value, _: f"{value:,.10g}")
-            axes.locator_params(axis="x", nbins=6)
             axes.grid(alpha=0.3)
 
 

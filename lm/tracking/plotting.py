@@ -1,19 +1,21 @@
 """Creates the figure that `compare` and the benchmarks draw in, and saves it to a file."""
 
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lm.system.outputs import Kind, Output
+from lm.system.outputs import MARKUP, PERCENT_COMMENT, PNG, Kind, Output
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_SEALS = {".png": PNG, ".svg": MARKUP, ".pdf": PERCENT_COMMENT}
+
 
 def plot_output(path: Path, verb: str, force: bool) -> Output:
-    mark = f"wordlm {verb}"
-    return Output(path, Kind(f"a plot by {mark}", (b"\x89PNG", b"<?xml", b"%PDF"), mark.encode()), force)
+    return Output(path, Kind(f"a plot by wordlm {verb}", _SEALS[path.suffix.lower()]), force)
 
 
 @contextmanager
@@ -26,6 +28,6 @@ def plotting(output: Output, size: tuple[float, float], panels: int = 1) -> Iter
         width, height = size
         figure = Figure((width, height * panels), layout="constrained")
         yield list(figure.subplots(panels, squeeze=False).flat)
-        with output.replacing() as file:
-            metadata = {"Creator": output.kind.mark.decode()}
-            figure.savefig(file, format=output.path.suffix[1:].lower(), dpi=110, metadata=metadata)
+        drawn = io.BytesIO()
+        figure.savefig(drawn, format=output.path.suffix[1:].lower(), dpi=110)
+        output.write(drawn.getvalue())

@@ -1,81 +1,80 @@
 """Decides which runs can be ranked against each other, and by which measure."""
 
-import math
+import functools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from lm.runs.finding import Run, read_run, run_folders
+from lm.runs.figures import further_figures
+from lm.runs.finding import run_folders
+from lm.runs.monitor import MONITORED, tag_of
+from lm.runs.reading import Run, read_run
 from lm.system.errors import UserError
 
 
 class Ranking(NamedTuple):
-    """Holds the runs that validated on one text, with finished runs before the others and the best first."""
+    """Holds the runs that were validated alike, with finished runs before the others and the best first."""
 
     runs: list[Run]
-    measure: str  # ppl if they share a vocabulary, or else bits_per_byte
+    figure: str  # valid_ppl if they have read the same tokens, or else valid_bits_per_byte; or else what they monitor
 
+    @property
+    def pooled(self) -> list[str]:
+        """The figures that are shown over seeds, starting with the one that ranks the runs."""
+        further = [name for run in self.runs for name in further_figures(run.results)]
+        if self.figure != MONITORED:
+            return list(dict.fromkeys([self.figure, self.figure.replace("valid", "test"), *further]))
+        others = [name for name in ("valid_ppl", "test_ppl", *further) if tag_of(name) != self.runs[0].monitor.tag]
+        return list(dict.fromkeys([MONITORED, *others]))
 
-def _tokens_of(run: Run) -> tuple[str, str] | None:
-    """Returns the hashes of the run's vocabulary and validation tokens, or None if it never read its text.
-
-    Runs that agree in both have perplexities that can be compared.
-    """
-    if "vocabulary_hash" not in run.results:
-        return None
-    return run.results["vocabulary_hash"], run.results.get("token_hashes", {}).get("valid")
-
-
-def _text_of(run: Run) -> str | None:
-    """Returns the hash of the run's validation text, or None if it has none, as in a run from wordlm 0.1."""
-    text: str | None = run.results.get("measures", {}).get("valid", {}).get("hash")
-    return text
+    def heading(self, figure: str) -> str:
+        return self.runs[0].monitor.tag if figure == MONITORED else figure
 
 
 def rankings(runs: Sequence[Run]) -> list[Ranking]:
-    """Returns a ranking of the runs for each validation text, starting with the text that has the most runs."""
-    text_of_tokens = {_tokens_of(run): _text_of(run) for run in runs if _text_of(run)}
-    by_text: defaultdict[Hashable, list[Run]] = defaultdict(list)
-    for run in sorted(runs, key=lambda run: run.path):
-        text = _text_of(run) or text_of_tokens.get(_tokens_of(run))
-        by_text[text or _tokens_of(run)].append(run)  # if its text is unknown, a run is grouped by its tokens
-    without_text = by_text.pop(None, [])
-    first, *others = sorted(by_text.values(), key=len, reverse=True) or [[]]
-    return [_ranked(alike) for of_text in [first + without_text, *others] for alike in _by_spelling(of_text)]
+    """Returns a ranking for each way in which the runs were validated, starting with the one that has the most runs.
 
-
-def _by_spelling(runs: list[Run]) -> list[list[Run]]:
-    """Separates older runs from newer ones if their bits per byte are not counted alike.
-
-    wordlm 0.2 also learnt spelling from the words that it left out of the vocabulary.
+    A run that cannot say how it is validated has no figure either, and stands in the first.
     """
-    newer = [run for run in runs if "spelling" in run.results]
-    older = [run for run in runs if "spelling" not in run.results]
-    by_bits = len({_tokens_of(run) for run in runs} - {None}) > 1
-    return [newer, older] if by_bits and newer and any(map(_spelled_from_other_words, older)) else [runs]
+    by_text = defaultdict(list)
+    for run in sorted(runs, key=lambda run: run.path):
+        by_text[run.measured(MONITORED) or run.measured("valid_bits_per_byte") or run.measured("valid_ppl")].append(run)
+    unmeasured = by_text.pop(None, [])
+
+    comparable: defaultdict[tuple[str, str | None], list[Run]] = defaultdict(list)
+    for text, alike in by_text.items():
+        tokens = {run.measured("valid_ppl") for run in alike}
+        if alike[0].measured(MONITORED):
+            comparable[MONITORED, text] += alike
+        else:
+            comparable[("valid_ppl", tokens.pop()) if len(tokens) == 1 else ("valid_bits_per_byte", text)] += alike
+    found = [Ranking(alike, figure) for (figure, _), alike in comparable.items()] or [Ranking([], "valid_ppl")]
+    found.sort(key=lambda ranking: -len(ranking.runs))
+    found[0].runs.extend(unmeasured)
+    for ranked, figure in found:
+        ranked.sort(key=functools.partial(_place, figure))
+    return found
 
 
-def _spelled_from_other_words(run: Run) -> bool:
-    left_words_out = run.settings.get("data.min_count") != 1 or run.settings.get("data.max_vocab")
-    has_spelled = run.results.get("measures", {}).get("valid", {}).get("spelled")
-    return bool(has_spelled and (left_words_out or run.settings.get("init_from")))
+def _place(figure: str, run: Run) -> tuple[bool, float, bool]:
+    return run.status != "finished", run.monitor.cost(run.figure(figure)), not run.measured(figure)
 
 
-def _ranked(runs: list[Run]) -> Ranking:
-    vocabularies = {_tokens_of(run) for run in runs} - {None}
-    measure = "bits_per_byte" if len(vocabularies) > 1 else "ppl"
-    ranked = sorted(runs, key=lambda run: (run.status != "finished", run.figure(f"valid_{measure}") or math.inf))
-    return Ranking(ranked, measure)
+def find_runs(folders: Iterable[Path], baseline: Path | None = None) -> list[Run]:
+    """Reads the runs under some folders, and the baseline, in the order of their `rankings`.
 
-
-def find_runs(folders: Iterable[Path]) -> list[Run]:
-    """Reads the runs under some folders, in the order of their `rankings`."""
-    paths: dict[Path, Path] = {}
+    A study that has final runs is represented by them, so its trials are left out unless they are named.
+    """
+    runs: dict[Path, Run] = {}
     for folder in folders:
-        found = list(run_folders(folder))
+        found = list(map(read_run, run_folders(folder)))
         if not found:
             raise UserError(f"there are no runs under {folder}; give a run folder, or a folder of them such as outputs")
-        paths |= {path.resolve(): path for path in found}
-    runs = list(map(read_run, paths.values()))
-    return [run for ranking in rankings(runs) for run in ranking.runs]
+        decided = {run.path.parent for run in found if not run.is_tuning and run.status != "unreadable"}
+        runs |= {run.path.resolve(): run for run in found if not (run.is_tuning and run.path.parent in decided)}
+    if baseline is not None:
+        if not (baseline / "results.json").is_file() or read_run(baseline).status != "finished":
+            raise UserError(f"--baseline {baseline} is not a finished run; give the folder of one")
+        runs.setdefault(baseline.resolve(), read_run(baseline)).is_baseline = True
+    return [run for ranking in rankings(list(runs.values())) for run in ranking.runs]

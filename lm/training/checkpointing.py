@@ -8,7 +8,6 @@ import copy
 import dataclasses
 import inspect
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,11 +15,8 @@ from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor
 
 from lm.data.corpus import Corpus, load_corpus
-from lm.data.vocabulary import Vocabulary
 from lm.model import State
-from lm.runs import model_folder
 from lm.runs.checkpoints import FORMAT_VERSION, Checkpoint, saved_vocabulary, vocabulary_entries
-from lm.runs.settings import saved_settings
 from lm.system.errors import UserError
 from lm.training import loop_state
 from lm.training.config import Config, Recipe
@@ -50,7 +46,7 @@ def add_run(checkpoint: Checkpoint, config: Config, corpus: Corpus, ledger: Ledg
         "trained": [names.get(weight, "") for weight in optimized_weights(trainer)],
         "progress": dataclasses.asdict(ledger.progress) | times,
         "epoch_sums": [ledger.steps.epoch_loss, ledger.steps.epoch_tokens],
-        "valid_ppl": ledger.valid_ppl,
+        "figures": ledger.figures,
         "results": ledger.results,
         "state": [_of_whole_batch(part, trainer) for part in state],
         "accumulated": _accumulated(ledger) if "optimizer_states" in checkpoint else None,
@@ -77,6 +73,7 @@ def _accumulated(ledger: Ledger) -> dict[str, Any] | None:
     return {
         "losses": [mean(window.loss) for window in ledger.steps.windows],
         "tokens": [window.tokens for window in ledger.steps.windows],
+        "counted": [window.counted for window in ledger.steps.windows],
         "gradients": [mean(weight.grad) for weight in optimized_weights(ledger.trainer)],
     }
 
@@ -168,11 +165,13 @@ def resume(checkpoint: Checkpoint, ledger: Ledger) -> State:
     ledger.steps.epoch_loss, ledger.steps.epoch_tokens = saved["epoch_sums"]
     accumulated = saved["accumulated"]
     if accumulated is not None:
-        for loss, tokens in zip(accumulated["losses"], accumulated["tokens"], strict=True):
-            ledger.steps.windows.append(WindowLoss(tokens, None if loss is None else loss.to(device)))
+        for loss, tokens, counted in zip(
+            accumulated["losses"], accumulated["tokens"], accumulated["counted"], strict=True
+        ):
+            ledger.steps.windows.append(WindowLoss(tokens, counted, None if loss is None else loss.to(device)))
         ledger.resumed_gradients = accumulated["gradients"]
     _drop_overridden_options(checkpoint, ledger.recipe)
-    checkpoint["loops"] = {"fit_loop": loop_state.fit_loop_state(ledger.progress, saved["valid_ppl"] is not None)}
+    checkpoint["loops"] = {"fit_loop": loop_state.fit_loop_state(ledger.progress, saved["figures"] is not None)}
     return [part.chunk(trainer.world_size)[trainer.global_rank].to(device) for part in saved["state"]]
 
 
@@ -184,36 +183,12 @@ def constructor_arguments(kind: type, checkpoint: Checkpoint, parts: dict[str, A
     return saved | {name: part for name, part in parts.items() if takes_any or name in parameters}
 
 
-def saved_config(checkpoint: Checkpoint, path: Path) -> Config:
-    settings = checkpoint["wordlm"]["config"]
-    if settings is None:
-        settings = saved_settings(_run_of(path))
-    return Config.from_settings(settings)
-
-
-def saved_corpus(checkpoint: Checkpoint, path: Path, config: Config) -> Corpus:
+def saved_corpus(checkpoint: Checkpoint, config: Config) -> Corpus:
     """Returns all that a model needs of its corpus, without the text."""
     saved = checkpoint["wordlm"]
-    vocabulary = saved_vocabulary(checkpoint)
-    if vocabulary is not None:
-        counts = saved["counts"]
-    else:
-        vocabulary = _vocabulary_of_run(_run_of(path), config)
+    vocabulary = saved_vocabulary(checkpoint) or load_corpus(config.data).vocabulary
+    counts = saved["counts"]
+    if counts is None:
         counts = torch.ones(len(vocabulary), dtype=torch.int64)  # `fit` takes the true ones from its text
     token_hashes = saved["results"].get("token_hashes", {})
     return Corpus(vocabulary, ids={}, counts=counts.numpy(), unknown={}, token_hashes=token_hashes, file_hashes={})
-
-
-def _run_of(path: Path) -> Path:
-    run = path.absolute().parent.parent
-    if not (run / "config.yaml").is_file():
-        raise UserError(f"{path} is of format 1, which holds no settings or vocabulary; load it from within its run")
-    return run
-
-
-def _vocabulary_of_run(run: Path, config: Config) -> Vocabulary:
-    if config.init_from is not None:
-        return Vocabulary.load(run / "checkpoints" / "vocab.txt")
-    if (run / "model").is_dir():
-        return model_folder.load_vocabulary(run / "model", model_folder.describe(run / "model"))
-    return load_corpus(config.data).vocabulary

@@ -6,21 +6,23 @@ The `model` section is flat. Each part of training takes only the class of setti
 import dataclasses
 import itertools
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from annotated_types import Predicate
 from pydantic import Field, StrictBool
 
-from lm.data.config import DataConfig
+from lm.data.config import LONGER, DataConfig
 from lm.model import Architecture, Dropout
 from lm.ops.update import OPTIMIZERS
 from lm.rnn.naming import is_import_path
 from lm.runs.model_folder import BackendName
-from lm.runs.settings import Settings, for_tables, with_defaults
-from lm.system import validation
+from lm.runs.monitor import DEFAULT_TAG, Monitor, tag_of
+from lm.runs.settings import Settings, for_tables, key_of, targets_in, with_defaults
+from lm.system import credentials, validation
 from lm.system.errors import UserError
-from lm.system.fields import Count, Finite, Natural, NonNegative, Positive, Rate, Share, Whole, setting
+from lm.system.fields import Count, Finite, Natural, NonNegative, Positive, Rate, Role, Share, Whole, setting
 from lm.training.trainer_options import TrainerOptions
 
 
@@ -48,7 +50,7 @@ OptimizerName = Annotated[
 
 @dataclass(frozen=True, kw_only=True)
 class BatchSettings:
-    batch_size: Count = setting("the streams of text that are read side by side, over all devices", fixed=True)
+    batch_size: Count = setting("the streams or lines that are read side by side, over all devices", fixed=True)
     bptt: Count = setting("the steps in a window", fixed=True)
     vary_bptt: StrictBool = setting("draw each window's length around `bptt`, and scale the rate to match", fixed=True)
     rotate: StrictBool = setting("start each stream at a new place in each epoch", default=False, fixed=True)
@@ -119,13 +121,13 @@ class ScheduleSettings(AverageSettings, RateSettings):
 class Recipe(ScheduleSettings, OptimizerSettings, LossSettings, BatchSettings, Dropout, Architecture):
     """The `model` section: an architecture and how it is trained."""
 
-    name: str = setting("the preset's name")
+    name: str = setting("the preset's name", Role.INDIRECT)
     parameters: Count | Positive | Abbreviated | None = setting(
         "a count of weights such as `2.5M`, which chooses `hidden_size`, or without a cell `embedding_size`",
+        Role.INDIRECT,
         default=None,
         fixed=True,
     )
-    bidirectional: StrictBool = setting("always false, because a language model must not see its targets")
     recurrent_bias: StrictBool = setting("false holds `bias_hh` at zero", fixed=True)
     init_range: Positive | None = setting(
         "draw all weights uniformly within this; by default PyTorch's range for the layers, 0.1 for words"
@@ -144,54 +146,105 @@ class Recipe(ScheduleSettings, OptimizerSettings, LossSettings, BatchSettings, D
 class Config:
     """Holds every setting of a run. Past `from_settings`, no part reads them in another form."""
 
-    backend: BackendName = setting("what runs the layers: `fused`, `cudnn` or `unrolled`")
-    seed: Whole = setting("for the first weights, the masks and the windows", fixed=True)
-    resume: str | None = setting("a run or a sweep to continue, or `latest`")
-    rerun: str | None = setting("a run to repeat in a new folder, with any overrides, or `latest`", default=None)
-    allow_changes: StrictBool = setting("go ahead though the text or your own code has changed", default=False)
+    backend: BackendName = setting("what runs the layers: `fused`, `cudnn` or `unrolled`", Role.SPEED)
+    seed: Whole = setting("for the first weights, the masks and the windows", Role.SEED, fixed=True)
+    resume: str | None = setting("a run or a sweep to continue, or `latest`", Role.SHOWN, path=True)
+    rerun: str | None = setting(
+        "a run to repeat in a new folder, with any overrides, or `latest`", Role.INDIRECT, path=True, default=None
+    )
+    allow_changes: StrictBool = setting(
+        "go ahead though the text or your own code has changed", Role.SHOWN, default=False
+    )
     snapshots: Snapshots | None = setting(
-        "save models at these counts of tokens, or with `log` at 1, 2 and 5 times each power of ten", default=None
+        "save models at these counts of tokens, or with `log` at 1, 2 and 5 times each power of ten",
+        Role.SHOWN,
+        default=None,
     )
     init_from: str | None = setting(
-        "a run whose model gives the first weights, the shape and the vocabulary", fixed=True
+        "a run whose model gives the first weights, the shape and the vocabulary", Role.INDIRECT, path=True, fixed=True
     )
-    threads: Count | None = setting("for each process; by default the cores are shared out")
+    threads: Count | None = setting("for each process; by default the cores are shared out", Role.SPEED)
     tf32: StrictBool = setting("on a GPU, float32 products use TF32 on every backend")
-    cuda_graph: StrictBool = setting("on a GPU, replay a step as a graph; on a CPU, replay its passes from a recording")
-    checkpoint_minutes: Positive = setting("the time between two checkpoints within an epoch")
+    cuda_graph: StrictBool = setting(
+        "on a GPU, replay a step as a graph; on a CPU, replay its passes from a recording", Role.SPEED
+    )
+    checkpoint_minutes: Positive = setting("the time between two checkpoints within an epoch", Role.SHOWN)
     model: Recipe
     data: DataConfig
     trainer: TrainerOptions
-    callbacks: dict[str, Any] = setting("filled by its group: `default`, `minimal` or `detailed`")
+    callbacks: dict[str, Any] = setting(
+        "filled by its group: `default`, `minimal` or `detailed`", Role.SHOWN, secret=True
+    )
     logger: dict[str, Any] = setting(
-        "filled by its group: `tensorboard`, `csv`, `wandb`, `mlflow`, or a list of them", default_factory=dict
+        "filled by its group: `tensorboard`, `csv`, `wandb`, `mlflow`, or a list of them",
+        Role.SHOWN,
+        secret=True,
+        default_factory=dict,
     )
     module: ImportPath | None = setting("a subclass of `LanguageModelModule` to train with", default=None, fixed=True)
-    extra: dict[str, Any] = setting("your own settings, as in `+extra.NAME=1`", default_factory=dict)
+    extra: dict[str, Any] = setting("your own settings, as in `+extra.NAME=1`", secret=True, default_factory=dict)
     minutes: Minutes | None = setting(
-        "a budget for the whole run, which chooses the width, epochs, rate and regularisers", default=None, fixed=True
+        "a budget for the whole run, which chooses the width, epochs, rate and regularisers",
+        Role.INDIRECT,
+        default=None,
+        fixed=True,
     )
+    monitor: str = setting(
+        "the logged figure that chooses the best weights, stops early, steers a search and ranks runs",
+        default=DEFAULT_TAG,
+        fixed=True,
+    )
+    monitor_mode: Literal["min", "max"] | None = setting(
+        "`min` or `max`; by default `max` for an accuracy, and otherwise `min`", default=None, fixed=True
+    )
+    command: tuple[str, ...] = dataclasses.field(default=(), compare=False)  # the overrides that asked for all this
 
     def __post_init__(self) -> None:
         self.model.check(self.backend)
-        if self.model.bidirectional:
-            raise UserError(
-                "a bidirectional language model would see the words it predicts; use model.bidirectional=false"
-            )
+        texts = ["valid", *self.data.also, *([LONGER] if self.data.is_task else [])]
+        if self.monitor in [f"{text}_{kind}" for text in texts for kind in ("ppl", "accuracy")]:
+            raise UserError(f"monitor= takes a logged tag, and not a key of results.json; use {tag_of(self.monitor)}")
+        has_own_code = self.module is not None or any(
+            not str(path).startswith("lm.") for path in targets_in(self.callbacks)
+        )
+        if (
+            self.monitor in [f"accuracy/{text}" for text in texts]
+            and self.data.answer_mark is None
+            and not has_own_code
+        ):
+            raise UserError(f"monitor={self.monitor} needs answers; add data.answer_mark, or monitor a perplexity")
 
     @classmethod
-    def from_settings(cls, settings: Settings) -> Self:
+    def from_settings(cls, settings: Settings, command: Sequence[str] = ()) -> Self:
         """Checks settings that are laid out as in config.yaml. A key that they lack has that file's value."""
         settings = with_defaults(settings)
-        return validation.parse(cls, settings | {"trainer": TrainerOptions.from_section(settings["trainer"])})
+        trainer = TrainerOptions.from_section(settings["trainer"])
+        return validation.parse(cls, settings | {"trainer": trainer, "command": tuple(command)})
 
     def as_settings(self) -> Settings:
         """Returns the settings as a run saves them, in the order of conf/config.yaml."""
         settings = dataclasses.asdict(self) | {"trainer": self.trainer.as_section()}
+        del settings["command"]
+        settings["extra"] = credentials.hide("extra", settings["extra"])
         settings["model"]["cuts"] = [list(cut) for cut in self.model.cuts]
         if self.model.cell_equations is None:
             del settings["model"]["cell_equations"]
         return with_defaults(settings)
+
+    @property
+    def monitored(self) -> Monitor:
+        return Monitor(self.monitor, self.monitor_mode)
+
+    @property
+    def given_keys(self) -> set[str]:
+        """The keys and groups that the user has overridden."""
+        return set(map(key_of, self.command))
+
+    @property
+    def import_paths(self) -> list[str]:
+        """Every import path that takes part in training: the parts, the module, the optimizer and the callbacks."""
+        names = [*self.model.own_parts, self.module, self.model.cell, self.model.optimizer, *targets_in(self.callbacks)]
+        return [name for name in names if isinstance(name, str) and is_import_path(name)]
 
     @property
     def generator_seed(self) -> int:

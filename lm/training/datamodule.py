@@ -3,13 +3,14 @@
 import torch
 from pytorch_lightning import LightningDataModule
 
-from lm.data.batches import Streams, Window, stream_offsets, window_edges
+from lm.data.batches import Window
 from lm.data.corpus import Corpus, load_corpus
-from lm.system.errors import UserError
+from lm.data.lines import LineWindows
 from lm.training import loop_state
-from lm.training.config import BatchSettings, Config
-from lm.training.initialisation import training_corpus
-from lm.training.loaders import TrainingWindows, UnbrokenWindows, ValidationWindows
+from lm.training.config import Config
+from lm.training.epochs import check_batches, epochs_of
+from lm.training.first_text import training_corpus
+from lm.training.loaders import TrainingWindows, UnbrokenWindows, ValidationWindows, validation_windows
 from lm.training.trainer_options import portion
 
 
@@ -20,10 +21,9 @@ class TextDataModule(LightningDataModule):
         super().__init__()
         self.config = config
         self.corpus = training_corpus(config) if corpus is None else corpus
-        self._streams: Streams | None = None
+        self.epochs = epochs_of(config, self.corpus)
 
     def setup(self, stage: str) -> None:
-        self._streams = None
         if self.trainer is None:
             return
         # A model that has learnt from another text must see this one in its own ids.
@@ -31,61 +31,43 @@ class TextDataModule(LightningDataModule):
         if not learnt.vocabulary.is_same(self.corpus.vocabulary):
             self.corpus = load_corpus(self.config.data, learnt.vocabulary)
         if stage == "fit":
-            check_batches(self.config.model, self.corpus, self.trainer.world_size)
-            if self.config.model.vary_bptt or self.config.model.rotate:  # each epoch has its own windows
+            check_batches(self.config, self.corpus, self.trainer.world_size)
+            self.epochs = epochs_of(self.config, self.corpus)
+            if self.epochs.differ:
                 self.trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
 
     def train_dataloader(self) -> TrainingWindows:
         epoch = 0 if self.trainer is None else self.trainer.current_epoch
-        if self._streams is None or self.config.model.rotate:
-            self._streams = self._training_streams(epoch)
-        return TrainingWindows(self._streams, self.epoch_edges(epoch))
+        return self.epochs.windows(epoch, self._place(), self._device(), self._limit())
 
-    def _training_streams(self, epoch: int) -> Streams:
-        ids = self.corpus.ids["train"]
-        count = self.config.model.batch_size
-        offsets = None
-        if self.config.model.rotate:
-            steps = len(ids) // count
-            offsets = stream_offsets(steps, count, self.config.generator_seed, epoch * self._steps_of_an_epoch(steps))
-        streams = Streams(ids, count, *self._place(), offsets=offsets)
-        streams.keep_on(self._device())
-        return streams
-
-    def _steps_of_an_epoch(self, steps: int) -> int:
-        """Returns how many of a stream's `steps` are left by `limit_train_batches`."""
-        limit = 1.0 if self.trainer is None else self.trainer.limit_train_batches
-        if isinstance(limit, int):
-            return min(steps, limit * self.config.model.bptt)
-        return int(limit * steps)
-
-    def val_dataloader(self) -> ValidationWindows:
-        windows = ValidationWindows(self.corpus.ids["valid"], *self._place())
-        windows.streams.keep_on(self._device())
+    def val_dataloader(self) -> ValidationWindows | LineWindows:
+        windows = validation_windows(self.corpus.text("valid"), self.config.data.by_line, *self._place())
+        if isinstance(windows, ValidationWindows):
+            windows.streams.keep_on(self._device())
         return windows
 
-    def test_dataloader(self) -> UnbrokenWindows:
-        return UnbrokenWindows(self.corpus.ids["test"])
+    def test_dataloader(self) -> UnbrokenWindows | LineWindows:
+        text = self.corpus.text("test")
+        return LineWindows(text) if self.config.data.by_line else UnbrokenWindows(text.ids)
+
+    def predict_dataloader(self) -> UnbrokenWindows | LineWindows:
+        text = self.corpus.text("test")
+        return LineWindows(text, in_order=True) if self.config.data.by_line else UnbrokenWindows(text.ids)
 
     def transfer_batch_to_device(self, batch: Window, device: torch.device, dataloader_idx: int) -> Window:
         if self.trainer is not None and self.trainer.training:
             loop_state.align_logging_step(self.trainer)  # the last hook before callbacks see the batch
-        return Window(batch.inputs.to(device), batch.targets.to(device), batch.padded)
-
-    def epoch_edges(self, epoch: int) -> list[int]:
-        """Returns where each of an epoch's windows begins, and then where the last one ends."""
-        batches = self.config.model
-        steps = len(self.corpus.ids["train"]) // batches.batch_size
-        return window_edges(steps, batches.bptt, batches.vary_bptt, self.config.generator_seed, epoch)
+        return batch.to(device)
 
     def tokens_before(self, epoch: int, window: int) -> int:
         """Returns how many tokens a run has trained on when it reaches that window of that epoch."""
-        limit = 1.0 if self.trainer is None else self.trainer.limit_train_batches
-        steps = self.epoch_edges(epoch)[window]
+        tokens = self.epochs.tokens_in(epoch, window)
         for earlier in range(epoch):
-            edges = self.epoch_edges(earlier)
-            steps += edges[portion(limit, len(edges) - 1)]
-        return steps * self.config.model.batch_size
+            tokens += self.epochs.tokens_in(earlier, portion(self._limit(), self.epochs.count(earlier)))
+        return tokens
+
+    def _limit(self) -> int | float:
+        return 1.0 if self.trainer is None else self.trainer.limit_train_batches
 
     def _place(self) -> tuple[int, int]:
         """Returns this process's rank, and the number of processes."""
@@ -97,19 +79,3 @@ class TextDataModule(LightningDataModule):
         if self.trainer is None:
             return torch.device("cpu")
         return self.trainer.strategy.root_device
-
-
-def check_batches(batches: BatchSettings, corpus: Corpus, processes: int) -> None:
-    if batches.batch_size % processes:
-        raise UserError(
-            f"model.batch_size={batches.batch_size} does not divide among {processes} processes; "
-            f"use a multiple of {processes}"
-        )
-    sizes = {split: len(ids) for split, ids in corpus.ids.items()}
-    needed = batches.batch_size * batches.bptt
-    if sizes["train"] < needed or not all(sizes.values()):
-        found = ", ".join(f"{size:,} {split}" for split, size in sizes.items())
-        raise UserError(
-            f"too little text ({found} tokens): training needs at least {needed:,} tokens "
-            "(model.batch_size x model.bptt) and the other splits 1; add text, or lower those"
-        )

@@ -25,6 +25,7 @@ class Step(NamedTuple):
     lr: float
     norms: Tensor | None  # of the gradients, before clipping; None if float16's scaler skipped the step
     weights: list[Tensor]  # one for each norm
+    counted: int  # the tokens that are in the loss, which may be only the answers
 
 
 def check_finite(step: Step, loss: float | None, module: nn.Module) -> None:

@@ -1,13 +1,13 @@
-"""The corpus and the weights that a run starts from."""
+"""The weights that a run starts from."""
 
-import dataclasses
+import math
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lm.data.choosing import grown_vocabulary
-from lm.data.corpus import Corpus, load_corpus
+from lm.data.batches import sample_window
+from lm.data.corpus import Corpus
 from lm.data.vocabulary import UNK_ID
 from lm.model import LanguageModel
 from lm.model.checks import Conditions, check_own_parts
@@ -16,20 +16,7 @@ from lm.runs import model_folder
 from lm.system.errors import UserError
 from lm.training.config import Config, Recipe
 
-
-def training_corpus(config: Config) -> Corpus:
-    """Loads the corpus.
-
-    With `init_from` its words get that model's ids, and with `grow_vocab` the rest get new ones.
-    """
-    if config.init_from is None:
-        return load_corpus(config.data)
-    folder = model_folder.locate(config.init_from)
-    vocabulary = model_folder.load_vocabulary(folder, model_folder.describe(folder))
-    if config.data.grow_vocab and not config.data.has_pieces:
-        own = load_corpus(dataclasses.replace(config.data, max_vocab=None)).vocabulary
-        vocabulary = grown_vocabulary(vocabulary, own, config.data.max_vocab)
-    return load_corpus(config.data, vocabulary)
+_NEVER_LEARNT = 100  # A model expects such a word so many times more rarely than it comes.
 
 
 def check_parts(config: Config, corpus: Corpus, device: torch.device) -> None:
@@ -51,8 +38,25 @@ def first_model(config: Config, corpus: Corpus) -> LanguageModel:
         folder = model_folder.locate(config.init_from)
         description = model_folder.describe(folder)
         old_size = len(model_folder.load_vocabulary(folder, description))
-        _take_weights(model, model_folder.load_model(folder, description, old_size, "unrolled"), corpus.counts)
+        old = model_folder.load_model(folder, description, old_size, "unrolled")
+        _wake_unknown_word(old, corpus)
+        _take_weights(model, old, corpus.counts)
     return model
+
+
+@torch.no_grad()
+def _wake_unknown_word(old: LanguageModel, corpus: Corpus) -> None:
+    """Makes <unk> as likely as the words that it stands for, in a model that has never learnt to predict it."""
+    bias = words_bias(old.head, old.vocab_size)
+    unknown = corpus.counts[UNK_ID] + corpus.counts[old.vocab_size :].sum()
+    if bias is None or not unknown:
+        return
+    share = unknown / (corpus.counts.sum() + 1)
+    inputs = sample_window(corpus.ids["train"]).inputs
+    predictions = old.predictions(old(inputs.where(inputs < old.vocab_size, UNK_ID)))
+    log_probabilities = torch.cat([each[..., UNK_ID].clone() for each in predictions])
+    if log_probabilities.exp().mean() < share / _NEVER_LEARNT:
+        bias[UNK_ID] += math.log(share) - log_probabilities.mean()
 
 
 @torch.no_grad()

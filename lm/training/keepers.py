@@ -1,6 +1,7 @@
-"""The two callbacks that a `LanguageModelModule` brings to its Trainer, to keep its ledger and apply its recipe.
+"""The callback that a `LanguageModelModule` brings to its Trainer, to keep its ledger and apply its recipe.
 
-They are callbacks, and not hooks of the module, so that a subclass can override a hook without calling `super()`.
+Like that in evaluation.py, it is a callback and not hooks of the module, so that a subclass can override a hook
+without calling `super()`.
 """
 
 import math
@@ -12,14 +13,11 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.callbacks import BatchSizeFinder, LearningRateFinder, ModelPruning, WeightAveraging
 
 from lm.data.batches import Window
-from lm.model.perplexity import known_perplexity, perplexity
 from lm.rnn.masks import Masks
-from lm.runs.results import is_blown_up
 from lm.system import hardware
 from lm.system.errors import UserError
 from lm.training import loop_state
 from lm.training.config import Config, Recipe
-from lm.training.evaluation import LossTotal
 from lm.training.ledger import Ledger
 from lm.training.optim.schedule import check_schedule_lasts, last_epoch
 from lm.training.optim.updates import Updates
@@ -29,7 +27,6 @@ from lm.training.weights import checksum, network_of, optimized_weights
 
 _PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
 _STEPS_KEPT_WITHOUT_LOGGING = 50
-_VALID_TAG = "perplexity/valid"
 _UNSUPPORTED = {
     LearningRateFinder: "sets an attribute that the recipe does not read; sweep over model.lr instead",
     BatchSizeFinder: "changes a batch size that is part of the recipe; sweep over model.batch_size instead",
@@ -66,8 +63,6 @@ class Keeper(Callback):
 class TrainingKeeper(Keeper):
     """Counts windows, steps and epochs, and has the recipe's schedule and average follow them."""
 
-    reads_weights_between_steps = False
-
     def __init__(self, config: Config, ledger: Ledger, updates: Updates, runner: StepRunner) -> None:
         super().__init__(config, ledger, updates)
         self._runner = runner
@@ -80,7 +75,9 @@ class TrainingKeeper(Keeper):
         if trainer.strategy.root_device.type == "mps":  # a Trainer's own choice on a Mac
             raise hardware.no_mac_gpu('Trainer(accelerator="cpu")')
         if trainer.strategy.root_device.type == "cuda":
-            hardware.set_tf32(self._config.tf32 and stage != "test")  # the test is as `evaluate` has it
+            hardware.set_tf32(
+                self._config.tf32 and stage not in ("test", "predict")
+            )  # the test is as `evaluate` has it
         if stage != "fit":
             return
         network_of(module).use_masks(Masks(trainer.global_rank, trainer.world_size))
@@ -127,7 +124,8 @@ class TrainingKeeper(Keeper):
             raise UserError(f"a batch is a {type(window).__name__}; give windows, as lm.training.TextDataModule does")
         self._prepare_to_train(module)
         self._updates.adopt_new_weights(module)
-        self._ledger.steps.begin_window(window.targets.numel() * trainer.world_size)
+        self._ledger.steps.begin_window(*window.sizes(trainer.world_size))
+        self._ledger.progress.has_own_loss = True  # until wordlm's `training_step` runs
         self._updates.begin_window(self._ledger)
         self._runner.begin_window(module, window, starts_epoch=index == 0)
 
@@ -143,7 +141,7 @@ class TrainingKeeper(Keeper):
         ledger.progress.tokens += ledger.steps.windows[-1].tokens
         ledger.progress.window = index + 1
         ledger.progress.total_windows += 1
-        ledger.valid_ppl = None
+        ledger.figures = None
         if trainer.global_step != ledger.progress.step:
             self._finish_step(trainer, module)
 
@@ -167,6 +165,9 @@ class TrainingKeeper(Keeper):
         progress = self._ledger.progress
         ends_last_epoch = self._ledger.epoch_finished and progress.epoch + 1 == trainer.max_epochs
         if ends_last_epoch or 0 <= trainer.max_steps <= progress.step:
+            return True
+        validates_next = self._ledger.epoch_finished or loop_state.validation_is_scheduled(trainer)
+        if validates_next and not self._ledger.monitor.is_default:  # It may be a figure of training.
             return True
         interval: int = trainer.log_every_n_steps or _STEPS_KEPT_WITHOUT_LOGGING  # type: ignore[attr-defined]
         return progress.step // interval > previous_step // interval
@@ -196,80 +197,5 @@ class TrainingKeeper(Keeper):
 
     def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         self._updates.hold_average(True)  # a resumed run may have had nothing left to train
-        if self._ledger.valid_ppl is not None and self._ledger.validated_checksum != checksum(module):
-            self._ledger.valid_ppl = None  # a callback, such as StochasticWeightAveraging, has put in other weights
-
-
-class EvaluationKeeper(Keeper):
-    """Validates and tests on the averaged weights, if there are any, and turns the losses into perplexities."""
-
-    def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._ledger.read_losses()
-        self._begin(module)
-
-    def on_test_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._begin(module)
-
-    def _begin(self, module: LightningModule) -> None:
-        self._updates.hold_average(True)
-        self._ledger.total = LossTotal(module.device)
-
-    def on_validation_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        ledger = self._ledger
-        loss, tokens = ledger.sum_over_processes(ledger.total.sums).tolist()
-        if trainer.sanity_checking or not ledger.total.has_read:
-            return
-        valid_ppl = perplexity(loss, tokens)
-        ledger.valid_ppl = valid_ppl
-        ledger.validated_checksum = checksum(module)
-        ledger.results["valid_tokens"] = int(tokens)
-        if loop_state.is_fitting(trainer):
-            ledger.check_perplexity("validation", valid_ppl)
-        elif is_blown_up(valid_ppl, ledger.results["vocab_size"]):  # the caller gets the figure, and no chart does
-            module.log(_VALID_TAG, valid_ppl, logger=False, sync_dist=True, reduce_fx="max")
-            return
-        position = {"step": ledger.progress.step, "tokens": ledger.progress.tokens, "seconds": ledger.training_seconds}
-        ledger.progress.curve.append({**position, "valid_ppl": valid_ppl})
-        self._log_validation(trainer, module, valid_ppl)
-        if loop_state.validation_is_scheduled(trainer):
-            self._pass_to_schedule(trainer, valid_ppl)
-
-    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
-        """Gives the schedule the perplexity that a subclass has measured by itself."""
-        if self._ledger.total.has_read or not loop_state.validation_is_scheduled(trainer):
-            return
-        recipe = self._ledger.recipe
-        logged = trainer.callback_metrics.get(_VALID_TAG)
-        if logged is not None:
-            self._pass_to_schedule(trainer, float(logged))
-        elif self._updates.follows_schedule(trainer) and (
-            recipe.schedule == "plateau" or recipe.average == "triggered"
-        ):
-            raise UserError(f"the recipe follows the validations, so your validation_step must log {_VALID_TAG}")
-
-    def _log_validation(self, trainer: Trainer, module: LightningModule, valid_ppl: float) -> None:
-        tag = _VALID_TAG
-        fitting = loop_state.is_fitting(trainer)
-        module.log(tag, valid_ppl, logger=False if fitting else None, prog_bar=True, sync_dist=True, reduce_fx="max")
-        if fitting:  # where `module.log` would put it at the step before
-            self._ledger.log_scalars({tag: valid_ppl})
-            trainer.logged_metrics[tag] = torch.tensor(valid_ppl)
-
-    def _pass_to_schedule(self, trainer: Trainer, valid_ppl: float) -> None:
-        """Gives the schedule each epoch's last validation, or each one if they take no notice of epochs."""
-        ledger = self._ledger
-        if trainer.check_val_every_n_epoch is None:
-            ledger.progress.answer_validation(ledger.recipe, valid_ppl)
-            self._updates.set_rate(ledger)
-        else:
-            ledger.progress.epoch_valid_ppl = valid_ppl
-
-    def on_test_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        ledger = self._ledger
-        loss, tokens = ledger.total.sums.tolist()
-        if not ledger.total.has_read:
-            return
-        ledger.test_ppl = perplexity(loss, tokens)
-        ledger.results["test_tokens"] = int(tokens)
-        ledger.results["test_known_ppl"] = known_perplexity(loss, tokens, *ledger.total.unknown_sums.tolist())
-        module.log("perplexity/test", ledger.test_ppl, sync_dist=True, reduce_fx="max")  # all have read it whole
+        if self._ledger.figures is not None and self._ledger.validated_checksum != checksum(module):
+            self._ledger.figures = None  # a callback, such as StochasticWeightAveraging, has put in other weights

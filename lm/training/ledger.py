@@ -1,20 +1,22 @@
 """What a run has done so far: its position, its losses, its time and its results."""
 
 import dataclasses
-import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from pytorch_lightning import Trainer
 from torch import Tensor
 
 from lm.data.corpus import Corpus
+from lm.data.further_texts import hash_of
 from lm.model.perplexity import perplexity
-from lm.runs.results import is_blown_up
+from lm.model.totals import LossTotal
+from lm.runs.figures import is_blown_up
+from lm.runs.monitor import Monitor
 from lm.system.errors import UserError
 from lm.training.config import Recipe
-from lm.training.evaluation import LossTotal
 from lm.training.guard import Diverged
 from lm.training.optim.schedule import TrainingProgress, schedule_epochs
 from lm.training.random_state import RandomState
@@ -24,13 +26,14 @@ from lm.training.recent import RecentSteps
 class Ledger:
     """Holds the figures of one module. The callbacks in keepers.py write them, and all others read them."""
 
-    def __init__(self, recipe: Recipe, random_state: RandomState) -> None:
+    def __init__(self, recipe: Recipe, monitor: Monitor, random_state: RandomState) -> None:
         self.recipe = recipe
+        self.monitor = monitor
         self.started = time.monotonic()
         # Training goes on from this state, whatever is drawn meanwhile. It is None while training runs.
         self.random_state: RandomState | None = random_state
         self.attached_trainer: Trainer | None = None
-        self.total = LossTotal()  # of the validation or the test that is running
+        self.totals: dict[int, LossTotal] = {}  # of the validation, test or prediction that is running, by loader
         self._training_since: float | None = None
         self._corpus_results: dict[str, Any] = {}
         self.start_afresh()
@@ -39,25 +42,32 @@ class Ledger:
         """Forgets how the present weights were reached."""
         self.progress = TrainingProgress()
         self.steps = RecentSteps()
-        self.valid_ppl: float | None = None  # of the present weights
-        self.validated_checksum: int | None = None  # of the weights that `valid_ppl` was measured on
-        self.test_ppl: float | None = None
+        # Those of the present weights, by their names in results.json. It is None until they have been validated.
+        self.figures: dict[str, float] | None = None
+        self.validated_checksum: int | None = None  # of the weights that `figures` were measured on
+        self.test_figures: dict[str, float] = {}
+        self.scalars: dict[str, float] = {}  # what `log_scalars` has got since the last validation
+        self.on_monitored: Callable[[float], None] | None = None  # is set while a validation waits for that figure
         self.resumed_gradients: list[Tensor | None] = []  # from a checkpoint saved between two steps
         self._step_with_position: int | None = None
         self.restore_results({})
 
-    def describe_corpus(self, corpus: Corpus, parameters: int) -> None:
-        """Adds the results that are known before training."""
+    def describe_corpus(self, corpus: Corpus, parameters: int, of_words: int) -> None:
+        """Adds the results that are known before training. `of_words` counts the parameters in the words' rows."""
         self._corpus_results = {
             "vocab_size": len(corpus.vocabulary),
             "parameters": parameters,
+            "non_embedding_parameters": parameters - of_words,
+            "train_ppl_is_estimate": self.recipe.output_words(len(corpus.vocabulary)) < len(corpus.vocabulary),
             "unknown_rate": corpus.unknown_rates(),
-            "overlap": corpus.overlap,
+            "overlap": corpus.known_overlap(),
             "spelling": "vocabulary",  # what its spelling model learns from
             "measures": {split: dataclasses.asdict(measure) for split, measure in corpus.measures.items()},
             "data_hashes": corpus.file_hashes,
             "token_hashes": corpus.token_hashes,
             "vocabulary_hash": corpus.vocabulary.digest(),
+            "further_hashes": {name: hash_of(text) for name, text in corpus.further.items()},
+            "answers": {split: int(answers.sum()) for split, answers in corpus.answers.items()},
         }
         self.restore_results(self.results)
 
@@ -65,9 +75,14 @@ class Ledger:
         """Takes a checkpoint's results, except those that describe the corpus."""
         self.results: dict[str, Any] = {**saved, **self._corpus_results}
 
+    def total_of(self, loader: int, device: torch.device) -> LossTotal:
+        if loader not in self.totals:
+            self.totals[loader] = LossTotal(device)
+        return self.totals[loader]
+
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a module has no Trainer."""
-        return vars(self) | {"attached_trainer": None}
+        return vars(self) | {"attached_trainer": None, "on_monitored": None}
 
     @property
     def trainer(self) -> Trainer:
@@ -112,7 +127,7 @@ class Ledger:
         self.steps.windows = []
         self.steps.epoch_loss = 0.0
         self.steps.epoch_tokens = 0
-        self.progress.finish_epoch(self.recipe, self.progress.epoch_valid_ppl)
+        self.progress.finish_epoch(self.recipe, self.monitor, self.progress.epoch_monitored)
 
     # Time
 
@@ -144,27 +159,19 @@ class Ledger:
             return perplexity(self.steps.epoch_loss, self.steps.epoch_tokens)
         return self.progress.train_ppl
 
-    def check_perplexity(self, kind: str, value: float | None) -> None:
-        """Raises `Diverged` for a perplexity far above that of a blind guess."""
+    def check_perplexity(self, valid_ppl: float | None) -> None:
+        """Raises `Diverged` if the perplexity that is trained is far above that of a blind guess.
+
+        A sound model may be very sure of wrong answers, so with answers it is the training perplexity that tells.
+        """
+        is_valid = valid_ppl is not None and not self.results["answers"]
+        kind, value = ("validation", valid_ppl) if is_valid else ("training", self.train_ppl)
         words = self.results["vocab_size"]
-        if is_blown_up(value, words):
+        if is_blown_up(value, words) and not self.progress.has_own_loss:
             raise Diverged(
                 f"diverged: the {kind} perplexity is {value:.3g} at step {self.progress.step}, where a blind guess has "
                 f"{words:,}; lower model.lr or model.clip"
             )
-
-    @property
-    def recent_loss(self) -> float | None:
-        """The mean loss of a token since the last log point. A subclass that computes its own has none."""
-        steps = self.steps.steps
-        total = sum(loss * step.tokens for loss, step in zip(self.steps.losses, steps, strict=True))
-        return None if math.isnan(total) else total / sum(step.tokens for step in steps)
-
-    @property
-    def is_off_the_chart(self) -> bool:
-        """Whether the recent steps went so badly that their figures would flatten every other curve."""
-        loss = self.recent_loss
-        return loss is not None and is_blown_up(perplexity(loss, 1), self.results["vocab_size"])
 
     def read_losses(self) -> None:
         """Turns the recent losses into numbers, which makes a GPU wait. Raises `Diverged` if one is not finite."""
@@ -183,6 +190,9 @@ class Ledger:
             metrics = {"progress/tokens": self.progress.tokens, "progress/epoch": self.epochs_done, **metrics}
         for logger in self.trainer.loggers:
             logger.log_metrics(dict(metrics), self.progress.step)
+        self.scalars |= metrics
+        if self.on_monitored is not None and self.monitor.tag in metrics:
+            self.on_monitored(float(metrics[self.monitor.tag]))
 
     def sum_over_processes(self, values: Tensor) -> Tensor:
         if self.trainer.world_size == 1:

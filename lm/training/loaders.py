@@ -1,12 +1,13 @@
 """The windows of each split, as the sized iterables that Lightning takes for data loaders."""
 
-import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from lm.data.answers import Text
 from lm.data.batches import EVALUATION_TOKENS, Streams, Window, unbroken_windows
+from lm.data.lines import LineWindows
 
 VALIDATION_STREAMS = 20
 _TOKENS_FOR_A_STREAM = 500
@@ -16,14 +17,14 @@ _VALIDATION_STEPS = EVALUATION_TOKENS // VALIDATION_STREAMS
 class TrainingWindows:
     """Yields one epoch's windows. Lightning saves and restores the position, so a run can resume in mid-epoch."""
 
-    def __init__(self, streams: Streams, edges: list[int]) -> None:
-        self._streams = streams
-        self._edges = edges
+    def __init__(self, window_at: Callable[[int], Window], count: int) -> None:
+        self._window_at = window_at
+        self._count = count
         self._next = 0
         self._resume_at = 0
 
     def __len__(self) -> int:
-        return len(self._edges) - 1
+        return self._count
 
     def __iter__(self) -> Iterator[Window]:
         # Not a generator itself: a pass that is begun and never read must use up the resumed position too.
@@ -32,9 +33,9 @@ class TrainingWindows:
         return self._windows(self._next)
 
     def _windows(self, start: int) -> Iterator[Window]:
-        for first, last in itertools.pairwise(self._edges[start:]):
+        for number in range(start, self._count):
             self._next += 1
-            yield self._streams.window(first, last)
+            yield self._window_at(number)
 
     def state_dict(self) -> dict[str, int]:
         return {"window": self._next}
@@ -50,6 +51,12 @@ class ValidationWindows:
         count = max(1, min(VALIDATION_STREAMS, len(ids) // _TOKENS_FOR_A_STREAM))
         self.streams = Streams(ids, count, rank, ranks, every_token=True)
         self._steps = math.ceil(len(ids) / count)
+        self._all_streams = count
+        self._tokens = len(ids)
+
+    def tokens_in(self, windows: int) -> int:
+        """Returns how many tokens the first `windows` have, over all processes."""
+        return min(self._tokens, windows * _VALIDATION_STEPS * self._all_streams)
 
     def __len__(self) -> int:
         return math.ceil(self._steps / _VALIDATION_STEPS)
@@ -70,3 +77,7 @@ class UnbrokenWindows:
 
     def __iter__(self) -> Iterator[Window]:
         return unbroken_windows([self._ids])
+
+
+def validation_windows(text: Text, by_line: bool, rank: int = 0, ranks: int = 1) -> ValidationWindows | LineWindows:
+    return LineWindows(text, rank, ranks) if by_line else ValidationWindows(text.ids, rank, ranks)

@@ -15,15 +15,19 @@ from torch import Tensor
 from lm.data.batches import Window
 from lm.data.corpus import Corpus
 from lm.model import Features, LanguageModel, State
+from lm.model.network import carried
+from lm.model.predicting import losses_in
 from lm.runs import checkpoints, model_folder
 from lm.runs.checkpoints import Checkpoint
 from lm.system.errors import UserError
 from lm.training import checkpointing, loop_state
 from lm.training.config import Config, Recipe
 from lm.training.datamodule import TextDataModule
+from lm.training.evaluation import EvaluationKeeper
+from lm.training.first_text import training_corpus
 from lm.training.guard import Step
-from lm.training.initialisation import check_parts, first_model, seeded_model, training_corpus
-from lm.training.keepers import EvaluationKeeper, TrainingKeeper, refuse_unsupported
+from lm.training.initialisation import check_parts, first_model, seeded_model
+from lm.training.keepers import TrainingKeeper, refuse_unsupported
 from lm.training.ledger import Ledger
 from lm.training.objective import Objective
 from lm.training.optim.schedule import TrainingProgress
@@ -50,10 +54,12 @@ class LanguageModelModule(LightningModule):
             random_state = RandomState(torch.get_rng_state())
         self.objective = Objective(config.model, self.corpus.counts)
 
-        self.ledger = Ledger(config.model, random_state)
-        self.updates = Updates(config.model)
+        self.ledger = Ledger(config.model, config.monitored, random_state)
+        self.updates = Updates(
+            dataclasses.replace(config.model, vary_bptt=False) if config.data.by_line else config.model
+        )
         self.runner = StepRunner(config, self.ledger, self.updates, LanguageModelModule)
-        self._keepers: list[Callback] = [
+        self.keepers: list[Callback] = [
             TrainingKeeper(config, self.ledger, self.updates, self.runner),
             EvaluationKeeper(config, self.ledger, self.updates),
         ]
@@ -65,20 +71,40 @@ class LanguageModelModule(LightningModule):
         return self.model(ids, state)
 
     def training_step(self, window: Window, batch_idx: int) -> Tensor:
-        return self.runner.forward(self.model, self.objective, window)
+        """Returns the window's loss with the recipe's penalties, and carries the network's state to the next."""
+        runner = self.runner
+        self.progress.has_own_loss = False
+        if (replayed := runner.replay(self.model, self.objective, window)) is not None:
+            return replayed  # The fast path has repeated the lines below, from a recording or a CUDA graph.
+        value, loss, runner.state = self.objective(self.model, window, runner.state_before, runner.catch_up)
+        self.ledger.steps.note_loss(loss)
+        return value
 
     def log_probabilities(self, window: Window) -> Tensor:
         """Returns every word's log-probability [steps, streams, vocabulary], for a `training_step` of your own."""
-        return self.runner.log_probabilities(self.model, window)
+        runner = self.runner
+        log_probabilities, state = self.model.log_probabilities(self.model(window.inputs, runner.state_before))
+        runner.state = carried(state, runner.state_before)
+        losses = losses_in(log_probabilities.detach(), window.targets.clamp(min=0))
+        if window.padded:
+            _, counted = window.sizes(self.trainer.world_size)
+            self.ledger.steps.note_loss(losses.where(window.targets >= 0, 0).sum() * self.trainer.world_size / counted)
+        else:
+            self.ledger.steps.note_loss(losses.mean())
+        return log_probabilities
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         self.runner.backward(loss, *args, **kwargs)
 
-    def validation_step(self, window: Window, batch_idx: int) -> None:
-        self.ledger.total.read(self.model, window)
+    def validation_step(self, window: Window, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.ledger.total_of(dataloader_idx, self.device).read(self.model, window)
 
-    def test_step(self, window: Window, batch_idx: int) -> None:
-        self.ledger.total.read(self.model, window)
+    def test_step(self, window: Window, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.ledger.total_of(dataloader_idx, self.device).read(self.model, window)
+
+    def predict_step(self, window: Window, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        """Returns the log-probability of each of the window's targets, step by step and without the padding."""
+        return -self.ledger.total_of(dataloader_idx, self.device).read(self.model, window)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.updates.recipes_optimizer(trainable_weights(self), self.model.fused)
@@ -97,7 +123,7 @@ class LanguageModelModule(LightningModule):
     def configure_callbacks(self) -> list[Callback]:
         attached = loop_state.callbacks_of(self.trainer)
         refuse_unsupported(attached, self.recipe)
-        return [keeper for keeper in self._keepers if keeper not in attached]
+        return [keeper for keeper in self.keepers if keeper not in attached]
 
     def setup(self, stage: str) -> None:
         """Adopts the text that is trained on, which may be another than the one that gave the vocabulary."""
@@ -109,14 +135,30 @@ class LanguageModelModule(LightningModule):
             self._describe_corpus()
 
     def _describe_corpus(self) -> None:
-        self.ledger.describe_corpus(self.corpus, sum(weight.numel() for weight in trainable_weights(self)))
+        weights = trainable_weights(self)
+        of_words = set(self.model.word_weights())
+        counts = [sum(weight.numel() for weight in part) for part in (weights, of_words.intersection(weights))]
+        self.ledger.describe_corpus(self.corpus, *counts)
+
+    def cut_schedule(self, at: float, end: float) -> None:
+        """Hurries the schedule from epoch `at` on, so that it is over at epoch `end`."""
+        recipe = dataclasses.replace(self.recipe, cuts=[*self.recipe.cuts, (at, end)])
+        self.config = dataclasses.replace(self.config, model=recipe)
+        self.ledger.recipe = recipe
 
     # Saving and loading
 
-    def save_model(self, folder: str | os.PathLike[str]) -> None:
-        """Writes the network for `lm.load` and the verbs, with the averaged weights if there are any."""
+    def save_model(self, folder: str | os.PathLike[str], force: bool = False) -> None:
+        """Writes the network for `lm.load` and the verbs, with the averaged weights if there are any.
+
+        Without `force`, it replaces a model only if that is unchanged since wordlm saved it.
+        """
         path = Path(folder).expanduser().resolve()
         model_folder.check_replaceable(path)
+        if path.exists() and not force and model_folder.run_of(path) is not None:
+            raise UserError(f"{path} belongs to a run, whose figures would not be this model's; give another folder")
+        if any(path.glob("*")) and not force and not model_folder.is_as_saved(path):
+            raise UserError(f"{path} holds a model that is not known to be unchanged; give a new folder, or force=True")
         with self.validated_weights():
             model_folder.save(path, self.model, self.corpus.vocabulary, self.config.data, self.corpus.token_hashes)
 
@@ -139,13 +181,14 @@ class LanguageModelModule(LightningModule):
         self.ledger.read_losses()  # so that no checkpoint follows a step that diverged
         self.updates.catch_up_all()  # Lightning calls no callback for a checkpoint of the weights alone
         checkpointing.put_weights_in_place(checkpoint, self, self.updates)
-        checkpointing.add_run(checkpoint, self.config, self.corpus, self.ledger, self.runner.state)
+        state = [] if self.config.data.by_line else self.runner.state
+        checkpointing.add_run(checkpoint, self.config, self.corpus, self.ledger, state)
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
         checkpoints.upgrade(checkpoint)
         checkpointing.check_vocabulary(checkpoint, self.corpus)
         self.updates.forget_optimizer()
-        self.ledger.valid_ppl = checkpoint["wordlm"]["valid_ppl"]
+        self.ledger.figures = checkpoint["wordlm"]["figures"]
         validated = checkpointing.validated_state_dict(checkpoint, self)
         self.ledger.validated_checksum = checksum(self, validated)
         if loop_state.is_fitting(self._trainer):
@@ -175,10 +218,9 @@ class LanguageModelModule(LightningModule):
         """
         if not isinstance(checkpoint_path, str | os.PathLike):
             raise UserError("load_from_checkpoint needs a path; write the file to disk")
-        path = Path(checkpoint_path).expanduser()
-        checkpoint = checkpoints.read_checkpoint(path)
-        saved_config = checkpointing.saved_config(checkpoint, path)
-        corpus = checkpointing.saved_corpus(checkpoint, path, saved_config)
+        checkpoint = checkpoints.read_checkpoint(Path(checkpoint_path).expanduser())
+        saved_config = Config.from_settings(checkpoint["wordlm"]["config"])
+        corpus = checkpointing.saved_corpus(checkpoint, saved_config)
         config = arguments.pop("config", saved_config)
         with torch.random.fork_rng(devices=[]):
             parts = {"config": config, "corpus": corpus, "model": seeded_model(config, corpus)}
@@ -199,6 +241,14 @@ class LanguageModelModule(LightningModule):
         return self.ledger.progress
 
     @property
+    def seconds(self) -> float:
+        return self.ledger.seconds
+
+    @property
+    def is_within_step(self) -> bool:
+        return self.ledger.is_within_step
+
+    @property
     def log_due(self) -> bool:
         return self.ledger.steps.log_due
 
@@ -216,7 +266,11 @@ class LanguageModelModule(LightningModule):
 
     @property
     def valid_ppl(self) -> float | None:
-        return self.ledger.valid_ppl
+        return (self.figures or {}).get("valid_ppl")
+
+    @property
+    def figures(self) -> dict[str, float] | None:
+        return self.ledger.figures
 
     @property
     def results(self) -> dict[str, Any]:

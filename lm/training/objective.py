@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -40,19 +41,56 @@ class Objective(nn.Module):
                 recording.perform(functools.partial(before_reading, words))
 
         recipe = self.recipe
-        steps, batch = window.inputs.shape
+        shares = _shares_of(window, recipe)
+        targets = window.targets
+        places = None if window.counts is None else window.counts.places
+        if places is not None and not len(places):  # The other processes have all the lines of this batch.
+            places = places.new_zeros(1)
+            targets = torch.zeros_like(targets)
+            shares = shares._replace(scale=0.0)
         announce(window.inputs)
         features = model(window.inputs, state)
-        weight = steps if recipe.loss == "sum_over_time" else 1
-        scale = weight / (steps * batch)
         candidates = None if self.sampler is None else self.sampler()
         if candidates is not None:
-            announce(window.targets)
+            announce(targets if places is None else targets.flatten()[places])
             announce(candidates.words)
-        objective, final = model.loss(features, window.targets, scale, candidates, recipe.adversarial)
-        loss = objective.detach() / weight
+        objective, final = model.loss(features, targets, shares.scale, candidates, recipe.adversarial, places)
+        loss = objective.detach() / shares.weight
         if recipe.activation_penalty:
-            objective = objective + weight * recipe.activation_penalty * mean_square(features.dropped.float())
+            penalty = _activation_penalty(features.dropped.float(), window)
+            objective = objective + shares.weight * recipe.activation_penalty * penalty
         if recipe.temporal_penalty:
-            objective = objective + weight * recipe.temporal_penalty * mean_square_change(features.raw.float())
+            penalty = _temporal_penalty(features.raw.float(), window)
+            objective = objective + shares.weight * recipe.temporal_penalty * penalty
         return objective, loss, carried(final, state)
+
+
+class _Shares(NamedTuple):
+    scale: float  # times the summed loss gives the value to differentiate
+    weight: float  # times the mean loss gives the same
+
+
+def _shares_of(window: Window, recipe: LossSettings) -> _Shares:
+    """Every token of a batch of lines weighs alike, so a batch of long lines weighs more than one of short lines."""
+    steps, batch = window.inputs.shape
+    counts = window.counts
+    if counts is None:
+        weight = steps if recipe.loss == "sum_over_time" else 1
+        return _Shares(weight / (steps * batch), weight)
+    divisor = counts.batch_size if recipe.loss == "sum_over_time" else counts.usual_counted
+    return _Shares(counts.processes / divisor, counts.counted / divisor)
+
+
+def _activation_penalty(x: Tensor, window: Window) -> Tensor:
+    counts = window.counts
+    if counts is None or counts.real is None:
+        return mean_square(x)
+    return mean_square(x * counts.real[..., None]) * (counts.real.numel() * counts.processes / counts.tokens)
+
+
+def _temporal_penalty(x: Tensor, window: Window) -> Tensor:
+    counts = window.counts
+    if counts is None or counts.real is None:
+        return mean_square_change(x)
+    changes = (x[1:] - x[:-1]) * counts.real[1:, :, None]
+    return changes.square().sum() * (counts.processes / (max(counts.tokens - counts.lines, 1) * x.shape[2]))

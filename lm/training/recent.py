@@ -13,6 +13,7 @@ from lm.training.guard import Step, check_finite
 @dataclass
 class WindowLoss:
     tokens: int  # of all processes
+    counted: int  # those that are in the loss
     loss: Tensor | None = None  # the mean over this process's tokens; None unless wordlm's `training_step` has run
 
 
@@ -25,12 +26,12 @@ class RecentSteps:
         self.epoch_loss = 0.0
         self.epoch_tokens = 0
 
-    def begin_window(self, tokens: int) -> None:
+    def begin_window(self, tokens: int, counted: int) -> None:
         if self.log_due:
             self.steps = []
             self.losses = []
             self.log_due = False
-        self.windows.append(WindowLoss(tokens))
+        self.windows.append(WindowLoss(tokens, counted))
 
     def note_loss(self, loss: Tensor) -> None:
         """Keeps the window's first loss. L-BFGS asks for the same window several times."""
@@ -41,18 +42,24 @@ class RecentSteps:
     def waiting_tokens(self) -> int:
         return sum(window.tokens for window in self.windows)
 
+    @property
+    def _waiting_counted(self) -> int:
+        return sum(window.counted for window in self.windows)
+
     def add_step(self, number: int, rate: float, norms: Tensor | None, weights: list[Tensor]) -> None:
         """Makes one step of the waiting windows. `norms` are those of the gradients of `weights`."""
-        self.steps.append(Step(number, self._waiting_loss(), self.waiting_tokens, rate, norms, weights))
+        self.steps.append(
+            Step(number, self._waiting_loss(), self.waiting_tokens, rate, norms, weights, self._waiting_counted)
+        )
         self.windows = []
 
     def _waiting_loss(self) -> Tensor | None:
         if len(self.windows) == 1:
             return self.windows[0].loss
-        sums = [window.loss * window.tokens for window in self.windows if window.loss is not None]
+        sums = [window.loss * window.counted for window in self.windows if window.loss is not None]
         if len(sums) < len(self.windows):
             return None
-        return torch.stack(sums).sum() / self.waiting_tokens
+        return torch.stack(sums).sum() / self._waiting_counted
 
     @property
     def has_unread_losses(self) -> bool:
@@ -68,5 +75,5 @@ class RecentSteps:
             check_finite(step, loss, module)
             self.losses.append(math.nan if loss is None else loss)
             if loss is not None:
-                self.epoch_loss += loss * step.tokens
-                self.epoch_tokens += step.tokens
+                self.epoch_loss += loss * step.counted
+                self.epoch_tokens += step.counted

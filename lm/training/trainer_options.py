@@ -13,7 +13,7 @@ from pytorch_lightning import Trainer
 from lm.runs.settings import Settings
 from lm.system import hardware, validation
 from lm.system.errors import UserError, unknown_key
-from lm.system.fields import Count, Finite, Natural, Positive, setting
+from lm.system.fields import Count, Finite, Natural, Positive, Role, setting
 
 # The arguments that cannot be honoured. docs/training.md shows this table.
 REFUSED = {
@@ -40,21 +40,23 @@ ClockInterval = Annotated[str, Field(pattern=r"^\d+(:\d+){3}$"), "DD:HH:MM:SS"]
 ClockTime = Annotated[str, Field(pattern=r"^\d+(:\d+){2,3}$"), "HH:MM:SS or DD:HH:MM:SS"]
 TimeUnits = Annotated[dict[Literal["weeks", "days", "hours", "minutes", "seconds"], Finite], "units, as in {hours:2}"]
 
-# Lightning checks few of the arguments that go to it as they are, and a wrong one would fail in mid-run.
-_PASSED_ON: dict[str, Any] = {
-    "min_epochs": Natural | None,
-    "min_steps": Natural | None,
-    "fast_dev_run": StrictBool | Natural,
-    "overfit_batches": Portion | Zero,
-    "profiler": str | None,
-    "deterministic": StrictBool | Literal["warn"] | None,
-    "benchmark": StrictBool | None,
-    "detect_anomaly": StrictBool,
-    "inference_mode": StrictBool,
-    "enable_model_summary": StrictBool | None,
-    "enable_autolog_hparams": StrictBool,
-    "reload_dataloaders_every_n_epochs": Natural,
-}
+
+@dataclass(frozen=True, kw_only=True)
+class PassedOn:
+    """Declares arguments that go to Lightning as they are. It checks few, and a wrong one would fail in mid-run."""
+
+    min_epochs: Natural | None = setting("train for at least this many epochs")
+    min_steps: Natural | None = setting("train for at least this many steps")
+    fast_dev_run: StrictBool | Natural = setting("try a few windows of each stage")
+    overfit_batches: Portion | Zero = setting("train and validate on this many windows", fixed=True)
+    profiler: str | None = setting("the name of a profiler", Role.SHOWN)
+    deterministic: StrictBool | Literal["warn"] | None = setting("use deterministic operations", Role.SPEED)
+    benchmark: StrictBool | None = setting("let cuDNN time its algorithms", Role.SPEED)
+    detect_anomaly: StrictBool = setting("trace a gradient that is not finite", Role.SPEED)
+    inference_mode: StrictBool = setting("validate and test in torch's inference mode", Role.SPEED)
+    enable_model_summary: StrictBool | None = setting("print the layers", Role.SHOWN)
+    enable_autolog_hparams: StrictBool = setting("give the loggers the settings", Role.SHOWN)
+    reload_dataloaders_every_n_epochs: Natural = setting("build the loaders again so often", Role.SPEED)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,18 +65,20 @@ class TrainerOptions:
 
     max_epochs: Count | MinusOne | None = setting("by default `model.epochs`; -1 for no limit")
     max_steps: Count | MinusOne | None = setting("stop after this many updates")
-    max_time: Positive | ClockTime | TimeUnits | None = setting("seconds or HH:MM:SS of training in this process")
-    accelerator: Literal["auto", "cpu", "cuda", "gpu"] = setting("`auto`, `cpu` or `cuda`")
-    devices: Count | GpuNumbers | Literal["auto"] | MinusOne = setting(
-        "the number of processes on each machine, or a list of GPUs"
+    max_time: Positive | ClockTime | TimeUnits | None = setting(
+        "seconds or HH:MM:SS of training in this process", Role.INDIRECT
     )
-    num_nodes: Count = setting("the number of machines")
-    strategy: Literal["auto", "ddp"] = setting("`auto` or `ddp`")
+    accelerator: Literal["auto", "cpu", "cuda", "gpu"] = setting("`auto`, `cpu` or `cuda`", Role.SPEED)
+    devices: Count | GpuNumbers | Literal["auto"] | MinusOne = setting(
+        "the number of processes on each machine, or a list of GPUs", Role.SPEED
+    )
+    num_nodes: Count = setting("the number of machines", Role.SPEED)
+    strategy: Literal["auto", "ddp"] = setting("`auto` or `ddp`", Role.SPEED)
     precision: Literal["auto", "32-true", "bf16-mixed", "16-mixed", 32, "32", "bf16", 16] = setting(
         "`32-true`, `bf16-mixed`, `16-mixed`, or `auto`: `bf16-mixed` where the hardware has it"
     )
     accumulate_grad_batches: Count = setting("the windows in a step", default=1, fixed=True)
-    log_every_n_steps: Natural = setting("the steps between two log points")
+    log_every_n_steps: Natural = setting("the steps between two log points", Role.SHOWN)
     val_check_interval: Portion | ClockInterval | None = setting(
         "also validate every so many windows, or at this fraction of an epoch"
     )
@@ -85,11 +89,13 @@ class TrainerOptions:
         "read only this many windows of an epoch, or this fraction", fixed=True
     )
     limit_val_batches: Portion | Zero | None = setting("the same for validation; 0 turns it off")
-    limit_test_batches: Portion | Zero | None = setting("the same for the test; 0 turns it off")
-    num_sanity_val_steps: Natural | MinusOne = setting("the windows of validation that are tried before training")
-    enable_progress_bar: StrictBool = setting("show the line of progress")
-    enable_checkpointing: StrictBool = setting("write last.ckpt and best.ckpt")
-    logger: StrictBool = setting("false turns all loggers off")
+    limit_test_batches: Portion | Zero | None = setting("the same for the test; 0 turns it off", Role.INDIRECT)
+    num_sanity_val_steps: Natural | MinusOne = setting(
+        "the windows of validation that are tried before training", Role.SHOWN
+    )
+    enable_progress_bar: StrictBool = setting("show the line of progress", Role.SHOWN)
+    enable_checkpointing: StrictBool = setting("write last.ckpt and best.ckpt", Role.SHOWN)
+    logger: StrictBool = setting("false turns all loggers off", Role.SHOWN)
     passed_on: dict[str, Any] = field(default_factory=dict, hash=False)  # Lightning's other arguments, as given
 
     @classmethod
@@ -190,8 +196,8 @@ def _check_argument(key: str, value: Any) -> None:
         raise hardware.no_mac_gpu("trainer.accelerator=cpu")
     if key not in _ARGUMENTS:
         raise unknown_key(f"trainer.{key}", [f"trainer.{name}" for name in sorted(_ARGUMENTS)])
-    if key in _PASSED_ON:
-        validation.convert(_PASSED_ON[key], value, f"trainer.{key}")
+    if key in PassedOn.__annotations__:
+        validation.convert(PassedOn.__annotations__[key], value, f"trainer.{key}")
 
 
 def _check_devices(options: TrainerOptions) -> None:

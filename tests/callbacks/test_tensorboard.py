@@ -18,6 +18,7 @@ from tests.support import (
     train,
 )
 
+pytestmark = pytest.mark.usefixtures("logged")
 TAGS = [
     *(f"perplexity/{split}" for split in ("train", "valid", "test")),
     *("progress/tokens", "progress/epoch"),
@@ -89,7 +90,7 @@ def test_a_second_resume_prints_none_of_tensorboards_remarks_on_the_first(text, 
 
 
 @pytest.mark.parametrize(("lr", "validation"), [(1e9, "null"), (1e9, "0"), (30, "null")])
-def test_a_run_that_blows_up_has_diverged_and_charts_nothing_of_it(lr, validation, text, tmp_path):
+def test_a_run_that_blows_up_has_diverged_and_charts_only_what_explains_it(lr, validation, text, tmp_path):
     run = tmp_path / "run"
     assert "diverged" in refusal(
         "train", *arguments(run, text, f"model.lr={lr}", f"trainer.limit_val_batches={validation}")
@@ -105,7 +106,7 @@ def test_a_run_that_blows_up_has_diverged_and_charts_nothing_of_it(lr, validatio
     logged = events(run)
     charted = [point.value for tag in logged.Tags()["scalars"] if "perplexity" in tag for point in logged.Scalars(tag)]
     assert 0 < max(charted) <= 10 * saved["vocab_size"]
-    assert [step for step, _ in curve(run, "grad_norm/total")] == [step for step, _ in curve(run, "loss/train")]
+    assert len(curve(run, "grad_norm/total")) == len(curve(run, "lr")) > len(curve(run, "loss/train"))
 
 
 def test_a_run_that_diverged_before_any_checkpoint_has_its_steps_and_can_start_again(text, tmp_path):

@@ -23,6 +23,7 @@ class Clock(Callback):
 
 
 @pytest.mark.parametrize("windows", [1, 2])
+@pytest.mark.usefixtures("logged")
 def test_speed_leaves_out_warm_up_and_validation(windows, text, tmp_path, monkeypatch):
     clock = Clock()
     monkeypatch.setattr("lm.callbacks.throughput.time", clock)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import random
 
 import pytest
@@ -106,3 +107,78 @@ def test_merged_cells_are_refused(flags, table, run):
 def test_quotes_belong_to_the_words_unless_the_whole_file_is_a_spreadsheets(cells, words, others, table, score):
     path = table(["word", *["item"] * len(others)], *([cell, *others] for cell in cells))
     assert [row[0] for row in score(path, "--word-column=word")] == (words or cells)
+
+
+STORY = "the cat sees a dog again today"
+
+
+def numbered(*zones, item="1", first=1):
+    return [[item, str(zone), STORY.split()[zone - first]] for zone in zones]
+
+
+@pytest.mark.parametrize(
+    ("rows", "flags", "words"),
+    [
+        (numbered(1, 2, 3, 5, 6, 7), ["--position", "zone"], "item 1 has no word between zone 3 and 5"),
+        (numbered(2, 3, 4), ["--position", "zone"], "item 1 starts at zone 2"),
+        (numbered(0, 1, first=0) + numbered(1, 2, item="2"), ["--position", "zone"], "item 2 starts at zone 1"),
+        (numbered(1, 2, 3, 5, 6, 7), [], "zone skips numbers"),
+        (numbered(2, 3, 4) + numbered(2, 3, 4, item="2"), [], "zone skips numbers"),
+    ],
+)
+def test_a_text_with_words_missing_is_refused(rows, flags, words, run, table):
+    message = refusal("score", run, table(HEADER[1:], *rows), *GROUPED, *flags)
+    assert words in message
+    assert "--text-column" in message
+
+
+def test_a_text_may_start_where_another_ends(table, score):
+    rows = numbered(1, 2, 3) + numbered(4, 5, item="2")
+    assert len(score(table(HEADER[1:], *rows), *GROUPED, "--position", "zone")) == 5
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_with_the_whole_text_words_may_lack_rows(first, run, table, score):
+    whole = [float(row[3]) for row in score(table(HEADER[1:], *numbered(*range(1, 8))), *GROUPED)]
+    flags = [*GROUPED, "--position", "zone", "--text-column", "story"]
+    rows = [[*row, STORY] for row in numbered(4 + first, 1 + first, 4 + first, first=first)]
+    rows[1][2] = "Cat,"
+    found = score(table([*HEADER[1:], "story"], *rows), *flags)
+    assert [float(row[4]) for row in found] == pytest.approx([whole[4], whole[1], whole[4]], abs=1e-5)
+    rows[1][2] = "fish"
+    assert "'fish' is not word" in refusal("score", run, table([*HEADER[1:], "story"], *rows), *flags)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ['"item"\t"sentence"', '"1"\t7\t"the \\"cat\\" sees"', '"2"\t8\t"a, dog"'],
+        ['"item" "sentence"', '"1" 7 "the \\"cat\\" sees"', '"2" 8 "a, dog"'],
+        ['"item" "sentence"', '7 "the \\"cat\\" sees"', '8 "a, dog"'],
+        ["item\tsentence", '1\t7\tthe "cat" sees', "2\t8\ta, dog"],
+    ],
+)
+def test_a_table_of_rs_has_its_columns_in_place(lines, run, tmp_path, capsys):
+    path = write_lines(tmp_path / "table.txt", lines)
+    rows = map(json.loads, output(capsys, "score", run, path, "--column", "sentence", "--json").splitlines())
+    assert [(row["item"], row["text"]) for row in rows] == [("7", 'the "cat" sees'), ("8", "a, dog")]
+    rows = map(json.loads, output(capsys, "score", run, path, "--word-column", "sentence", "--json").splitlines())
+    assert [(row["item"], row["sentence"]) for row in rows] == [("7", 'the "cat" sees'), ("8", "a, dog")]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ['"item"\t"sentence"\t"note"', '"1"\t7\t"the cat"\t""'],
+        ["item\tsentence\tnote", "1\t7\tthe cat\t"],
+        ['"item","sentence"', '"7","the cat",""'],
+    ],
+)
+def test_an_empty_last_cell_moves_no_column(lines, run, tmp_path, capsys):
+    row = json.loads(output(capsys, "score", run, write_lines(tmp_path / "t", lines), "--column", "sentence", "--json"))
+    assert (row["item"], row["text"]) == ("7", "the cat")
+
+
+def test_a_column_without_a_name_is_not_taken_for_rs_row_names(run, tmp_path):
+    path = write_lines(tmp_path / "t.csv", ['"item","sentence"', '"1","the cat",0.3'])
+    assert "more cells than the header" in refusal("score", run, path, "--column", "sentence")

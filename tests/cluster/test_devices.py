@@ -29,6 +29,7 @@ RECIPE = [
     "model.sampled_words=9",
     "model.tied=true",
     "threads=1",
+    "trainer.logger=true",
 ]
 
 
@@ -80,6 +81,7 @@ def test_two_processes_equal_one_and_resume_exactly_after_a_signal_to_either(alo
     ("step", "words"), [("null", "not in this process"), (3, "killed by signal 9"), ("end", "status 7")]
 )
 @pytest.mark.slow
+@pytest.mark.usefixtures("logged")
 def test_a_workers_failure_becomes_the_runs(step, words, text, tmp_path):
     run = tmp_path / "run"
     message = refusal("train", *arguments(run, text, "trainer.devices=2", *saboteur("FailingWorker", step=step)))

@@ -46,6 +46,7 @@ cudaError_t create(Handle* handle) {
 // The handle of cuBLAS or cuDNN.
 struct Library {
   cudaStream_t stream = nullptr;
+  void* workspace = nullptr;
 };
 
 // A cuDNN descriptor keeps only the sizes that torch asks back.
@@ -270,15 +271,18 @@ IGNORE(cudaThreadExchangeStreamCaptureMode)
 // cuBLAS. A product counts as one launch.
 
 int cublasCreate_v2(Library** library) { return *library = new Library, unless_capturing(); }
-int cublasSetStream_v2(Library* library, cudaStream_t stream) { return library->stream = stream, 0; }
-IGNORE(cublasSetWorkspace_v2)
+int cublasSetStream_v2(Library* library, cudaStream_t stream) { return *library = {stream, nullptr}, 0; }
+int cublasSetWorkspace_v2(Library* library, void* workspace, size_t) { return library->workspace = workspace, 0; }
+// Without a workspace it would allocate one.
+int cublasGemmEx(Library* library) {
+  return is_captured(library->stream) && !library->workspace ? 1 : launch(library->stream);
+}
 IGNORE(cublasSetMathMode)
 IGNORE(cublasGetMathMode)
 IGNORE(cublasSetPointerMode_v2)
 IGNORE(cublasGetPointerMode_v2)
 IGNORE(cublasSetSmCountTarget)
 IGNORE(cublasDestroy_v2)
-LAUNCH(cublasGemmEx)
 LAUNCH(cublasSgemmEx)
 LAUNCH(cublasSgemm_v2)
 LAUNCH(cublasDgemm_v2)

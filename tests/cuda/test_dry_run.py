@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import itertools
 import json
 import statistics
 
@@ -14,12 +15,14 @@ from torch.utils.checkpoint import checkpoint
 
 import lm
 from lm.kernels import cuda_graphs
+from lm.model.layers.attention import Attention
 from lm.rnn.backends import loop_choice
 from lm.system import hardware
 from lm.training import LanguageModelModule, TextDataModule
 from tests.support import ROOT, arguments, output, results, train, write_lines
 
-pytestmark = pytest.mark.dry_run
+pytestmark = [pytest.mark.dry_run, pytest.mark.usefixtures("logged")]
+quick = pytest.mark.quick_dry_run
 PRESETS = sorted(path.stem for path in (ROOT / "conf/model").glob("*.yaml"))
 PRECISIONS = ["32-true", "bf16-mixed", "16-mixed"]
 GPU = "trainer.accelerator=cuda"
@@ -32,9 +35,8 @@ def no_checks_of_values(monkeypatch, tmp_path):
     monkeypatch.setattr("lm.launch.gpu_check.relative_error", lambda got, want: 0.0)
     monkeypatch.setattr(loop_choice, "largest_error", lambda found, expected: 0.0)
     monkeypatch.setattr(loop_choice, "cache_folder", lambda: tmp_path)
-    monkeypatch.setattr("lm.training.keepers.perplexity", lambda loss, tokens: 100.0)
-    monkeypatch.setattr("lm.training.keepers.known_perplexity", lambda *sums: 100.0)
-    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN finds no attention kernel for the null device
+    monkeypatch.setattr("lm.model.totals.perplexity", lambda loss, tokens: 100.0)
+    monkeypatch.setattr("lm.model.totals.known_perplexity", lambda *sums: 100.0)
 
 
 def counts():
@@ -63,9 +65,15 @@ def fit(folder, *overrides, steps=4, callbacks=()):
     return counter.usual()
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("backend", ["fused", "cudnn", "unrolled"])
-@pytest.mark.parametrize("preset", PRESETS)
+def cases():
+    """Every preset, backend and precision. For each preset, one is in the quick part, and the precisions take turns."""
+    for number, preset in enumerate(PRESETS):
+        for backend, precision in itertools.product(["fused", "cudnn", "unrolled"], PRECISIONS):
+            is_quick = (backend, precision) == ("fused", PRECISIONS[number % len(PRECISIONS)])
+            yield pytest.param(preset, backend, precision, marks=[quick] if is_quick else [])
+
+
+@pytest.mark.parametrize(("preset", "backend", "precision"), list(cases()))
 def test_every_preset_backend_and_precision_trains_in_a_graph(preset, backend, precision, tmp_path):
     _, _, replays = fit(tmp_path / "run", f"model={preset}", f"backend={backend}", f"trainer.precision={precision}")
     assert replays == 1
@@ -73,7 +81,7 @@ def test_every_preset_backend_and_precision_trains_in_a_graph(preset, backend, p
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_hybrid_with_a_pointer_trains_in_a_graph(precision, tmp_path):
-    shape = ["model.layer=[recurrent,attention]", "model.conv=3", "model.head=pointer"]
+    shape = ["model.layer=[recurrent,attention,gla]", "model.conv=3", "model.head=pointer"]
     assert fit(tmp_path / "run", *shape, f"trainer.precision={precision}")[2] == 1
 
 
@@ -134,6 +142,39 @@ def test_a_graphs_cublas_workspace_is_its_own():
     assert max(part["total_size"] for part in own) >= 8 << 20
 
 
+@quick
+def test_a_graph_needs_no_workspace_from_torchs_handle(tmp_path, monkeypatch):
+    def as_from_torch_2_15(lend=torch.cuda.current_blas_handle):
+        handle = lend()
+        ctypes.CDLL("libcuda.so.1").cublasSetWorkspace_v2(ctypes.c_void_p(handle), None, 0)
+        return handle
+
+    monkeypatch.setattr(torch.cuda, "current_blas_handle", as_from_torch_2_15)
+    assert fit(tmp_path / "run", "model=small")[2] == 1
+
+
+@quick
+def test_attention_leaves_cudnns_kernel_out(monkeypatch):
+    def noting(*arguments, attend=torch.nn.functional.scaled_dot_product_attention, **options):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*arguments, **options)
+
+    allowed = []
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", noting)
+    layer = Attention(64).cuda()
+    with torch.autocast("cuda", torch.bfloat16):
+        layer(torch.zeros(32, 2, 64, device="cuda"), layer.initial_state(2))
+    assert allowed == [False] and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@quick
+def test_the_gradients_get_their_histograms(text, tmp_path, monkeypatch):
+    tags = set()
+    monkeypatch.setattr("lm.callbacks.histograms._log", lambda trainer, tag, *_: tags.add(tag))
+    train(tmp_path / "run", text, GPU, "callbacks=detailed", "trainer.max_steps=3")
+    assert {"gradients/rnn.weight_hh_l0", "weights/rnn.weight_hh_l0"} <= tags
+
+
 def test_raising_the_accumulation_leaves_the_rate_to_the_schedule(tmp_path):
     class Rates(Callback):
         def on_train_end(self, trainer, module):
@@ -173,6 +214,7 @@ def test_varying_windows_replay_graphs_that_share_their_memory(backend, tmp_path
     assert held[-1] - held[0] < 4 * results(tmp_path / "run")["parameters"] / 2
 
 
+@quick
 def test_a_run_resumes_and_its_model_serves_every_verb(text, tmp_path, capsys):
     run = train(
         tmp_path / "run", text, GPU, "trainer.max_steps=5", "model.optimizer=adamw", "model.average=exponential"
@@ -214,6 +256,8 @@ def test_the_passes_are_still_a_graph_where_the_update_cannot_be(option, tmp_pat
     assert fit(tmp_path / "run", "model=small", option)[2] == 1
 
 
+@pytest.mark.filterwarnings("error:The AccumulateGrad")
+@quick
 def test_ddp_replays_a_graph(text, monkeypatch):
     monkeypatch.setattr(torch.nn.parallel.distributed, "_verify_param_shape_across_processes", lambda *_: None)
     config = lm.compose(*arguments("unused", text, GPU))
@@ -240,3 +284,11 @@ def test_cudnn_runs_in_the_precision_asked_for():
     for dtype in (torch.bfloat16, torch.float16):
         with torch.autocast("cuda", dtype):
             assert layer(torch.zeros(3, 2, 8, device="cuda"))[0].dtype == dtype
+
+
+@quick
+@pytest.mark.parametrize("text", [["data.context=line", "model=pointer"], ["data=recall", "data.lines=2000"]])
+def test_lines_and_answers_train_in_graphs(text, tmp_path):
+    before = counts()
+    fit(tmp_path / "run", *text, "model.activation_penalty=1", steps=40)
+    assert (counts() - before)[2] > 0

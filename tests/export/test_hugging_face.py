@@ -2,8 +2,10 @@
 
 import io
 import json
+import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -31,6 +33,7 @@ MODELS = {
     "own cell": ["model.cell=hf_cells.leaky", "model.zoneout_h=0.2", "data.tokenizer=words"],
     "pointer": ["model.head=pointer", "model.head_args={window:6,follower_keys:true}", "model.tied=true", *PIECES],
     "transformer": ["model=transformer", "model.layer_args.window=5", "model.conv=2", *PIECES],
+    "narrowed": ["model.num_layers=3", "model.tied=true"],
     "module cell": ["model.cell=mogrifier", "model.layer=[recurrent,attention]", "data.tokenizer=characters"],
 }
 READER = """
@@ -62,6 +65,8 @@ for folder in folders:
     answer["beams agree"] = beams[0] == beams[1]
     hidden = AutoModel.from_pretrained(folder, trust_remote_code=True)(**batch).last_hidden_state
     answer["hidden"] = list(hidden.shape) == [*batch.input_ids.shape, model.config.hidden_size]
+    alone = tokenizer(lines[0], return_tensors="pt")
+    answer["layers"] = [each[0, 1:].tolist() for each in model(**alone, output_hidden_states=True).hidden_states[1:]]
     answer["offsets"] = tokenizer("the cat", return_offsets_mapping=True).offset_mapping[-1][1]
     moved = model.to("meta")(**{name: value.to("meta") for name, value in batch.items()}).logits
     answer["device"] = moved.device.type
@@ -101,8 +106,28 @@ def test_transformers_gives_our_probabilities_without_wordlm(run, text, tmp_path
                 expected = [-word.surprisal * 0.6931471805599453 for word in score.words]
                 assert found == pytest.approx(expected, abs=1e-4), original
         assert answer["greedy"] == [greedy(ours, prompt, 6) for prompt in LINES[3:]]
+        layers = list(map(torch.tensor, answer["layers"]))
+        torch.testing.assert_close(layers, ours.hidden_states(LINES[0]), rtol=1e-4, atol=1e-4)
         assert answer["lengths"] == [1] * 5, "generate carries the state"
         assert (answer["beams agree"], answer["hidden"], answer["offsets"], answer["device"]) == (True, True, 7, "meta")
+
+
+def test_an_export_is_an_ordinary_model_of_transformers(run, text, tmp_path):
+    """WORDLM_TEST_TRANSFORMERS may name a folder into which pip has put another release."""
+    transformer = random_model(tmp_path / "transformer", text, *MODELS["transformer"])
+    for original, name in ((transformer, "a"), (run, "b")):
+        cli.main(["export", str(original), "--hf", str(tmp_path / name / "exported")])
+    environment = {"HF_HOME": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    environment["PYTHONPATH"] = os.environ.get("WORDLM_TEST_TRANSFORMERS")
+    program = Path(__file__).with_name("transformers_user.py")
+    _, warnings = finish(start(program, "a/exported", "b/exported", cwd=tmp_path, env=environment))
+    assert "tokenizer class" not in warnings
+
+    assert "add --force" in refusal("export", run, "--hf", tmp_path / "tuned")
+    shutil.copy(tmp_path / "tuned/model.safetensors", tmp_path / "b/exported")
+    assert "model.safetensors has been edited" in refusal("export", run, "--hf", tmp_path / "b/exported")
+    cli.main(["export", str(run), "--hf", str(tmp_path / "a/exported")])
+    assert len(list(tmp_path.glob("a/exported/*.py"))) == 3
 
 
 def given_pieces(tmp_path, **options):
@@ -146,7 +171,7 @@ def test_the_folder_has_a_card_and_gives_away_no_more_than_a_model(run, text, tm
     cli.main(["export", str(run), "--hf", str(folder)])
     card = (folder / "README.md").read_text()
     assert f"| test_ppl | {lm.load(run).perplexity():.6g} |" in card and "| model.lr | 0.03 |" in card
-    assert len(list(folder.iterdir())) == 7
+    assert len(list(folder.iterdir())) == 9
     for path in folder.iterdir():
         assert not any(
             str(place).encode() in path.read_bytes() for place in (run.parent, text, sys.prefix, lm.__path__[0])

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from lm.system import hardware
 from lm.system.cache import cache_folder
 from lm.system.errors import one_line_errors
-from lm.system.outputs import Kind, Output
+from lm.system.outputs import MARKUP, Kind, Output
 
 ROOT = Path(__file__).parents[2]
 TOTAL_SECONDS = 580
@@ -99,7 +99,7 @@ def main() -> None:
     parser.add_argument("--more", action="store_true", help="the second ten minutes' parts")
     parser.add_argument("--force", action="store_true", help="replace a file that is not an earlier report")
     args = parser.parse_args()
-    report = Output(args.report, Kind("a report of gpu-check", (b"# gpu-check on ",), b"gpu-check"), args.force)
+    report = Output(args.report, Kind("a report of gpu-check", MARKUP), args.force)
     deadline = time.monotonic() + TOTAL_SECONDS
     summary = []
     details = []
@@ -114,8 +114,7 @@ def main() -> None:
             summary.append(f"- {part.name}: {status} ({time.monotonic() - start:.0f} s)")
             details.append(f"\n## {part.name}\n\n```\n$ {part.command}\n{output[-20000:].strip()}\n```")
             print(summary[-1], flush=True)
-            with report.replacing() as file:
-                file.write("\n".join([heading, *summary, *details, ""]).encode())
+            report.write("\n".join([heading, *summary, *details, ""]).encode())
     print(f"The report is {args.report}")
     sys.exit(not summary or any(": failed" in line or ": out of time" in line for line in summary))
 

@@ -6,7 +6,7 @@ import torch
 from lm.bench.selfcheck import MULTIPLE, Case, error, layer_results
 from tests.support import assert_same_weights, losses, train
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("logged")]
 
 
 @pytest.fixture
@@ -39,6 +39,7 @@ def test_the_presets_widths_match_float64_in_the_persistent_loop(hidden, gpu, mo
         ["model.vary_bptt=true", "backend=cudnn"],
         ["model.optimizer=adamw", "model.lr=0.01", "model.warmup_steps=9"],
         ["model.layer=[recurrent,attention]", "model.conv=2", "model.mlp=1", "model.head=pointer", "model.lr=0.1"],
+        ["model.layer=[gated_deltanet,mamba2,gla]", "model.num_layers=3", "model.norm=rms", "model.lr=0.1"],
     ],
 )
 def test_a_graph_follows_the_rate_the_average_and_the_windows_length(overrides, on_device, text, tmp_path):

@@ -20,6 +20,7 @@ from lm.rnn.cells import BUILT_IN
 from lm.rnn.definition import DefinedCell
 from tests.support import ROOT, output, refusal, sentences, train
 
+pytestmark = pytest.mark.usefixtures("one_trace")
 LINES = [*sentences(4, seed=7), "", "the zebra sees a gnu"]
 SHAPES = [
     {"num_layers": 1},
@@ -222,7 +223,7 @@ def test_exports_take_the_ids_of_the_sentencepiece_file(options, end, size, text
         input=text / "valid.txt", model_prefix=tmp_path / "own", vocab_size=45, minloglevel=2, **options
     )
     given = ["data.tokenizer=sentencepiece", f"data.tokenizer_model={tmp_path}/own.model", "trainer.max_steps=9"]
-    model = lm.load(train(tmp_path / "run", text, *given))
+    model = lm.load(train(tmp_path / "run", text, *given, "model.num_layers=1"))
     processor = SentencePieceProcessor(model_file=str(tmp_path / "own.model"))
     metadata = assert_exports_agree(model, lambda line: processor.piece_to_id(model.tokenizer.words(line)), tmp_path)
     assert [int(metadata[key]) for key in ("sos_id", "eos_id", "vocab_size")] == [end, end, size]

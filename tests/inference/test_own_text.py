@@ -9,12 +9,24 @@ import shutil
 
 import pytest
 import torch
+import yaml
 
 import lm
 from lm import cli
 from lm.tracking.ranking import find_runs
 from lm.training import LanguageModelModule
-from tests.support import arguments, book, compare, refusal, results, sentences, snapshot, train, write_lines
+from tests.support import (
+    arguments,
+    book,
+    compare,
+    random_model,
+    refusal,
+    results,
+    sentences,
+    snapshot,
+    train,
+    write_lines,
+)
 
 
 def printed(capsys, *words):
@@ -131,8 +143,8 @@ def test_vocabularies_and_tokenizers_are_ranked_by_bits_per_byte(tmp_path, capsy
 def test_optuna_minimises_bits_per_byte_if_it_can_change_the_vocabulary(text, tmp_path):
     search = ["experiment=optuna", "hydra.sweeper.n_trials=2", "data.min_count=choice(1,50)", "trainer.max_steps=4"]
     cli.main(["train", "-m", *arguments(tmp_path, text, *search, f"hydra.sweep.dir={tmp_path / 'sweep'}")])
-    for trial in find_runs([tmp_path]):
-        assert float((trial.path / "objective.txt").read_text()) == trial.results["valid_bits_per_byte"]
+    best = yaml.safe_load((tmp_path / "sweep/optimization_results.yaml").read_text())["best_value"]
+    assert best == min(trial.results["valid_bits_per_byte"] for trial in find_runs([tmp_path]))
 
 
 def test_a_grown_vocabulary_keeps_the_old_ids_and_weights(run, tmp_path, capsys):
@@ -207,3 +219,21 @@ def test_a_line_past_the_limit_of_words_is_refused(run, tmp_path):
     assert "10,000,000 characters" in refusal(
         "score", run, write_lines(tmp_path / "a", ["cat " * 2_600_000]), "--words"
     )
+
+
+@pytest.mark.parametrize("way", ["tokenizer=whitespace", "tokenizer=characters", "keep_blank_lines=true"])
+def test_a_line_break_is_an_end_of_sentence_in_a_score_as_in_an_evaluation(way, text, tmp_path):
+    model = lm.load(random_model(tmp_path, text, f"data.{way}"))
+    for lines in ("the cat sees\na dog", "the cat \r\n\n sees\ra dog\n"):
+        score, evaluation = model.score(lines, spell=False), model.evaluate(lines)
+        assert score.tokens == evaluation.tokens == len(model.ids(lines)) + 1
+        assert math.exp(-score.logprob / score.tokens) == pytest.approx(evaluation.ppl, rel=1e-5)
+
+
+def test_a_tables_row_is_one_line_in_a_score_as_in_an_evaluation(run, tmp_path, capsys):
+    table = write_lines(tmp_path / "a.csv", ["text", '"the cat', 'sees"'])
+    scored, evaluated = (
+        json.loads(printed(capsys, *words, table, "--column=text", "--json").out)
+        for words in (["score", run], ["evaluate", run, "--text"])
+    )
+    assert scored["tokens"] == evaluated["tokens"] == 4

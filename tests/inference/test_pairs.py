@@ -74,3 +74,17 @@ def test_other_names_of_columns_and_of_one_paradigm_give_the_same(run, tmp_path,
     table = write_lines(tmp_path / "own.csv", ["right,wrong,paradigm", *map(",".join, PAIRS)])
     assert output(capsys, "pairs", run, table, "--good", "right", "--bad", "wrong") == expected
     assert "give both" in refusal("pairs", run, table, "--good", "right")
+
+
+def test_a_pair_may_be_two_lines(run, tmp_path, capsys):
+    def summary(lines, *flags):
+        return output(capsys, "pairs", run, write_lines(tmp_path / "pairs.txt", lines), *flags)
+
+    expected = summary(["good,bad", *(f"{good},{bad}" for good, bad, _ in PAIRS)])
+    assert summary(f"True\t{good}\nFalse\t{bad}" for good, bad, _ in PAIRS) == expected
+    assert summary(f"False\t{bad}\nTrue\t{good}\n" for good, bad, _ in PAIRS) == expected
+    assert summary((f"{good}\n{bad}" for good, bad, _ in PAIRS), "--alternate", "good-first") == expected
+    assert summary((f"{bad}\n{good}" for good, bad, _ in PAIRS), "--alternate", "bad-first") == expected
+    assert "add --alternate good-first or bad-first" in refusal("pairs", run, tmp_path / "pairs.txt")
+    assert "has no partner" in refusal("pairs", run, write_lines(tmp_path / "odd", "abc"), "--alternate", "bad-first")
+    assert "line 1: give each pair" in refusal("pairs", run, write_lines(tmp_path / "same", ["True\ta", "True\tb"]))

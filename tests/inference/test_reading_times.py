@@ -139,7 +139,7 @@ def test_a_table_of_words_comes_back_with_its_texts_surprisals(prose_run, tmp_pa
     "dialect", [{}, {"delimiter": ";"}, {"delimiter": "\t"}, {"delimiter": "\t", "quoting": csv.QUOTE_ALL}]
 )
 def test_a_table_of_words_may_be_saved_in_any_way(dialect, run, tmp_path, capsys):
-    rows = [["word", "zone", "item"], *word_rows(), ["", "98", "2"], ["two words", "99", "2"]]
+    rows = [["word", "zone", "item"], *word_rows(), ["", "", "2"], ["two words", "last", "2"]]
     options = ["--word-column", "WORD", "--group", "item"]
     clean = output(capsys, "score", run, write_lines(tmp_path / "clean", map("\t".join, rows)), *options)
     with (tmp_path / "saved").open("w", encoding="utf-8-sig", newline="") as file:

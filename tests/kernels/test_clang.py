@@ -42,6 +42,8 @@ def test_layers_head_and_update_match_unrolled(count, clang, threads):
     assert [row for row in selfcheck.check(CPU) if not row["ok"]] == []
     references.check_head(CPU, True, 301, 33, 700, sampled=100)
     references.check_update(CPU, True, "adamw", [(300, 33), (5,)], sparse=True)
+    for has_beta in (False, True):
+        references.check_matrix_scan("fused", (37, 2, 3, 20, 70), has_beta, has_beta, "mixed")
 
 
 @pytest.mark.parametrize("name", [name for name, cell in BUILT_IN.items() if isinstance(cell, DefinedCell)])
@@ -56,6 +58,7 @@ def test_a_random_cell_has_autograds_outputs_and_gradients(seed, clang):
     random_cells.check_random_cell(seed)
 
 
+@pytest.mark.usefixtures("logged")
 def test_a_run_trains_and_decodes_as_unrolled_does(clang, text, tmp_path):
     runs = [support.train(tmp_path / name, text, f"backend={name}", "model.epochs=1") for name in ("fused", "unrolled")]
     assert support.losses(runs[0]) == pytest.approx(support.losses(runs[1]), rel=1e-4)

@@ -82,6 +82,7 @@ def test_the_head_in_bfloat16(kernels):
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("32-true", 1e-4), ("bf16-mixed", 0.02)])
+@pytest.mark.usefixtures("logged")
 def test_a_run_is_replayed_exactly_and_follows_one_on_our_products(
     precision, tolerance, text, tmp_path, kernels, monkeypatch
 ):

@@ -57,6 +57,7 @@ def runs(text, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.usefixtures("logged")
 def test_a_resumed_run_equals_an_unbroken_one_that_was_not_replayed(name, runs, text, tmp_path):
     cut = train(tmp_path / "cut", text, *QUICK, *SHAPES[name], "trainer.max_steps=29", "cuda_graph=false")
     train(cut, None, f"resume={cut}", "trainer.max_steps=null", *named_again(name))
@@ -140,6 +141,7 @@ def test_sherpas_online_graph_is_refused(runs, tmp_path):
     assert "use --format sherpa-offline" in refusal(*words)
 
 
+@pytest.mark.usefixtures("logged")
 def test_a_hybrid_trains_one_model_on_every_backend_and_logs_each_blocks_norm(runs, text, tmp_path):
     short = [*QUICK, *SHAPES["hybrid"], "trainer.precision=32-true", "trainer.max_steps=20"]
     fused, *others = (
@@ -154,6 +156,7 @@ def test_a_hybrid_trains_one_model_on_every_backend_and_logs_each_blocks_norm(ru
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("logged")
 def test_two_processes_equal_one_and_resume_exactly(text, tmp_path):
     shape = [f"model.layer=[attention,{OWN}.RunningMean]", "model.layer_args.rate=0", "model.head=pointer"]
     recipe = [*QUICK, *shape, "trainer.precision=32-true", "threads=1", "model.epochs=1"]
@@ -182,10 +185,10 @@ def test_init_from_takes_any_shape_and_grows_its_vocabulary(name, runs, tmp_path
     assert new["the"] / new["a"] == pytest.approx(old["the"] / old["a"], rel=1e-4) and 0 < new["novel"] < new["<unk>"]
 
 
-def test_a_presets_keys_that_a_head_cannot_honour_lapse_aloud(capsys):
+def test_a_presets_keys_that_a_head_cannot_honour_are_dropped_aloud(capsys):
     found = lm.compose(f"model.head={OWN}.Plain").model
     assert (found.sampled_words, found.adversarial, found.tied, found.unigram_bias) == (0, 0, False, False)
-    assert "The preset's model.sampled_words=1000 lapses" in capsys.readouterr().err
+    assert "The preset's model.sampled_words=1000 is dropped" in capsys.readouterr().err
     assert lm.compose("model=transformer", f"model.layer={OWN}.Stateless").model.layer_args == {}
 
 
@@ -203,7 +206,8 @@ def test_a_presets_keys_that_a_head_cannot_honour_lapse_aloud(capsys):
         ("model.layer=attention model.layer_args.window=0", "model.layer_args.window=0 is not valid"),
         ("model.layer=attention model.block=plain", "holds only recurrent layers"),
         ("model.layer=[attention,recurrent] model.num_layers=1", "raise model.num_layers"),
-        ("model.layer=attention model.layer_args.window=10000000000", "GiB is free"),
+        ("model.layer=attention model.layer_args.window=1000000000", "is free; lower model.layer_args.window"),
+        ("model.head=pointer model.head_args.window=1000000000", "is free; lower model.head_args.window"),
         ("model.head_args.window=3", "softmax takes temperature"),
         ("model.parameters=1M", "chooses model.hidden_size; drop one"),
         ("extra.rate=1", "+extra.NAME=1"),
@@ -266,6 +270,7 @@ def test_a_preset_that_is_sized_by_its_parameters_can_go_on_from_its_own_run(tex
         lm.compose("init_from=run", "model=thin")
 
 
+@pytest.mark.usefixtures("logged")
 def test_a_labs_presets_module_and_keys_serve_sweeps_and_resuming(text, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write_lines(tmp_path / "conf/model/mine.yaml", ["defaults: [quick, _self_]", "name: mine", f"layer: {OWN}.Normed"])

@@ -32,7 +32,7 @@ def timing_of(recipe):
 def machine(monkeypatch):
     monkeypatch.setattr(stopwatch, "measure", lambda config, corpus, seconds: timing_of(config.model))
     monkeypatch.setattr(planning, "time", SimpleNamespace(monotonic=lambda: 0.0))
-    monkeypatch.setattr("lm.launch.requests.time", planning.time)
+    monkeypatch.setattr("lm.launch.settling.time", planning.time)
 
 
 def minutes_of(config, windows=PTB_WINDOWS):
@@ -167,6 +167,7 @@ class SlowsDown(Callback):
 
 
 @pytest.mark.parametrize(("busy", "cuts"), [((0, 0), False), ((300, 9999), True), ((100, 400), True)], ids=str)
+@pytest.mark.usefixtures("logged")
 def test_a_run_on_a_busy_machine_keeps_its_budget_and_can_be_repeated(busy, cuts, text, tmp_path, monkeypatch):
     monkeypatch.setattr(stopwatch, "measure", lambda *_: Timing(0.001, 0.0, 0.0))
     own = ["model.schedule=linear", "model.dropout=0.1", "model.bptt=3"]

@@ -79,6 +79,7 @@ def assert_exports(run, *flags, cell=None):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("logged")
 def test_a_users_cell_gives_one_model_on_both_backends_and_outlives_its_file(file, text, tmp_path):
     options = ["model.cell=owncells.leaky", "model.dropout=0.2", "model.zoneout_c=0.1"]
     whole = train(tmp_path / "whole", text, *options)
@@ -104,7 +105,7 @@ def test_a_users_cell_gives_one_model_on_both_backends_and_outlives_its_file(fil
 
 def test_every_operation_is_exported(file, text, tmp_path):
     options = ["model.init_range=0.5", "model.zoneout_h=0.1", "model.zoneout_c=0.2", "trainer.max_steps=1"]
-    assert_exports(train(tmp_path / "run", text, "model.cell=owncells.everything", *options))
+    assert_exports(train(tmp_path / "run", text, "model.cell=owncells.everything", "model.num_layers=1", *options))
 
 
 def test_an_edited_cell_is_noticed_by_resuming_and_by_compare(file, text, tmp_path):
@@ -194,11 +195,12 @@ def test_a_built_in_cell_learns_and_exports(name, text, tmp_path):
     options += ["model.warmup_steps=0", "model.shortcut=false", "trainer.logger=false"]
     run = train(tmp_path / "run", text, *options, f"model.cell={name}", *([] if is_defined else ["backend=unrolled"]))
     assert results(run)["test_ppl"] < 8, "the words' frequencies alone give 15"
-    if is_defined:
+    if name in ("mingru", "peephole", "slstm"):  # These have no recurrent matrix, vectors, and four states.
         assert_exports(run)
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("logged")
 def test_two_processes_share_a_users_module(file, text, tmp_path):
     options = ["model.cell=owncells.Plain", "backend=unrolled", "trainer.max_steps=4"]
     finish(start("-m", "lm", "train", *arguments(tmp_path / "two", text, *options, "trainer.devices=2"), cwd=tmp_path))

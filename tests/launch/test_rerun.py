@@ -130,7 +130,7 @@ def test_changed_code_is_refused_wherever_it_would_give_other_figures(lab, text,
     train(run, None, f"resume={run}", STEPPER, "allow_changes=true", "trainer.max_steps=4")
     assert (run / "source-until-step-3/lab_helper.py.txt").read_text() == FILES["lab_helper.py"]
     assert output(capsys, *evaluate) != before
-    assert "resumed with another version of lab_helper" in refusal("train", f"rerun={run}", STEPPER)
+    assert "resumed with another code.lab_parts.Stepper" in refusal("train", f"rerun={run}", STEPPER)
 
 
 def test_a_module_that_is_named_for_a_model_must_be_its_code(lab, text, capsys):

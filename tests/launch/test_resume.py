@@ -52,8 +52,9 @@ RECIPES = {
 
 
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.usefixtures("logged")
 def test_stopping_anywhere_and_resuming_equals_an_unbroken_run(name, text, tmp_path):
-    overrides = [*RECIPES[name], "model.keep=last"]
+    overrides = [*RECIPES[name], "model.keep=last", "callbacks=minimal"]
     whole = train(tmp_path / "whole", text, *overrides)
     epoch, total = results(whole)["curve"][0]["step"], results(whole)["steps"]
     cut = train(tmp_path / "cut", text, *overrides, "trainer.max_steps=3")
@@ -72,7 +73,7 @@ def test_stopping_anywhere_and_resuming_equals_an_unbroken_run(name, text, tmp_p
 
 @pytest.fixture(scope="module")
 def whole(text, tmp_path_factory):
-    return train(tmp_path_factory.mktemp("whole") / "run", text, *DROPOUT)
+    return train(tmp_path_factory.mktemp("whole") / "run", text, *DROPOUT, "trainer.logger=true")
 
 
 @pytest.mark.parametrize(
@@ -80,6 +81,7 @@ def whole(text, tmp_path_factory):
     [("SIGTERM", 30), ("SIGINT", 24), ("SIGHUP", 3), ("SIGUSR1", 25), ("SIGUSR2", 47), ("SIGKILL", 30)],
 )
 @pytest.mark.slow
+@pytest.mark.usefixtures("logged")
 def test_a_killed_run_resumes_bit_for_bit(name, step, whole, text, tmp_path):
     number, cut = signal.Signals[name], tmp_path / "cut"
     overrides = arguments(cut, text, *DROPOUT, *saboteur("Signal", number=number, step=step))
@@ -120,6 +122,7 @@ def test_checkpoints_are_written_by_the_clock_in_mid_epoch(whole, text, tmp_path
     assert_same_weights(whole, cut)
 
 
+@pytest.mark.usefixtures("logged")
 def test_a_finished_run_can_be_saved_again_or_extended_on_another_backend(whole, text, tmp_path):
     cut = train(tmp_path / "cut", text, *DROPOUT, "trainer.max_epochs=1")
     before = results(cut)

@@ -1,6 +1,7 @@
 """One run: what it computes, and what it leaves."""
 
 import math
+import pkgutil
 
 import numpy as np
 import pytest
@@ -44,8 +45,9 @@ RECIPES = {
 
 
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.usefixtures("logged")
 def test_one_seed_gives_the_same_loss_at_every_step_on_every_backend(name, text, tmp_path):
-    overrides = [*RECIPES[name], "trainer.max_steps=30"]
+    overrides = [*RECIPES[name], "trainer.max_steps=30", "callbacks=minimal"]
     expected = losses(train(tmp_path / "unrolled", text, *overrides, "backend=unrolled"))
     assert list(expected) == list(range(1, 31))
     for backend in ["fused"] if name == "zoneout" else ["fused", "cudnn"]:
@@ -54,6 +56,7 @@ def test_one_seed_gives_the_same_loss_at_every_step_on_every_backend(name, text,
         )
 
 
+@pytest.mark.usefixtures("logged")
 def test_the_small_recipe_and_its_logs_equal_a_plain_pytorch_loop(text, tmp_path):
     overrides = ["model.clip=1.0", "model.flat_epochs=1"]
     run, settings = train(tmp_path / "run", text, *overrides), recipe(*TINY, *overrides)
@@ -90,6 +93,7 @@ def test_weight_decay_spares_the_biases_when_asked(decay_biases, fused):
     assert (matrix == 0.75).all() and (bias == (0.75 if decay_biases else 1)).all()
 
 
+@pytest.mark.usefixtures("logged")
 def test_a_run_folder_has_all_its_parts(run):
     found = results(run)
     assert found["status"] == "finished" and found["epochs"] == 6 and found["backend"] == "fused"
@@ -109,6 +113,7 @@ def test_a_run_folder_has_all_its_parts(run):
     ]
 
 
+@pytest.mark.usefixtures("logged")
 def test_validation_in_mid_epoch_does_not_change_training(text, tmp_path):
     plain = train(tmp_path / "a", text, *MODERN, "model.schedule=plateau", "model.decay=0.5")
     often = train(
@@ -119,6 +124,7 @@ def test_validation_in_mid_epoch_does_not_change_training(text, tmp_path):
 
 
 @pytest.mark.parametrize("limit", ["trainer.max_steps=1", "trainer.max_time=0.0001"])
+@pytest.mark.usefixtures("logged")
 def test_a_run_cut_short_still_validates_tests_and_saves(limit, text, tmp_path):
     found = results(train(tmp_path / "run", text, limit, "trainer.log_every_n_steps=50"))
     assert (found["status"], found["steps"]) == ("finished", 1)
@@ -128,6 +134,7 @@ def test_a_run_cut_short_still_validates_tests_and_saves(limit, text, tmp_path):
     assert lm.load(tmp_path / "run").perplexity() == found["test_ppl"]
 
 
+@pytest.mark.usefixtures("logged")
 def test_every_integer_is_a_seed(text, tmp_path):
     def loss(name, seed):
         return losses(train(tmp_path / name, text, f"seed={seed}", "trainer.max_steps=1"))[1]
@@ -152,6 +159,7 @@ def test_the_best_weights_are_kept_and_early_stopping_ends_the_run(text, tmp_pat
 
 
 @pytest.mark.parametrize("backend", ["fused", "cudnn"])
+@pytest.mark.usefixtures("logged")
 def test_bfloat16_follows_float32_and_logs_true_norms(backend, text, tmp_path):
     runs = [
         train(tmp_path / p, text, f"trainer.precision={p}", f"backend={backend}", "trainer.max_steps=5")
@@ -190,6 +198,30 @@ def test_cudnn_needs_no_compiler_and_the_screen_stays_clean(text, tmp_path):
 def test_the_first_use_check_allows_for_rounding_at_a_cells_kinks(width):
     settings = recipe("model=small", "model.cell=rnn_relu", f"model.hidden_size={width}")
     gpu_check.check_backend(settings, "unrolled", torch.device("cpu"), False, gpu_check.Arithmetic(torch.float16))
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        ("lm.ops.attention._Attend", "model=transformer"),
+        ("lm.ops.pointer._Pointed", "model=pointer"),
+        ("lm.rnn.operators._Direct", "model.mlp=1"),
+    ],
+)
+def test_the_first_use_check_refuses_a_backward_pass_with_the_right_norms(function, shape, monkeypatch):
+    settings, cpu = recipe(shape, "model.hidden_size=16", "model.embedding_size=16"), torch.device("cpu")
+    gpu_check.check_backend(settings, "fused", cpu, graph=False)
+    kind = pkgutil.resolve_name(function)
+
+    def spoiled(*upstream, backward=kind.backward):
+        gradients = list(backward(*upstream))
+        place = next(place for place, gradient in enumerate(gradients) if gradient is not None)
+        gradients[place] = gradients[place].flip(0)
+        return tuple(gradients)
+
+    monkeypatch.setattr(kind, "backward", spoiled)
+    with pytest.raises(UserError, match="differs from unrolled"):
+        gpu_check.check_backend(settings, "fused", cpu, graph=False)
 
 
 def test_the_first_use_check_refuses_a_wrong_backend(monkeypatch):

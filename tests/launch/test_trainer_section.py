@@ -41,6 +41,7 @@ def test_validation_comes_when_it_is_asked_for(overrides, steps, text, tmp_path)
     assert validated_steps(run) == steps
 
 
+@pytest.mark.usefixtures("logged")
 def test_each_validation_across_epochs_counts_for_the_schedule_and_the_average(text, tmp_path):
     overrides = ["model.schedule=plateau", "model.decay=0.5", "model.average=triggered", "model.patience=0"]
     run = train(tmp_path / "run", text, *OVERFITTING, *ACROSS_EPOCHS, *overrides, "trainer.max_steps=60")
@@ -57,6 +58,7 @@ def test_each_validation_across_epochs_counts_for_early_stopping(text, tmp_path)
     assert figures.index(min(figures)) == len(figures) - 3
 
 
+@pytest.mark.usefixtures("logged")
 def test_a_run_with_no_limit_on_epochs_learns_throughout(text, tmp_path):
     run = train(tmp_path / "run", text, "model.schedule=constant", "trainer.max_epochs=-1", "trainer.max_steps=60")
     assert [rate for _, rate in curve(run, "lr")] == [1] * 60
@@ -68,6 +70,7 @@ def test_min_steps_outlasts_early_stopping(text, tmp_path):
     assert results(train(tmp_path / "b", text, *overrides, "trainer.min_steps=7"))["steps"] == 7
 
 
+@pytest.mark.usefixtures("logged")
 def test_ddp_in_one_process_trains_the_same_model(text, tmp_path):
     alone = train(tmp_path / "a", text, "trainer.max_steps=5")
     run = train(tmp_path / "b", text, "trainer.max_steps=5", "trainer.strategy=ddp")
@@ -103,7 +106,7 @@ def test_a_key_that_a_run_predates_has_its_default(text, tmp_path):
     old = shutil.copytree(ROOT / "tests/formats/1", tmp_path / "old")
     new = shutil.copytree(old, tmp_path / "new")
     assert "shortcut" not in saved(old)["model"]
-    train(new, None, f"resume={new}", f"data.path={text}", "model.shortcut=false")
+    train(new, None, f"resume={new}", f"data.path={text}", "model.shortcut=false", "threads=2")
     assert saved(new)["model"]["shortcut"] is False
     assert [list(row["settings"]) for row in rows(find_runs([old, new]))] == [["data.path"]] * 2
 
@@ -126,6 +129,7 @@ def test_a_key_that_a_run_predates_has_its_default(text, tmp_path):
         *((f"trainer.{key}=1", reason) for key, reason in REFUSED.items()),
     ],
 )
+@pytest.mark.usefixtures("logged")
 def test_what_cannot_be_honoured_is_refused_before_the_folder_is_made(overrides, words, text, tmp_path):
     assert words in refusal("train", *arguments(tmp_path / "run", text, *overrides.split()))
     assert not (tmp_path / "run").exists()

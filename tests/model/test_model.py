@@ -9,14 +9,14 @@ from torch import nn
 from lm.data.batches import Streams, unbroken_windows
 from lm.model import Architecture, Dropout, LanguageModel, sizes
 from lm.model.perplexity import perplexity
-from lm.training.evaluation import LossTotal
+from lm.model.totals import LossTotal
 
 
 def total_loss(model, windows):
     total = LossTotal()
     for window in windows:
         total.read(model, window)
-    return tuple(total.sums.tolist())
+    return tuple(total.sums.tolist()[:2])
 
 
 @pytest.mark.parametrize(

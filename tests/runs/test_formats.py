@@ -11,13 +11,26 @@ from lm.data.config import DataConfig
 from lm.data.corpus import load_corpus
 from lm.runs import checkpoints, model_folder
 from lm.runs.results import FORMAT_VERSION as RESULTS_VERSION
+from lm.settings.arguments import CommandLine
 from lm.sweeps import record as sweeps
 from lm.tracking.ranking import find_runs
 from lm.training import LanguageModelModule
-from tests.support import ROOT, checkpoint, losses, output, refusal, results, snapshot, train, write_lines, zipf_lines
+from tests.support import (
+    ROOT,
+    checkpoint,
+    compare,
+    losses,
+    output,
+    refusal,
+    results,
+    snapshot,
+    train,
+    write_lines,
+    zipf_lines,
+)
 
 FORMATS = ROOT / "tests/formats"
-RUNS = sorted(FORMATS.glob("[0-9]*"))
+RUNS = sorted(FORMATS.glob("[0-9]*"), key=lambda path: (int(path.name.partition("-")[0]), path.name))
 # Each run stopped in mid-epoch. This is its last validation when resumed by the code that saved it.
 LAST_VALID_PPL = {
     "1": 15.578681277698053,
@@ -28,6 +41,9 @@ LAST_VALID_PPL = {
     "5": 13.477008718245232,
     "6": 5.824169913718583,
     "7": 10.549496765498409,
+    "8": 5.215284733774654,
+    "9": 5.215284733774654,
+    "10": 7.3832646006574185,
 }
 
 
@@ -68,6 +84,21 @@ def test_a_saved_run_keeps_its_snapshots_and_the_record_of_its_code(text, tmp_pa
     assert "frozen_cells.py has changed" in refusal("train", f"rerun={run}", f"data.path={text}")
 
 
+def test_a_saved_run_keeps_its_experiment_when_it_is_resumed(text, tmp_path):
+    run = shutil.copytree(FORMATS / "8", tmp_path / "run")
+    train(run, None, f"resume={run}", f"data.path={text}")
+    for key in ("experiment", "measured", "changed_on_resuming"):
+        assert results(run)[key] == results(FORMATS / "8")[key]
+
+
+def test_every_saved_run_and_sweep_is_compared_in_one_table(tmp_path, capsys):
+    outputs = ["--html", tmp_path / "report.html", "--plot", tmp_path / "plot.png"]
+    rows = json.loads(output(capsys, "compare", FORMATS, "--json", *outputs))
+    saved = [path for path in FORMATS.rglob("results.json") if "_trial-" not in path.parent.name]  # a study's tuning
+    assert len(rows) == len(saved) == len({row["experiment"] for row in rows}) + 4
+    assert {row["status"] for row in rows} == {"finished"}
+
+
 def test_naming_a_retuned_preset_again_keeps_the_saved_recipe_and_shape():
     resumed = lm.compose(f"resume={RUNS[0]}", "model=quick")
     assert resumed == lm.compose(f"resume={RUNS[0]}")
@@ -75,7 +106,9 @@ def test_naming_a_retuned_preset_again_keeps_the_saved_recipe_and_shape():
     assert lm.compose(f"init_from={RUNS[0]}", "model=quick").model.hidden_size == 8
 
 
-def test_a_saved_search_goes_on_as_it_did_for_the_code_that_saved_it(text, tmp_path, monkeypatch):
+def test_a_saved_search_keeps_its_trials_and_goes_on(text, tmp_path, monkeypatch):
+    import optuna
+
     monkeypatch.chdir(tmp_path)
     shutil.copytree(text, "text")
     search = shutil.copytree(FORMATS / "sweep-1", tmp_path / "search")
@@ -84,9 +117,22 @@ def test_a_saved_search_goes_on_as_it_did_for_the_code_that_saved_it(text, tmp_p
     train(None, None, "resume=search", "hydra.sweeper.n_trials=3")
 
     assert {trial: snapshot(trial) for trial in search.glob("[01]_*")} == saved_trials
-    *_, third = find_runs([search])
-    assert third.settings["model.lr"] == pytest.approx(0.0026670020857772463)
-    assert third.figure("valid_ppl") == pytest.approx(18.439536198447435, rel=1e-5)
+    assert [run.status for run in find_runs([search])] == ["finished"] * 3
+    storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend("search/optuna.log"))
+    first, second, _ = optuna.load_study(study_name="wordlm", storage=storage).trials
+    assert (first.value, first.params["model.lr"]) == (15.985997334684528, 0.007076907181813103)
+    assert (second.value, second.params["model.dropout"]) == (15.702389511006146, 0.1694619197355619)
+
+
+def test_a_saved_study_gives_its_table_and_runs_the_seed_that_it_lacks(text, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(text, "text")
+    study = shutil.copytree(FORMATS / "sweep-4", tmp_path / "study")
+    assert "LSTM lacks 1 of its 2 seeds" in compare(capsys, study)
+    saved_trials = {trial: snapshot(trial) for trial in study.glob("0_*")}
+    train(None, None, "resume=study")
+    assert {trial: snapshot(trial) for trial in saved_trials} == saved_trials
+    assert results(study / "0_seed-3")["experiment"] == results(study / "0_seed-2")["experiment"]
 
 
 # The first digits of the vocabulary's hash and of each split's. Those of rules 1 are what wordlm 0.2.0 gives.
@@ -109,10 +155,11 @@ def test_each_version_of_the_rules_keeps_its_tokens_and_its_split(rules, name, t
     assert " ".join(digest[:6] for digest in digests) == SPLITS[rules, name, tokenizer, separator]
 
 
-def test_a_saved_grid_runs_the_trial_that_it_lacks(text, tmp_path, monkeypatch):
+@pytest.mark.parametrize("saved", ["sweep-2", "sweep-3"])
+def test_a_saved_grid_runs_the_trial_that_it_lacks(saved, text, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(text, "text")
-    grid = shutil.copytree(FORMATS / "sweep-2", tmp_path / "grid")
+    grid = shutil.copytree(FORMATS / saved, tmp_path / "grid")
     first = snapshot(grid / "0_seed-1")
     train(None, None, "resume=grid")
     assert snapshot(grid / "0_seed-1") == first
@@ -120,8 +167,13 @@ def test_a_saved_grid_runs_the_trial_that_it_lacks(text, tmp_path, monkeypatch):
 
 
 def test_an_older_run_or_sweep_keeps_the_first_rules():
-    assert [lm.compose(f"resume={run}").data.rules for run in RUNS] == [1, 1, 1, 1, 1, 2, 2, 2]
-    assert [("data.rules=1" in sweeps.expand_resume([f"resume={FORMATS}/sweep-{n}"])) for n in (1, 2)] == [True, False]
+    assert [lm.compose(f"resume={run}").data.rules for run in RUNS] == [1, 1, 1, 1, 1, 2, 2, 2, 2, 2, 3]
+    lines = [sweeps.expand_resume(CommandLine([f"resume={FORMATS}/sweep-{n}"])) for n in (1, 2, 3)]
+    assert [[word for word in line.overrides if "rules" in word] for line in lines] == [
+        ["data.rules=1"],
+        ["data.rules=2"],
+        [],
+    ]
 
 
 def test_every_version_of_every_format_is_frozen():

@@ -3,6 +3,7 @@
 import json
 import logging
 import random
+import re
 import shutil
 import string
 from collections import Counter
@@ -17,6 +18,7 @@ from sentencepiece import SentencePieceTrainer
 import lm
 from lm.system import credentials
 from lm.training import LanguageModelModule
+from tests.own_parts import WithDatabase
 from tests.support import (
     ROOT,
     arguments,
@@ -114,7 +116,9 @@ def test_a_password_reaches_its_logger_and_nothing_else(from_environment, text, 
     monkeypatch.setenv("ADDRESS", address)
     remote = ["+logger.remote._target_=tests.runs.test_sharing.Remote", "logger.remote.api_key=hunter2key"]
     with_address = [*remote, f"logger.remote.address={'${oc.env:ADDRESS}' if from_environment else address}"]
-    tiny = [word for word in arguments("", text, "trainer.max_steps=2") if "hydra.run" not in word]
+    tiny = [
+        word for word in arguments("", text, "trainer.max_steps=2", "trainer.logger=true") if "hydra.run" not in word
+    ]
     train(None, None, "-m", *tiny, *with_address, "seed=1,2")
     assert Remote.given == (address, "hunter2key")
 
@@ -133,29 +137,61 @@ def test_a_password_reaches_its_logger_and_nothing_else(from_environment, text, 
         "{uri:'db://h/x?password=1234&a=b'}",
         "{uri:'https://me@x.org:1234/a@h/'}",
         "{password:1234}",
+        "{uri:'host=h password=1234'}",
+        "{uri:1,hf_token:'1234',slack_token:'xoxb-12345678'}",
         "{all:['x://u:1234@h']}",
     ],
 )
 def test_a_credential_is_hidden_in_any_form(value, monkeypatch):
     monkeypatch.setenv("WORDLM_CREDENTIALS", "{}")
     assert "1234" not in repr(lm.compose(f"+logger.mine={value}").logger)
-    real = yaml.safe_load(
-        value.replace("{uri:", "{uri: ").replace("{password:", "{password: ").replace("{all:", "{all: ")
-    )
+    real = yaml.safe_load(re.sub(r"([{,]\w+:)", r"\1 ", value))
     assert credentials.reveal("logger.mine", credentials.hide("logger.mine", real)) == real
+
+
+def test_a_token_of_the_text_is_no_credential():
+    assert lm.compose("model=small", "+callbacks.mine.eos_token=END").callbacks["mine"] == {"eos_token": "END"}
+    extra = lm.compose("model=small", "+extra={split_token:and,ntoken:5000,separator:'***'}").as_settings()["extra"]
+    assert extra == {"split_token": "and", "ntoken": 5000, "separator": "***"}
+
+
+def test_a_password_that_an_older_run_saved_is_not_shown_and_is_no_change(text, tmp_path, capsys):
+    run = shutil.copytree(ROOT / "tests/formats/5", tmp_path / "run")
+    saved = yaml.safe_load((run / "config.yaml").read_text()) | {"extra": {"db": "db://me:hunter2@host"}}
+    (run / "config.yaml").write_text(yaml.safe_dump(saved))
+    assert "hunter2" not in output(capsys, "compare", run, "--json")
+    train(run, None, f"resume={run}", f"data.path={text}")
+    assert results(run)["changed_on_resuming"] == [] and b"hunter2" not in (run / "results.json").read_bytes()
+
+
+def test_a_password_in_extra_reaches_the_module_and_nothing_else(text, tmp_path, capfd):
+    address = "postgresql://me:hunter2@host/db"
+    own = ["module=tests.own_parts.WithDatabase", f"+extra.db={address}"]
+    run = train(tmp_path / "run", text, *own, "+extra.break_token='<br>'", "trainer.max_steps=1", "logger=csv")
+    assert WithDatabase.given == {"db": address, "break_token": "<br>"}
+    assert "extra.db; give that key again" in refusal("train", f"resume={run}", own[0])
+    train(run, None, f"resume={run}", *own, "trainer.max_steps=2")
+    assert WithDatabase.given["db"] == address and results(run)["settings"]["extra.break_token"] == "<br>"
+    assert "hunter2" not in "".join(capfd.readouterr()) and b"hunter2" not in content_of(tmp_path)
 
 
 def test_a_password_of_optunas_storage_reaches_optuna_and_nothing_else(text, tmp_path, capfd, caplog, monkeypatch):
     import optuna
 
     given = []
-    create = optuna.create_study
-    monkeypatch.setattr(optuna, "create_study", lambda storage, **others: given.append(storage) or create(**others))
+    database = optuna.storages.InMemoryStorage()
+
+    class Database:
+        def __new__(cls, address):
+            given.append(address)
+            return database
+
+    monkeypatch.setattr(optuna.storages, "RDBStorage", Database)
     address = "postgresql://ann:hunter2@127.0.0.1/studies"
     search = ["experiment=optuna", "hydra.sweeper.n_trials=1", f"hydra.sweeper.storage={address}"]
     with caplog.at_level(logging.INFO):
         train(tmp_path, text, "-m", *search, "trainer.max_steps=1", f"hydra.sweep.dir={tmp_path / 'sweep'}")
-    assert given == [address]
+    assert set(given) == {address}
     assert "hunter2" not in "".join(capfd.readouterr()) + caplog.text and b"hunter2" not in content_of(tmp_path)
 
 
@@ -170,6 +206,7 @@ def test_no_run_or_model_is_ever_text(tmp_path, monkeypatch):
     assert "has no text" in refusal("train", *arguments("outputs/third", "outputs/first"))
 
 
+@pytest.mark.usefixtures("one_trace")
 def test_an_output_replaces_only_its_own_kind_unless_forced(run, model_copy, tmp_path, capsys):
     bench = ["bench", "layers", "--shape", 1, 1, 1, 1, "--seconds", 0.01]
     commands = {

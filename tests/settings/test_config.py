@@ -5,6 +5,8 @@ import yaml
 from pytorch_lightning import Callback
 
 import lm
+from lm.data.config import TASKS
+from lm.runs.monitor import Monitor
 from lm.settings.composing import compose_request
 from lm.training.initialisation import initial_model
 from lm.training.optim.schedule import TrainingProgress, learning_rate
@@ -29,7 +31,9 @@ ELSEWHERE = {
 def test_every_config_composes_and_trains(option, text, tmp_path):
     if option == "data=prose":
         text = write_lines(tmp_path / "book.txt", [book(30)])
-    run = train(tmp_path / "run", text, option, "model.embedding_size=8", "trainer.max_steps=7")
+    of_a_task = ["data.path=null", "data.lines=50"] if option.removeprefix("data=") in TASKS else []
+    limits = ["trainer.max_steps=7", *(["trainer.limit_val_batches=0"] if of_a_task else [])]
+    run = train(tmp_path / "run", text, option, *of_a_task, "model.embedding_size=8", *limits)
     assert results(run)["steps"] == 7
     assert results(run)["test_ppl"] == lm.load(run).perplexity()
 
@@ -54,8 +58,8 @@ def test_the_default_run_is_quick_on_penn_treebank_in_a_named_folder(tmp_path, m
         ("model.cell=rnn", "one of capped, coupled, gru"),
         ("model.hidden_size=1.5", "whole number"),
         ("model.tied=n", "use true or false"),
-        ("data.rules=true", "use 1 or 2"),
-        ("model.bidirectional=true", "would see"),
+        ("data.rules=true", "use 1, 2 or 3"),
+        ("model.bidirectional=true", "unknown key model.bidirectional"),
         ("model.hidden_size=3000000", "GiB is free"),
         ("model.bptt=500", "at least 2,000 tokens"),
         ("seed=1,2", "add -m"),
@@ -126,7 +130,7 @@ def test_schedules_warm_up_and_decay(schedule, rates):
 def test_plateaus_lower_the_rate_and_trigger_averaging():
     r, progress, seen = recipe("model=tied650", "model.average=triggered", "model.patience=1"), TrainingProgress(), []
     for valid_ppl in (100, 90, 95, 96, 80):
-        progress.finish_epoch(r, valid_ppl)
+        progress.finish_epoch(r, Monitor(), valid_ppl)
         seen.append((learning_rate(r, progress, 9, 9), progress.triggered))
     assert seen == [(1, False), (1, False), (1, False), (0.25, True), (0.25, True)]
 

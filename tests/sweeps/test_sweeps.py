@@ -51,7 +51,7 @@ def test_a_grid_finishes_around_a_diverging_trial_and_ranks_the_rest(text, tmp_p
 
 def test_a_refused_trial_has_a_row_and_a_sweep_with_no_survivor_fails(text, tmp_path):
     with pytest.raises(SystemExit, match=r"^1$"):
-        cli.main(["train", *sweep(tmp_path, text, "model.dropout=1.5,2")])
+        cli.main(["train", *sweep(tmp_path, text, "model.dropout=1.5,2", "trainer.logger=true")])
     assert ["model.dropout" in run.results["error"] for run in find_runs([tmp_path])] == [True, True]
     assert_board_is_true(tmp_path / "0_dropout-1.5")
 
@@ -160,15 +160,16 @@ def test_a_killed_search_resumes_to_the_unbroken_one(text, tmp_path):
     seed = yaml.safe_load((cut / "sweep.yaml").read_text())["sampler_seed"]
     cli.main(["train", *sweep(whole, text, *search, f"hydra.sweeper.sampler.seed={seed}")])
     assert table_of(cut) == table_of(whole) and len(table_of(cut)) == 5
-    study = optuna.load_study("wordlm", storage)
+    study = optuna.load_study(study_name="wordlm", storage=storage)
     assert sorted(trial.value for trial in study.trials) == [row[3] for row in table_of(whole)]
 
     train(None, None, f"resume={next(whole.glob('1_*'))}", "model.epochs=9")
     train(None, None, f"resume={whole}")
     assert len(table_of(whole)) == 5
 
-    study.tell(study.ask(), 123.0)
-    assert "trials from outside" in refusal("train", f"resume={cut}", kill[0])
+    study.tell(study.ask(), 123.0)  # Another search shares the database.
+    train(None, None, f"resume={cut}", kill[0], "hydra.sweeper.n_trials=6")
+    assert (len(table_of(cut)), len(study.trials)) == (6, 7)
 
 
 def test_trials_that_were_refused_run_once_the_cause_is_mended(text, tmp_path):
@@ -224,4 +225,6 @@ def test_a_sweep_from_another_folder_of_settings_resumes(way, text, tmp_path, mo
     assert [(run.status, run.settings["model.lr"]) for run in find_runs([sweep])] == [("finished", 0.125)] * 2
 
     monkeypatch.setenv("WORDLM_CACHE", str(tmp_path / "another machine's"))
-    assert "--config-dir" in refusal("train", f"resume={sweep}")
+    shutil.rmtree(sweep / "1_seed-2")
+    cli.main(["train", f"resume={sweep}"])
+    assert [(run.status, run.settings["model.lr"]) for run in find_runs([sweep])] == [("finished", 0.125)] * 2

@@ -144,6 +144,29 @@ def test_a_venv_that_cannot_be_made_gets_one_line_and_is_not_left(python, cure, 
     assert not (tmp_path / ".venv").exists()
 
 
+# It runs a test of its version, makes a .venv that is a link to itself, and notes what pip is asked for.
+PRETENDED_PYTHON = """#!/bin/sh
+case "$*" in
+  *"find_spec('torch')"*) exit 1 ;;
+  -c*) exec {real} -Sc "import sys; sys.version_info = {version}; exec(sys.argv[1].replace('pip', 'os'))" "$2" ;;
+  *venv*) mkdir -p .venv/bin; ln -s "$0" .venv/bin/python ;;
+  *install*) echo "{version} $5" > installed ;;
+esac
+"""
+
+
+@pytest.mark.parametrize(("others", "installed"), [([], "(3, 15) torch"), ([13], "(3, 13) torch==2.13.0")])
+def test_a_python_that_is_too_new_gives_way_or_gets_a_torch_that_suits(others, installed, tmp_path):
+    tools = tmp_path / "bin"
+    for name, minor in [("python3", 15), *((f"python3.{minor}", minor) for minor in others)]:
+        write_lines(tools / name, [PRETENDED_PYTHON.format(real=sys.executable, version=(3, minor))]).chmod(0o755)
+    for name in ("rm", "mkdir", "ln"):
+        (tools / name).symlink_to(shutil.which(name))
+    subprocess.run([tools / "python3", "-m", "venv"], cwd=tmp_path, check=True)  # as a failed attempt has left it
+    subprocess.run([ROOT / "scripts/make-venv"], cwd=tmp_path, env={"PATH": str(tools)}, check=True)
+    assert (tmp_path / "installed").read_text() == f"{installed}\n"
+
+
 @pytest.mark.slow
 def test_a_broken_venv_is_mended_and_its_torch_stays(tmp_path):
     packages = tmp_path / ".venv/lib/python{}.{}/site-packages".format(*sys.version_info)

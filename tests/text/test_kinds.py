@@ -2,10 +2,13 @@
 
 import datetime
 import gzip
+import zipfile
 
 import openpyxl
 import pytest
 
+from lm import UserError
+from lm.text.kinds import sheet_as_csv
 from tests.support import arguments, output, refusal, sentences, write_lines
 from tests.text.test_layouts import token_hashes
 
@@ -74,3 +77,24 @@ def test_markup_is_refused_by_name_and_a_table_with_its_columns(name, content, w
     assert words in refusal("evaluate", run, "--text", path)
     assert words in refusal("train", *arguments(tmp_path / "run", path))
     assert output(capsys, "score", run, path, "--as-written").count("\n") == content.count("\n")
+
+
+def test_a_workbook_is_read_as_it_is_seen(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["old"])
+    book.active.sheet_state = "hidden"
+    sheet = book.create_sheet("shown")
+    sheet.append(["one_x000D_\ntwo", "_xD83D__xDE00_"])
+    book.active = 1
+    book.save(tmp_path / "a.xlsx")
+    assert "".join(sheet_as_csv(tmp_path / "a.xlsx")) == '"one\ntwo","\U0001f600"\n'
+
+    sheet.append(["=A1"])
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(UserError, match="a formula with no saved value in cell A2"):
+        list(sheet_as_csv(tmp_path / "a.xlsx"))
+
+    with zipfile.ZipFile(tmp_path / "a.xlsx") as unsaved, zipfile.ZipFile(tmp_path / "b.xlsx", "w") as saved:
+        for name in unsaved.namelist():  # As Excel saves a formula whose value is an empty text.
+            saved.writestr(name, unsaved.read(name).replace(b'<c r="A2">', b'<c r="A2" t="str">'))
+    assert "".join(sheet_as_csv(tmp_path / "b.xlsx")).endswith('\n""\n')

@@ -203,7 +203,7 @@ def test_text_that_would_mislead_is_refused_with_its_cure_unless_it_is_meant_so(
     if cure is not None:
         with pytest.raises(UserError, match=f"use {cure}"):
             token_hashes(tmp_path)
-    corpus = load_corpus(DataConfig(name="text", path=str(tmp_path), as_written=cure is not None))
+    corpus = load_corpus(DataConfig(name="text", path=str(tmp_path), min_count=1, as_written=cure is not None))
     assert len(corpus.ids["train"]) == sum(len(line.split()) + 1 for line in lines if line)
 
 

@@ -281,3 +281,10 @@ def test_a_warm_cache_is_read_without_writing(text, tmp_path, monkeypatch):
     hashes = load_corpus(config).token_hashes
     monkeypatch.setattr("lm.data.corpus.FileLock", None)
     assert load_corpus(config).token_hashes == hashes
+
+
+@pytest.mark.parametrize("extension", COMPRESSORS)
+def test_damage_to_a_short_last_stream_does_not_pass_for_the_end(extension):
+    stream = COMPRESSORS[extension](CLEAN.encode())
+    with pytest.raises(UserError, match="damaged compressed file"):
+        text_of(stream + b"\xff" + stream[1:])

@@ -11,19 +11,21 @@ from scipy import stats
 
 import lm
 from lm.runs.folder import RunFolder
+from lm.runs.settings import with_defaults
 from lm.text import printing as tables
 from lm.tracking import curves
 from lm.tracking.groups import by_setting
 from lm.tracking.ranking import find_runs, rankings
-from tests.support import arguments, compare, refusal, snapshot
+from tests.support import arguments, compare, refusal, results, snapshot
 
 FIGURES = {0.1: [80.0, 81.0, 82.5], 0.2: [80.5, 83.0, 81.9, 82.2], 0.3: [90.0, 90.5], 0.4: [95.0]}
+TEXT = {"token_hashes": {"train": "a", "valid": "b", "test": "c"}, "vocabulary_hash": "d"}
 
 
 def write_run(path, valid_ppl, seed=1, status="finished", curve=(), **model):
     run = RunFolder(path)
-    run.write_config({"seed": seed, "model": model})
-    run.report(status=status, valid_ppl=valid_ppl, test_ppl=valid_ppl - 3, curve=list(curve))
+    run.write_config(with_defaults({"seed": seed, "model": model}))
+    run.report(status=status, valid_ppl=valid_ppl, test_ppl=valid_ppl - 3, curve=list(curve), **TEXT)
     return path
 
 
@@ -81,7 +83,7 @@ def test_a_plot_has_a_band_over_the_validations_that_the_seeds_share(tmp_path, c
     for x, expected in {"seconds": [2, 4], "steps": [10, 20], "tokens": [1000, 2000]}.items():
         (label, band, _), (failed_label, *_) = chart(tmp_path, x).lines
         assert [list(part) for part in band] == [expected, [91, 82], [90, 80], [92, 84]]
-    assert (label, failed_label) == ("(2 seeds)", "seed=3 (failed)")
+    assert (label, failed_label) == ("name=custom (2 seeds)", "seed=3 (failed)")
     compare(capsys, tmp_path, "--plot", tmp_path / "plot.svg")
     assert "tokens trained on" in (tmp_path / "plot.svg").read_text()
 
@@ -108,7 +110,7 @@ def test_a_change_of_speed_splits_a_setting_only_if_it_is_being_compared(tmp_pat
         for seed, backend in runs:
             run = RunFolder(tmp_path / f"{seed}_{backend}")
             run.write_config({"seed": seed, "backend": backend})
-            run.report(status="finished", valid_ppl=80.0 + seed)
+            run.report(status="finished", valid_ppl=80.0 + seed, **TEXT)
         return [len(group.seeds) for group in by_setting(find_runs([tmp_path]))]
 
     assert seeds_of_settings((1, "fused"), (2, "cudnn"), (3, "cudnn")) == [3]
@@ -118,9 +120,9 @@ def test_a_change_of_speed_splits_a_setting_only_if_it_is_being_compared(tmp_pat
 def test_a_run_that_blew_up_is_named_and_flattens_nothing(tmp_path, capsys):
     write_run(tmp_path / "good", 80, lr=1, curve=[point(1, 1, 120), point(2, 2, 80)])
     write_run(tmp_path / "late", 150, lr=9, status="failed", curve=[point(1, 1, 150), point(2, 2, 7000)])
-    old = RunFolder(write_run(tmp_path / "old", 2.5e37, lr=20, curve=[point(1, 1, 1e36), point(2, 2, 2.5e37)]))
-    old.results = json.loads((old.path / "results.json").read_text())
-    old.report(vocab_size=10_000)  # wordlm 0.2 called it finished
+    old = write_run(tmp_path / "old", 2.5e37, lr=20, curve=[point(1, 1, 1e36), point(2, 2, 2.5e37)])
+    as_saved = {"format_version": 1, "vocab_size": 10_000}  # wordlm 0.2 called it finished
+    (old / "results.json").write_text(json.dumps(results(old) | as_saved))
 
     drawn = chart(tmp_path)
     assert {line.label: list(line.band.mean) for line in drawn.lines} == {
@@ -171,16 +173,56 @@ def test_a_report_names_no_path_and_keeps_runs_with_like_names_apart(tmp_path, c
     for number, home in enumerate(["/home/ada/secret", "C:\\Users\\ada\\secret"]):
         run = RunFolder(tmp_path / "secret" / str(number))
         extra = {"files": [f"{home}/list.txt"], "note": f"from {home}/a b.txt", "ratio": "1/2"}
+        extra |= {
+            "lex": f"clients/acme/lex{number}.txt",
+            "both": f"acme/a.txt,acme/{number}",
+            "folder": f"my acme/{number}",
+        }
+        extra |= {"db": f"postgres://bob:secret@host{number}"}
         extra |= {"store": f"sqlite:///{home}/m.db", "lexicon": f"/Smith, J{home}/words"}
         run.write_config({"init_from": f"{home}/model", "extra": extra, "data": {"path": f"{home}/{number}.txt"}})
         commands = [[f"data.path='{home}/my text.txt'", f"++extra.file={home}/x", "seed=2"], [f"resume='{run.path}'"]]
         run.report(status="finished", valid_ppl=80 + number, commands=commands, cache=f"{home}/cache")
     compare(capsys, tmp_path / "secret", "--html", tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text().partition("<script>")[0]
-    assert "secret" not in page and "ada" not in page and str(tmp_path) not in page
-    assert "python train.py &#39;data.path=my text.txt&#39; extra.file=x seed=2\npython train.py resume=0" in page
+    assert "secret" not in page and "ada" not in page and "acme" not in page and str(tmp_path) not in page
+    assert "python train.py &#39;data.path=my text.txt&#39; ++extra.file=x seed=2\npython train.py resume=0" in page
+    assert ">lex1.txt<" in page and ">a.txt,1<" in page
     assert ">model<" in page and ">model (2)<" in page
 
     compare(capsys, tmp_path / "secret", "--html", tmp_path / "report.html")
     (tmp_path / "paper.html").write_text("<!doctype html>mine")
     assert "--force" in refusal("compare", tmp_path / "secret", "--html", tmp_path / "paper.html")
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"measures": None},
+        {"measures": {"valid": {"tokens": "many"}}},
+        {"valid_ppl": "80.1"},
+        {"valid_ppl": -1},
+        {"curve": [{"step": 1}]},
+        {"curve": "none"},
+        {"status": None},
+        {"token_hashes": []},
+        {"commands": "seed=1"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("version", [1, 2])
+def test_damaged_results_name_their_run_as_unreadable(damage, version, tmp_path, capsys):
+    write_run(tmp_path / "runs/good", 80, curve=[point(1, 1, 80)])
+    bad = write_run(tmp_path / "runs/bad", 70, lr=3)
+    (bad / "results.json").write_text(json.dumps(results(bad) | damage | {"format_version": version}))
+    rows = json.loads(compare(capsys, tmp_path / "runs", "--json"))
+    assert [(row["run"][-4:], row["status"]) for row in rows] == [("good", "finished"), ("/bad", "unreadable")]
+    assert "bad   unreadable" in compare(capsys, tmp_path / "runs")
+
+
+def test_figures_that_print_alike_are_a_tie(tmp_path, capsys):
+    for lr, offset in {0.1: 0, 0.2: 0.001, 0.3: 5}.items():
+        for seed in (1, 2):
+            write_run(tmp_path / f"{lr}_{seed}", 80 + seed + offset, seed, lr=lr)
+    first, second, third = compare(capsys, tmp_path).splitlines()[-3:]
+    assert first.split()[-2:] == second.split()[-2:] == ["tie", "tie"] and "+5.00" in third

@@ -17,6 +17,7 @@ from lm.tracking.loggers import relay
 from tests.support import arguments, losses
 from tests.tracking.test_loggers import csv_points, wandb_points
 
+pytestmark = pytest.mark.usefixtures("logged")
 STEPS = list(range(1, 49))
 
 
@@ -113,7 +114,8 @@ def test_passing_failures_lose_nothing_and_keep_the_order(fit):
 def test_a_slow_upload_to_wandb_does_not_refuse_the_next_run(fit, text, tmp_path, monkeypatch):
     from wandb.sdk.wandb_run import Run
 
-    monkeypatch.setattr(relay, "_SILENT_SECONDS", 3)
+    monkeypatch.setattr(relay, "_SILENT_SECONDS", 1)
+    monkeypatch.setattr(relay, "_BRIEF_SECONDS", 1)
     released = threading.Event()
     finish = Run.finish
     with monkeypatch.context() as patch:

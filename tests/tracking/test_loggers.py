@@ -8,8 +8,10 @@ from collections import defaultdict
 
 import pytest
 
-from lm.runs.results import FIGURE_TAGS
+from lm.runs.figures import FIGURE_TAGS
 from tests.support import arguments, curve, events, refusal, results, saboteur, train
+
+pytestmark = pytest.mark.usefixtures("logged")
 
 
 def tensorboard_points(run):
@@ -30,8 +32,9 @@ def csv_points(run):
 
 def mlflow_run(run):
     from mlflow import MlflowClient
+    from sqlalchemy.engine import URL
 
-    client = MlflowClient(f"sqlite:///{run / 'mlflow/mlflow.db'}")
+    client = MlflowClient(str(URL.create("sqlite", database=str(run / "mlflow/mlflow.db"))))
     (only,) = client.search_runs([client.get_experiment_by_name("wordlm").experiment_id])
     return client, only
 
@@ -148,6 +151,6 @@ def test_a_wrong_logger_gets_one_line_and_leaves_no_folder(override, words, text
 
 
 def test_mlflow_keeps_its_database_in_a_run_whose_path_has_a_space(text, tmp_path):
-    run = train(tmp_path / "My é%20 #1" / "run", text, "logger=mlflow", "trainer.max_steps=1")
+    run = train(tmp_path / "My é%20 #1?" / "run", text, "logger=mlflow", "trainer.max_steps=1")
     assert list(tmp_path.rglob("mlflow.db")) == [run / "mlflow/mlflow.db"]
-    assert "rename the folder" in refusal("train", *arguments(tmp_path / "why?", text, "logger=mlflow"))
+    assert list(tmp_path.iterdir()) == [run.parent]

@@ -69,6 +69,7 @@ def plain_loop(config, make_optimizer, windows_in_step):
 
 @pytest.mark.parametrize("windows_in_step", [1, 2])
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.usefixtures("logged")
 def test_updates_losses_and_norms_equal_a_plain_loops(name, windows_in_step, text, tmp_path):
     overrides, make_optimizer = OPTIMIZERS[name]
     overrides = [*overrides, "model.clip=1.0", "model.flat_epochs=1", "trainer.limit_train_batches=5"]
@@ -113,7 +114,7 @@ def test_a_replayed_graph_accumulates_as_eager_passes_do(text, tmp_path, monkeyp
     class Replayed(GraphedPasses):
         """As a captured graph does, it writes every window's gradients into the same tensors."""
 
-        def __init__(self, model, objective, window, state, before_reading):
+        def __init__(self, model, objective, window, state, before_reading, arena):
             self._model = model
             self._objective = objective
             self._window = window
@@ -135,7 +136,7 @@ def test_a_replayed_graph_accumulates_as_eager_passes_do(text, tmp_path, monkeyp
     overrides = ["trainer.accumulate_grad_batches=2", "model.epochs=1"]
     eager = train(tmp_path / "eager", text, *overrides)
     monkeypatch.setattr("lm.training.step.runner.RecordedPasses", Replayed)  # which a CPU would take
-    monkeypatch.setattr("lm.training.step.runner.choose_plan", lambda *_: Plan(replayed_length=6))
+    monkeypatch.setattr("lm.training.step.runner.choose_plan", lambda *_: Plan(replayed_lengths=[6]))
     replayed = train(tmp_path / "replayed", text, *overrides)
     assert len(replays) == 23, "the last window is shorter, and runs eagerly"
     torch.testing.assert_close(checkpoint(replayed)["state_dict"], checkpoint(eager)["state_dict"])
@@ -159,6 +160,7 @@ def test_a_step_that_the_closure_has_taken_is_not_taken_again():
     assert weight.tolist() == [-0.5, -0.5] and optimizer.param_groups[0]["steps"] == 2
 
 
+@pytest.mark.usefixtures("logged")
 def test_an_optimizer_that_evaluates_the_loss_many_times_learns(text, tmp_path):
     overrides = ["model.optimizer=torch.optim.LBFGS", "model.optimizer_args.max_iter=3", "model.lr=0.1"]
     run = train(tmp_path / "run", text, *overrides, "trainer.max_steps=6")

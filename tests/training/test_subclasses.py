@@ -405,3 +405,45 @@ def test_two_averages_are_refused(text):
         plain_trainer(callbacks=[EMAWeightAveraging()]).fit(
             *parts(LanguageModelModule, text, "model.average=exponential")
         )
+
+
+class WithGroup(LanguageModelModule):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        bias = self.model.head.bias
+        optimizer.param_groups[0]["params"] = [each for each in optimizer.param_groups[0]["params"] if each is not bias]
+        optimizer.add_param_group({"params": [bias], "lr": 0.001})
+        return optimizer
+
+
+def test_a_second_fit_goes_on_with_the_group_that_a_subclass_adds(text):
+    trained = []
+    for epochs in ([2], [1, 2]):
+        module, data = parts(WithGroup, text, "model.optimizer=adamw", "model.lr=0.01", "model.schedule=constant")
+        trainer = plain_trainer(limit_train_batches=3, limit_val_batches=0)
+        for trainer.fit_loop.max_epochs in epochs:
+            trainer.fit(module, data)
+        trained.append(weights(module))
+    torch.testing.assert_close(*trained, rtol=0, atol=0)
+
+
+def test_predict_gives_the_log_probabilities_that_the_test_sums(text):
+    module, data = parts(LanguageModelModule, text)
+    trainer = plain_trainer()
+    predicted = torch.cat(trainer.predict(module, data))
+    assert len(predicted) == len(data.corpus.ids["test"])
+    assert trainer.test(module, data, verbose=False)[0]["perplexity/test"] == pytest.approx(
+        predicted.mean().neg().exp()
+    )
+
+
+def test_each_of_two_validation_loaders_has_its_figure_and_the_first_steers(text):
+    module, data = parts(LanguageModelModule, text)
+    loaders = [data.val_dataloader(), data.test_dataloader()]
+    trainer = plain_trainer(max_epochs=1, limit_train_batches=3)
+    trainer.fit(module, data.train_dataloader(), loaders)
+    logged = {name: float(value) for name, value in trainer.callback_metrics.items()}
+    alone = [plain_trainer().validate(module, loader, verbose=False)[0]["perplexity/valid"] for loader in loaders]
+    assert [logged[f"perplexity/valid/dataloader_idx_{number}"] for number in (0, 1)] == pytest.approx(alone)
+    assert logged["perplexity/valid"] == pytest.approx(alone[0]) and module.progress.history == pytest.approx(alone[:1])
+    assert len(plain_trainer().test(module, loaders, verbose=False)) == 2

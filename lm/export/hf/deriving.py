@@ -3,24 +3,29 @@
 The source has only PyTorch's operators, numbers, and names that we have made.
 """
 
+import contextlib
+import functools
 import math
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
+from lm.export.hf.starting import start_function
 from lm.export.stepping import Step, culprit_in
 from lm.model import LanguageModel
+from lm.model.layers import LayerState
+from lm.model.layers.recurrent import Stack
 from lm.system.errors import UserError, first_line
 
 _HEADER = '''"""One step of the network, as wordlm traced it.
 
-`token` is [batch], and `state` has parts [batch, width].
+`token` is [batch], and `vector` is its embedding. `state` has parts [batch, width].
 """
 
 import torch
@@ -32,8 +37,9 @@ _CHECKS = ("_assert", "sym_constrain")  # of what was seen while tracing, such a
 
 
 class Derived(NamedTuple):
-    source: str  # defines `predict` and `read`
+    source: str  # defines `predict`, `read` and `start`
     weights: dict[str, Tensor]  # by the names that the source has for them
+    learnt: list[str]  # The others stay as they are in training.
     state_widths: list[int]
 
 
@@ -41,64 +47,100 @@ class _Unwritable(Exception):
     pass
 
 
+class _StepWithLayers(Step):
+    """Takes the token's embedding too. It returns the head's input and each layer's output before the next state."""
+
+    def forward(self, token: Tensor, vector: Tensor, parts: Sequence[Tensor]) -> tuple[Tensor, ...]:  # type: ignore[override]
+        outputs: list[Tensor] = []
+        with contextlib.ExitStack() as hooks:
+            for layer in self.model.layers:
+                hooks.enter_context(layer.register_forward_hook(functools.partial(_note_outputs, outputs)))
+            log_probabilities, features, next_parts = self.advance(token, parts, vector[None])
+        return log_probabilities, features.head_input[0], *outputs, *next_parts
+
+
+def _note_outputs(outputs: list[Tensor], layer: nn.Module, _: object, result: tuple[Tensor, LayerState]) -> None:
+    """Adds a block's stream, or the h of each layer of a stack."""
+    x, state = result
+    outputs += state[:: layer.cell.states] if isinstance(layer, Stack) else [x[0]]
+
+
 def derive(model: LanguageModel) -> Derived:
-    step = Step(model, with_hidden=True)
+    step = _StepWithLayers(model)
     token, parts = step.example_inputs()
+    example = (token, step.model.embedding.weight[token], parts)
     batch = {0: torch.export.Dim("batch")}
     try:
-        program = torch.export.export(step, (token, parts), dynamic_shapes=(batch, [batch] * len(parts)))
-        inputs, weights = _inputs_of(program)
-        log_probabilities, hidden, *state = program.graph.output_node().args[0]
+        program = torch.export.export(step, example, dynamic_shapes=(batch, batch, [batch] * len(parts)))
+        inputs, weights, targets = _inputs_of(program)
+        log_probabilities, hidden, *rest = program.graph.output_node().args[0]
+        layers, state = rest[: model.architecture.num_layers], rest[model.architecture.num_layers :]
+        nodes = program.graph.nodes
         functions = [
-            _function(
-                "predict", "the next word's log-probabilities", program.graph.nodes, inputs, [log_probabilities, *state]
-            ),
-            _function("read", "the head's input", program.graph.nodes, inputs, [hidden, *state]),
+            _function("predict", "the next word's log-probabilities", nodes, inputs, log_probabilities, layers, state),
+            _function("read", "the head's input", nodes, inputs, hidden, layers, state),
         ]
     except Exception as error:  # a part may be anyone's
         raise UserError(
             f"torch cannot export {culprit_in(model)} ({first_line(error)}); simplify its forward"
         ) from error
-    return Derived("\n\n".join([_HEADER, *functions]), weights, [part.shape[1] for part in parts])
+    functions.append(start_function(model, weights, targets))
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    learnt = [name for name, target in targets.items() if target in parameters]
+    return Derived("\n\n".join([_HEADER, *functions]), weights, learnt, [part.shape[1] for part in parts])
 
 
-def _inputs_of(program: torch.export.ExportedProgram) -> tuple[dict[str, str], dict[str, Tensor]]:
-    """Returns the expression for each of the graph's inputs, and the tensors among them. A tied matrix appears once."""
+def _inputs_of(program: torch.export.ExportedProgram) -> tuple[dict[str, str], dict[str, Tensor], dict[str, str]]:
+    """Returns the expression for each of the graph's inputs, the tensors among them, and their names in the network.
+
+    A tied matrix appears once.
+    """
     tensors = program.state_dict | program.constants
     specs = program.graph_signature.input_specs
-    token, *state = (spec.arg.name for spec in specs if spec.kind == InputKind.USER_INPUT)
-    expressions = {token: "token"} | {name: f"state[{place}]" for place, name in enumerate(state)}
+    token, vector, *state = (spec.arg.name for spec in specs if spec.kind == InputKind.USER_INPUT)
+    expressions = {token: "token", vector: "vector"} | {name: f"state[{place}]" for place, name in enumerate(state)}
     weights: dict[str, Tensor] = {}
+    targets = {}
     for spec in specs:
         if spec.kind != InputKind.USER_INPUT:
             tensor = tensors[str(spec.target)]
             assert isinstance(tensor, Tensor)
+            target = str(spec.target).removeprefix("model.")
             name = next((name for name, known in weights.items() if known.is_set_to(tensor)), None)
-            name = name or _new_name(str(spec.target), weights)
+            name = name or _new_name(target, weights)
             weights[name] = tensor.detach()
+            targets[name] = target
             expressions[spec.arg.name] = f"weights[{name!r}]"
-    return expressions, weights
+    return expressions, weights, targets
 
 
 def _new_name(target: str, taken: Iterable[str]) -> str:
-    name = "w_" + re.sub(r"\W", "_", target.removeprefix("model."), flags=re.ASCII)
+    name = "w_" + re.sub(r"\W", "_", target, flags=re.ASCII)
     while name in taken:
         name += "_"
     return name
 
 
-def _function(name: str, result: str, nodes: Iterable[Node], inputs: dict[str, str], outputs: list[Any]) -> str:
+def _function(
+    name: str,
+    result: str,
+    nodes: Iterable[Node],
+    inputs: dict[str, str],
+    output: Node,
+    layers: list[Node],
+    state: list[Node],
+) -> str:
     """Writes the operations that these outputs need. An operation that writes in place is always kept."""
     operations = [node for node in nodes if node.op == "call_function" and not _is_check(node)]
-    needed = {*outputs, *filter(_writes_in_place, operations)}
+    needed = {output, *layers, *state, *filter(_writes_in_place, operations)}
     for node in reversed(operations):
         if node in needed:
             needed.update(node.all_input_nodes)
     names = inputs | {node.name: f"v{number}" for number, node in enumerate(filter(needed.__contains__, operations))}
     body = [f"{names[node.name]} = {_call(node, names)}" for node in operations if node in needed]
-    body.append(f"return {_value(outputs[0], names)}, {_value(outputs[1:], names)}")
-    lines = [f'"""Returns {result}, and the next state."""', *body]
-    return f"def {name}(weights, token, state):\n" + "".join(f"    {line}\n" for line in lines)
+    body.append(f"return {_value(output, names)}, {_value(layers, names)}, {_value(state, names)}")
+    lines = [f'"""Returns {result}, the output of each layer, and the next state."""', *body]
+    return f"def {name}(weights, token, vector, state):\n" + "".join(f"    {line}\n" for line in lines)
 
 
 def _is_check(node: Node) -> bool:

@@ -9,6 +9,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from lm.data import tidying
 from lm.data.config import DataConfig
 from lm.data.splitters.characters import SPACE
+from lm.data.tokenizer import special_capitals
 from lm.data.vocabulary import EOS, EOS_ID, UNK, UNK_ID, Vocabulary
 from lm.system.errors import UserError
 from lm.text import scripts
@@ -44,10 +45,24 @@ def fast_tokenizer(data: DataConfig, vocabulary: Vocabulary, tidier: tidying.Tid
     # Pieces are cut at these two before anything else. For the others, the spaces around <unk> are still needed.
     unknown = AddedToken(UNK, special=True, normalized=not data.has_pieces)
     tokenizer.add_special_tokens([AddedToken(EOS, special=True, normalized=False), unknown])
+    tokenizer.add_special_tokens([AddedToken(padding_of(vocabulary), special=True, normalized=False)])
     tokenizer.post_processor = processors.TemplateProcessing(
         single=f"{EOS} $A", pair=f"{EOS} $A {EOS} $B", special_tokens=[(EOS, EOS_ID)]
     )
     return tokenizer
+
+
+def padding_of(vocabulary: Vocabulary) -> str:
+    """Returns a name for the padding, which is no word of the vocabulary and so gets the next id."""
+    name = "<|padding|>"
+    while name in vocabulary.ids:
+        name = f"<{name}>"
+    return name
+
+
+def word_start_of(data: DataConfig) -> str | None:
+    """Returns what a token that follows a space begins with, or None if a space is a token of its own."""
+    return {"characters": None, "sentencepiece": _SPACE_MARK}.get(data.tokenizer, "")
 
 
 def _cleaning(data: DataConfig, tidier: tidying.Tidier) -> list[normalizers.Normalizer]:
@@ -61,6 +76,7 @@ def _cleaning(data: DataConfig, tidier: tidying.Tidier) -> list[normalizers.Norm
     if tidier.italics:
         steps.append(_replace(tidying.ITALICS.pattern, ""))
     if data.lowercase or data.tokenizer == "basic_english":
+        steps += [normalizers.Replace(capital, small) for capital, small in special_capitals(data).items()]
         steps += [_replace(r"(?<=\p{Cased})\u03a3(?!\p{Cased})", "\u03c2"), normalizers.Lowercase()]  # a final sigma
     keeps_blank_lines = data.keep_blank_lines and not data.is_prose
     steps.append(_replace(r"(?:[^\S\n]|[\x1c-\x1f])+", " "))

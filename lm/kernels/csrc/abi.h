@@ -17,6 +17,8 @@ struct Context {
   int64_t threads;  // CPU
   void* stream;     // CUDA
   void* cublas;     // CUDA: a handle that is bound to the stream
+  void* workspace;  // CUDA: for cuBLAS, which would otherwise allocate its own, even within a graph
+  int64_t workspace_bytes;
 };
 
 // One direction of one layer. The state before step t is in slot t of `hs` and `cs`, and the
@@ -204,6 +206,75 @@ struct Attention {
   const float* d_values;
   float* d_projected;
   float* d_sharpness;  // [B, N]
+};
+
+// CPU only: the recurrence of lm.rnn.matrix_scan, for N heads whose state is [K, V].
+// q, k and v each have a stride for a step, for a row of the batch and for a head.
+struct MatrixScan {
+  int64_t precision;  // kFloat32 or kFloat64
+  int64_t steps;
+  int64_t batch;
+  int64_t heads;
+  int64_t key_size;
+  int64_t value_size;
+  int64_t decays;          // 1, or K for a decay of each row of the state
+  const int64_t* strides;  // [3, 3] of q, k and v
+  const void* q;           // [T, B, N, K]
+  const void* k;           // [T, B, N, K]
+  const void* v;           // [T, B, N, V]
+  const void* log_decay;   // [T, B, N, decays]
+  const void* beta;        // [T, B, N] or null
+  const void* state;       // [B, N, K, V]
+  void* output;            // [T, B, N, V]
+  void* final_state;       // [B, N, K, V]
+  void* errors;            // [T, B, N, V] v - S^T k, which the forward pass saves if there is a beta
+  // Backward only. Each is contiguous, in the shape of its value.
+  const void* d_output;
+  const void* d_final_state;  // or null
+  void* d_q;
+  void* d_k;
+  void* d_v;
+  void* d_log_decay;
+  void* d_beta;
+  void* d_state;  // or null
+};
+
+// CPU only: y = silu(bias + a weighted sum of each channel's last 4 inputs).
+struct ShortConvolution {
+  int64_t steps;
+  int64_t batch;
+  int64_t channels;
+  const float* x;        // [T, B, C]
+  const float* earlier;  // [B, 3, C] the inputs before x, the oldest first
+  const float* taps;     // [4, C] the oldest first
+  const float* bias;     // [C] or null
+  float* y;              // [T, B, C]
+  // Backward only.
+  const float* d_y;
+  float* d_x;
+  float* d_taps;  // [5, C] with the bias's last
+};
+
+// CPU only: y = weight * factor * x / sqrt(mean(x^2) + epsilon) over each group of W values, times silu(gate).
+struct GatedNorm {
+  int64_t rows;
+  int64_t groups;
+  int64_t width;
+  int64_t normalises;  // 0 leaves only the gate
+  int64_t gate_first;  // the gate applies before the norm
+  double epsilon;
+  double factor;
+  const float* x;  // [rows, groups, W]
+  int64_t x_stride;
+  const float* gate;  // [rows, groups, W] or null
+  int64_t gate_stride;
+  const float* weight;  // [W] or null
+  float* y;
+  // Backward only.
+  const float* d_y;
+  float* d_x;
+  float* d_gate;
+  float* d_weight;
 };
 
 // CPU only: lays out a matrix once, for the products of many decoding steps.

@@ -5,13 +5,14 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from pytorch_lightning import Callback, Trainer
+from pytorch_lightning import Trainer
 
 from lm.launch.budget import stopwatch
 from lm.launch.budget.stopwatch import Timing
 from lm.launch.trainer import step_limit
 from lm.runs.folder import log
 from lm.training import LanguageModelModule, TextDataModule, loop_state
+from lm.training.built_in_callback import BuiltInCallback
 from lm.training.optim.schedule import last_epoch
 
 # Shares of the budget.
@@ -30,10 +31,8 @@ class _Lap(NamedTuple):
     windows: int
 
 
-class BudgetKeeper(Callback):
+class BudgetKeeper(BuiltInCallback):
     """Times the training windows, and adds to `model.cuts` whenever the run would miss its budget."""
-
-    reads_weights_between_steps = False
 
     def __init__(self, minutes: float, data: TextDataModule, on_cut: Callable[[], None]) -> None:
         self._budget = 60 * minutes
@@ -54,12 +53,12 @@ class BudgetKeeper(Callback):
         self._evaluation = stopwatch.time_evaluation(module, self._data)
 
     def on_train_batch_end(self, trainer: Trainer, module: LanguageModelModule, *_: Any) -> None:
-        now = module.ledger.seconds
+        now = module.seconds
         if self._window_start is not None and module.progress.total_windows > stopwatch.WARMUP_WINDOWS:
             self._lap = _Lap(self._lap.seconds + now - self._window_start, self._lap.windows + 1)
         self._window_start = now
         is_over = self._lap.seconds >= _LAP * self._budget and self._lap.windows >= _FEWEST_WINDOWS
-        if is_over and not module.ledger.is_within_step and trainer.global_step != trainer.max_steps:
+        if is_over and not module.is_within_step and trainer.global_step != trainer.max_steps:
             self._laps.append(self._lap)
             self._lap = _Lap(0.0, 0)
             self._keep_budget(trainer, module)
@@ -96,7 +95,7 @@ class BudgetKeeper(Callback):
         end = max((end for end in ends if finish(end) <= _AIM), default=ends[0])
         is_better = end > old_end if may_lengthen else end < old_end
         if is_better:
-            module.recipe.cuts.append((start / _PLACES, end))
-            loop_state.set_max_steps(trainer, step_limit(module.config.trainer, self._data))
+            module.cut_schedule(start / _PLACES, end)
+            loop_state.set_max_steps(trainer, step_limit(module.config, self._data))
             log.info(f"The machine's speed has changed. To keep the budget, the schedule now ends at epoch {end:g}")
             self._on_cut()

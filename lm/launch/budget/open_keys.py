@@ -1,10 +1,9 @@
 """Tells which keys of a recipe wordlm may choose, and writes its choice as overrides."""
 
 import json
-from collections.abc import Collection
 
 from lm.launch.budget import scaling
-from lm.runs.settings import read_conf
+from lm.runs.settings import preset
 from lm.training.config import Config, Recipe
 
 SCALED_PRESET = "quick"
@@ -15,7 +14,7 @@ def is_scaled(recipe: Recipe) -> bool:
     return recipe.name == SCALED_PRESET and not recipe.has_blocks and recipe.parameters is None
 
 
-def open_keys(config: Config, typed: Collection[str]) -> set[str]:
+def open_keys(config: Config) -> set[str]:
     """Returns the `model` keys that may be chosen, because the user has not set them.
 
     Any other recipe than `quick`'s counts as the user's choice as a whole, so only its length is open.
@@ -23,8 +22,8 @@ def open_keys(config: Config, typed: Collection[str]) -> set[str]:
     model = config.model
     keys = {"epochs"}
     if is_scaled(model):
-        preset = read_conf("config")["model"] | read_conf(f"model/{SCALED_PRESET}")
-        keys = {key for key in scaling.KEYS if getattr(model, key) == preset[key]}
+        scaled = preset(SCALED_PRESET)
+        keys = {key for key in scaling.KEYS if getattr(model, key) == scaled[key]}
     if model.schedule == "step":
         keys |= {"flat_epochs", "decay"}
     if model.optimizer != "adamw":  # the rules for these are AdamW's
@@ -33,7 +32,7 @@ def open_keys(config: Config, typed: Collection[str]) -> set[str]:
         keys -= {"hidden_size", "embedding_size"}
     if config.trainer.max_epochs is not None:
         keys -= {"epochs"}
-    return {key for key in keys if f"model.{key}" not in typed}
+    return {key for key in keys if f"model.{key}" not in config.given_keys}
 
 
 def advice_to_repeat(config: Config) -> str:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,10 +15,9 @@ from lm.launch.budget.stopwatch import Timing
 from lm.launch.prepare import check_machine
 from lm.model import sizes
 from lm.system.errors import UserError
-from lm.training import Config, TextDataModule
+from lm.training import Config
 from lm.training.config import Recipe
-from lm.training.datamodule import check_batches
-from lm.training.initialisation import training_corpus
+from lm.training.epochs import check_batches, epochs_of
 from lm.training.trainer_options import portion
 
 _MOST_TIMINGS = 3
@@ -46,22 +45,21 @@ class _Work(NamedTuple):
     token: float  # floating-point operations for one token with the full softmax
 
 
-def fit_to_minutes(config: Config, overridden: Collection[str], started: float) -> Config:
+def fit_to_minutes(config: Config, corpus: Corpus, started: float) -> Config:
     """Fits the run to its time budget by choosing the keys that the user has left open.
 
     The budget runs from `started`, a reading of `time.monotonic`.
     """
-    planner = _Planner(config, overridden, started)
+    planner = _Planner(config, corpus, started)
     plan = planner.plan()
     trainer = config.trainer
     if plan.windows < planner.epoch_windows:
         trainer = replace(trainer, limit_train_batches=plan.windows)
-    recipe = replace(planner.recipe(plan), cuts=[])  # a list of its own, which `BudgetKeeper` adds to
-    return replace(config, model=recipe, trainer=trainer)
+    return replace(config, model=planner.recipe(plan), trainer=trainer)
 
 
 class _Planner:
-    def __init__(self, config: Config, overridden: Collection[str], started: float) -> None:
+    def __init__(self, config: Config, corpus: Corpus, started: float) -> None:
         options = config.trainer
         assert config.minutes is not None
         if options.distributed:
@@ -71,7 +69,7 @@ class _Planner:
         if config.model.cuts:
             raise UserError("minutes= chooses model.cuts; drop one of the two")
         self._given = config
-        self._open = open_keys(config, overridden)
+        self._open = open_keys(config)
         self._minutes = config.minutes
         self._budget = 60 * config.minutes
         self._started = started
@@ -79,13 +77,14 @@ class _Planner:
         self._given_epochs = options.max_epochs or config.model.epochs
         # Epochs may be shortened only with rotation: without it they would all leave out the same text.
         counts_windows = options.limit_train_batches is not None or isinstance(options.val_check_interval, int)
-        self._may_cut_epochs = config.model.rotate and not counts_windows
-        self._corpus: Corpus = training_corpus(config)
-        check_batches(config.model, self._corpus, processes=1)
-        self._text_windows = len(TextDataModule(config, self._corpus).epoch_edges(0)) - 1
+        self._may_cut_epochs = (config.model.rotate or config.data.by_line) and not counts_windows
+        self._corpus = corpus
+        check_batches(config, self._corpus, processes=1)
+        epochs = epochs_of(config, corpus)
+        self._text_windows = epochs.count(0)
         self._text_tokens = len(self._corpus.ids["train"])
         self._most_epochs = max(scaling.most_epochs(self._text_tokens), self._given_epochs)
-        self._window_tokens = config.model.batch_size * config.model.bptt
+        self._window_tokens = epochs.window_tokens
         self._windows_in_step = options.accumulate_grad_batches
         self._works: dict[int, _Work] = {}  # by width
         self.epoch_windows = portion(options.limit_train_batches, self._text_windows)

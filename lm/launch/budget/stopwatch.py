@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pytorch_lightning import Callback, Trainer
+from pytorch_lightning import Trainer
 
 from lm.data.batches import Window
 from lm.data.corpus import Corpus
@@ -14,9 +14,10 @@ from lm.launch.components import build_module
 from lm.launch.process_state import borrowed_process
 from lm.launch.trainer import build_trainer, own_errors
 from lm.model import LanguageModel
-from lm.model.perplexity import read_window
+from lm.model.totals import total_of
 from lm.system import hardware
 from lm.training import Config, LanguageModelModule, TextDataModule
+from lm.training.built_in_callback import BuiltInCallback
 from lm.training.trainer_options import TrainerOptions, clock_seconds, portion
 
 WARMUP_WINDOWS = 3
@@ -41,9 +42,7 @@ class Timing:
         return Timing(self.window * training, self.epoch_end * evaluation, self.test * evaluation)
 
 
-class _TimeWindows(Callback):
-    reads_weights_between_steps = False
-
+class _TimeWindows(BuiltInCallback):
     def __init__(self, seconds: float) -> None:
         self.seconds_a_window = 0.0
         self._seconds = seconds
@@ -90,7 +89,7 @@ class Evaluation:
 
     def timing(self, window: float) -> Timing:
         """Returns the timing of a run whose training windows take this many seconds."""
-        validations = _validations_an_epoch(self.data.config.trainer, len(self.data.epoch_edges(0)) - 1, window)
+        validations = _validations_an_epoch(self.data.config.trainer, self.data.epochs.count(0), window)
         return Timing(window, validations * self.validation + self.saving, self.test)
 
 
@@ -100,6 +99,7 @@ def time_evaluation(module: LanguageModelModule, data: TextDataModule) -> Evalua
     valid = data.val_dataloader()
     test = data.test_dataloader()
     validation = _time_window(module.model, valid) * portion(options.limit_val_batches, len(valid))
+    validation *= 1 + sum(len(text.ids) for text in data.corpus.further.values()) / len(data.corpus.ids["valid"])
     testing = _time_window(module.model, test) * portion(options.limit_test_batches, len(test))
     saving = module.results["parameters"] / _SAVED_WEIGHTS_A_SECOND if options.enable_checkpointing else 0.0
     return Evaluation(validation, saving, testing, data)
@@ -125,7 +125,7 @@ def _time_window(model: LanguageModel, windows: Iterable[Window]) -> float:
     best = math.inf
     for _ in range(2):
         start = time.perf_counter()
-        read_window(model, window, None)
+        total_of(model, [window])
         hardware.synchronize(model.device)
         best = min(best, time.perf_counter() - start)
     for part, training in modes.items():

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lm.model.heads.softmax import Softmax
 from lm.model.layers import LayerState
 from lm.model.matrices import Embedding, Linear
+from lm.model.predicting import at_places
 from lm.ops.head import with_extras
 from lm.ops.pointer import Choices, pointed, scores_of
 from lm.ops.sampling import Candidates
@@ -103,10 +104,14 @@ class Pointer(nn.Module):
         candidates: Candidates | None = None,
         adversarial: float = 0.0,
         sparse: bool = False,
+        places: Tensor | None = None,
     ) -> tuple[Tensor, LayerState]:
         # A target's probability is the sentinel's share x (its probability in the softmax + the pointer's odds).
         choices, state = self._choices(x, words, state)
         sentinel_losses, log_odds = pointed(choices, targets, self.fused)
+        if places is not None:
+            by_token = (x, targets, sentinel_losses, log_odds)
+            x, targets, sentinel_losses, log_odds = (at_places(each, places) for each in by_token)
         rest = self.softmax.total_loss(x, targets, scale, candidates, adversarial, sparse, log_extras=log_odds)
         return scale * sentinel_losses.sum() + rest, state
 

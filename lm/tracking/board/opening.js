@@ -4,6 +4,7 @@ const layout = {timeSeriesSettingsPaneOpened: false, timeSeriesCardMinWidth: 440
 // Smoothing would move a short curve's last point, and the best point of all would count as an outlier.
 const liveAndTrue = {autoReload: true, autoReloadPeriodInMs: 30000, scalarSmoothing: 0, ignoreOutliers: false};
 localStorage.setItem("_tb_global_settings", JSON.stringify({...layout, ...stored, ...liveAndTrue}));
+localStorage.setItem("_ignoreYOutliers", "false");  // for the other tabs
 
 const address = new URL(location.href);
 if (!address.searchParams.has("pinnedCards")) {

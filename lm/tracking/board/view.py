@@ -5,6 +5,7 @@ results.json, and they follow a run that is resumed, is killed or diverges while
 """
 
 import math
+import re
 import threading
 import time
 from collections import Counter
@@ -15,16 +16,22 @@ from tensorboard.data import provider
 from tensorboard.plugins.hparams import metadata as hparams_metadata
 from tensorboard.plugins.scalar import metadata as scalar_metadata
 
-from lm.runs.finding import Run, read_run, short_name
-from lm.runs.results import FIGURE_TAGS, is_blown_up, tagged_figures
+from lm.runs.figures import FIGURE_TAG_START, is_blown_up, tagged_figures
+from lm.runs.finding import short_name
+from lm.runs.migrations.results import FORMER_ROW
+from lm.runs.monitor import MONITORED
+from lm.runs.reading import Run, read_run
 from lm.tracking import hparams
+from lm.tracking.columns import shown_keys
 from lm.tracking.curves import HEADROOM
-from lm.tracking.groups import headline_keys
+from lm.tracking.ranking import rankings
 
 ByRunAndTag = dict[str, dict[str, Any]]
 
 _EVENTS = "tensorboard"  # a run's folder of them
 _FRESH_SECONDS = 3.0
+_ALL_POINTS = 10**9
+_QUALITY = re.compile(r"perplexity|^loss/")  # finds the tags that say how good a model is
 
 
 class _Entry(NamedTuple):
@@ -52,7 +59,7 @@ class RunsView(provider.DataProvider):
                 names = [run.run_name for run in self.events.list_runs(ctx, experiment_id=experiment_id)]
                 entries: dict[str, _Entry] = {}
                 for name in names:
-                    if not name.endswith(f"{_EVENTS}/running"):  # where wordlm 0.2 kept a second row
+                    if not name.endswith(f"{_EVENTS}/{FORMER_ROW}"):
                         entry = _Entry(name, self._run_of(name))
                         shown = self._shown_name(entry)
                         entries[name if shown in entries else shown] = entry
@@ -117,7 +124,7 @@ class RunsView(provider.DataProvider):
             return answer
         tags = run_tag_filter and run_tag_filter.tags
         for name, run in self._wanted_runs(ctx, arguments["experiment_id"], run_tag_filter).items():
-            own = {tag: value for tag, value in answer.pop(name, {}).items() if tag not in FIGURE_TAGS}
+            own = {tag: value for tag, value in answer.pop(name, {}).items() if not tag.startswith(FIGURE_TAG_START)}
             for tag, value in tagged_figures(run.results).items():
                 if tags is None or tag in tags:
                     own[tag] = as_answer(provider.ScalarDatum(run.results.get("steps", 0), time.time(), value))
@@ -129,29 +136,45 @@ class RunsView(provider.DataProvider):
         def series(point: provider.ScalarDatum) -> provider.ScalarTimeSeries:
             return provider.ScalarTimeSeries(max_step=point.step, **_plain_series(b""))
 
-        return self._with_results("list_scalars", ctx, run_tag_filter, series, **arguments)
+        answer = self._with_results("list_scalars", ctx, run_tag_filter, series, **arguments)
+        reading = arguments | {"downsample": _ALL_POINTS}
+        for (name, tag), points in self._cut_series(ctx, answer, reading).items():
+            if not points:  # TensorBoard's script fails on a series that is listed and empty.
+                del answer[name][tag]
+        return answer
 
     def read_last_scalars(self, ctx: Any = None, *, run_tag_filter: Any = None, **arguments: Any) -> ByRunAndTag:
         return self._with_results("read_last_scalars", ctx, run_tag_filter, lambda point: point, **arguments)
 
     def read_scalars(self, ctx: Any = None, *, run_tag_filter: Any = None, **arguments: Any) -> ByRunAndTag:
-        """Leaves out the points of failed runs that would flatten the others' curves."""
         answer = self._with_results("read_scalars", ctx, run_tag_filter, lambda point: [point], **arguments)
-        runs = self._wanted_runs(ctx, arguments["experiment_id"], None)
-        failed = {name: run for name, run in runs.items() if run.has_failed}
-        tags = {tag for name in failed.keys() & answer.keys() for tag in answer[name]}
-        if not tags:
-            return answer
-        sound = provider.RunTagFilter(runs.keys() - failed.keys(), tags)
-        of_sound_runs = self._with_results("read_scalars", ctx, sound, lambda point: [point], **arguments).values()
-        for tag in tags:
-            highest = max((point.value for own in of_sound_runs for point in own.get(tag, [])), default=0)
-            for name in failed.keys() & answer.keys():
-                if tag in answer[name]:
-                    words = failed[name].results.get("vocab_size") if "perplexity" in tag else None
-                    points = [point for point in answer[name][tag] if not is_blown_up(point.value, words)]
-                    answer[name][tag] = [p for p in points if highest <= 0 or p.value <= HEADROOM * highest]
+        for (name, tag), points in self._cut_series(ctx, answer, arguments).items():
+            answer[name][tag] = points
+            if not points:
+                del answer[name][tag]
         return answer
+
+    def _cut_series(
+        self, ctx: Any, answer: ByRunAndTag, arguments: dict[str, Any]
+    ) -> dict[tuple[str, str], list[provider.ScalarDatum]]:
+        """Returns the perplexities and losses of the answer's failed runs, without what would flatten the others'.
+
+        The gradient norms and the rate of such a run stay whole, since they explain it.
+        """
+        runs = self._wanted_runs(ctx, arguments["experiment_id"], None)
+        failed = {name for name, run in runs.items() if run.has_failed}
+        series = [(name, tag) for name in failed & answer.keys() for tag in answer[name] if _QUALITY.search(tag)]
+        if not series:
+            return {}
+        points = self._ask("read_scalars", ctx, provider.RunTagFilter(runs, {tag for _, tag in series}), **arguments)
+        cut = {}
+        for name, tag in series:
+            sound = [point.value for other in points.keys() - failed for point in points[other].get(tag, [])]
+            highest = HEADROOM * max(sound, default=math.inf)
+            words = runs[name].results.get("vocab_size") if "perplexity" in tag else None
+            own = points.get(name, {}).get(tag, [])
+            cut[name, tag] = [point for point in own if point.value <= highest and not is_blown_up(point.value, words)]
+        return cut
 
     # HParams
 
@@ -165,12 +188,21 @@ class RunsView(provider.DataProvider):
         if arguments["plugin_name"] != hparams_metadata.PLUGIN_NAME:
             return answer
         runs = list(self._wanted_runs(ctx, arguments["experiment_id"], None).values())
-        keys = headline_keys(runs)
-        uses = Counter(override for run in runs for override in hparams.typed_overrides(run.results))
+        keys = shown_keys(runs)
+        with_text = {key for key in keys for run in runs if isinstance(run.settings.get(key), str | list)}
+        of_each_text = rankings(runs)
+        text_of = {run.path: number for number, ranking in enumerate(of_each_text, start=1) for run in ranking.runs}
+        ranked_by = {ranking.figure for ranking in of_each_text}
+        figure = next(name for name in (MONITORED, "valid_bits_per_byte", "valid_ppl") if name in ranked_by)
+        uses = Counter(override for run in runs for override in hparams.given_overrides(run.results))
         tags = run_tag_filter and run_tag_filter.tags
         for name, run in self._wanted_runs(ctx, arguments["experiment_id"], run_tag_filter).items():
-            rarest_first = sorted(hparams.typed_overrides(run.results), key=uses.__getitem__)
-            row = hparams.row({key: run.settings.get(key) for key in keys}, run.results, run.status, rarest_first)
+            rarest_first = sorted(hparams.given_overrides(run.results), key=uses.__getitem__)
+            columns = {key: run.settings.get(key) for key in keys}
+            columns |= {key: hparams.as_text(columns[key]) for key in with_text}
+            if len(of_each_text) > 1:
+                columns["_text"] = text_of.get(run.path)
+            row = hparams.row(columns, run.results, run.status, rarest_first, [figure])
             contents = {value.tag: value.metadata.plugin_data.content for part in row for value in part.value}
             answer[name] = {
                 tag: provider.TensorTimeSeries(max_step=0, **_plain_series(content))

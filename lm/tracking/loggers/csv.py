@@ -8,7 +8,7 @@ from typing import Any
 from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.loggers.csv_logs import ExperimentWriter
 
-from lm.runs.results import FIGURE_TAGS
+from lm.runs.figures import FIGURE_TAG_START
 from lm.system import atomic
 
 _DEFAULTS: dict[str, Any] = {"name": "", "version": "csv", "flush_logs_every_n_steps": 1}
@@ -65,5 +65,5 @@ class _KeepingWriter(ExperimentWriter):
 
 def _still_holds(row: dict[str, str], resumed_step: int) -> bool:
     is_whole = None not in row and None not in row.values()
-    has_final_figures = any(map(row.get, FIGURE_TAGS))
+    has_final_figures = any(value for tag, value in row.items() if tag and tag.startswith(FIGURE_TAG_START))
     return is_whole and not has_final_figures and int(row["step"]) <= resumed_step

@@ -9,13 +9,13 @@ from typing import Any
 
 from pytorch_lightning.loggers import MLFlowLogger
 
-from lm.runs.results import tagged_figures
+from lm.runs.figures import tagged_figures
 from lm.runs.settings import Settings
 from lm.system import atomic
 from lm.system.errors import UserError
 
 _LONGEST_VALUE = 250  # Lightning cuts a parameter to this
-_STATUSES = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
+_STATUSES = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED", "pruned": "KILLED"}
 
 
 class RunMLFlowLogger(MLFlowLogger):

@@ -8,14 +8,15 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from types import MethodType
+from typing import Any, cast
 
 from pytorch_lightning.loggers import Logger
 
 from lm.runs.folder import log
 from lm.system.errors import first_line, warn
 
-# The methods that write. The logger stays the object that it was, so callbacks still find its class and `experiment`.
+# The methods that write.
 _RELAYED = (
     *("log_metrics", "log_hyperparams", "log_graph", "save", "finalize", "after_save_checkpoint"),  # Lightning's
     *("log_results", "write", "close"),  # ours
@@ -40,6 +41,32 @@ class _Call:
     failures: int = 0
 
 
+class _RelayedLogger:
+    """Wraps a logger for the run's thread. A callback still finds the logger's class, attributes and `experiment`."""
+
+    __slots__ = ("_relay", "_wrapped")
+
+    def __init__(self, logger: Logger, relay: "Relay") -> None:
+        object.__setattr__(self, "_wrapped", logger)
+        object.__setattr__(self, "_relay", relay)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._wrapped)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _REMEMBERED and hasattr(type(self._wrapped), name):
+            return self._relay.remembered.get(name)
+        value = getattr(self._wrapped, name)
+        if name in _RELAYED:
+            return functools.partial(self._relay.submit, name)
+        is_own_method = isinstance(value, MethodType) and value.__self__ is self._wrapped
+        return MethodType(value.__func__, self) if is_own_method else value  # What it logs is then relayed too.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._wrapped, name, value)
+
+
 class Relay:
     """Builds a logger, and from then on queues the calls to it. They are tried in order, and again if they fail.
 
@@ -47,6 +74,7 @@ class Relay:
     """
 
     def __init__(self, name: str, build: Callable[[], Logger]) -> None:
+        self.remembered: dict[str, object] = {}
         self._name = name
         self._calls: deque[_Call] = deque()
         self._has_news = threading.Event()
@@ -59,16 +87,14 @@ class Relay:
         built: Future[Logger] = Future()
         self._thread = threading.Thread(target=self._serve, args=[build, built], name=name, daemon=True)
         self._thread.start()
-        self.logger = built.result()
-        for method in _RELAYED:
-            if hasattr(self.logger, method):
-                setattr(self.logger, method, functools.partial(self._submit, method, getattr(self.logger, method)))
+        self.logger = cast(Logger, _RelayedLogger(built.result(), self))
 
     # On the run's thread
 
-    def _submit(self, method: str, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
-        if threading.current_thread() is self._thread or not self._thread.is_alive():
-            function(*args, **kwargs)  # the logger calls itself, or is used after the run
+    def submit(self, method: str, /, *args: Any, **kwargs: Any) -> None:
+        function = getattr(self._logger, method)
+        if not self._thread.is_alive():  # The logger is being used after the run.
+            function(*args, **kwargs)
             return
         if self._seconds_in_call() > _SILENT_SECONDS:
             self._warn_once(f"has not answered for {_SILENT_SECONDS:.0f} s")
@@ -124,39 +150,29 @@ class Relay:
 
     def _serve(self, build: Callable[[], Logger], built: "Future[Logger]") -> None:
         try:
-            built.set_result(self._with_remembered_properties(build()))
+            self._logger = build()
         except BaseException as error:
             built.set_exception(error)
             return
+        self._remember_properties()
+        built.set_result(self._logger)
         while not self._is_closing:
             if self._is_failing or not self._calls:
                 self._has_news.wait(_RETRY_SECONDS)
             self._has_news.clear()
             self._is_failing = not self._deliver()
+            if not self._is_failing:
+                self._remember_properties()
         self._deliver_or_drop()
 
-    def _with_remembered_properties(self, logger: Logger) -> Logger:
-        """Makes the logger's `_REMEMBERED` properties safe to read from other threads, and returns the logger.
+    def _remember_properties(self) -> None:
+        """Reads those of the `_REMEMBERED` properties that have yet to be read without a failure."""
+        for name in _REMEMBERED:
+            if name not in self.remembered and hasattr(type(self._logger), name):
+                self._attempt(_Call(name, functools.partial(self._remember, name), time.monotonic()))
 
-        They are read here, on the relay's thread. Other threads get the remembered values, through a subclass that
-        changes nothing else.
-        """
-        own_class = type(logger)
-        values: dict[str, object] = {}
-
-        def read(name: str) -> object:
-            values[name] = getattr(super(type(logger), logger), name)
-            return values[name]
-
-        def get(name: str, _: Logger) -> object:
-            return read(name) if threading.current_thread() is self._thread else values.get(name)
-
-        names = [name for name in _REMEMBERED if isinstance(getattr(own_class, name, None), property)]
-        properties = {name: getattr(own_class, name).getter(functools.partial(get, name)) for name in names}
-        logger.__class__ = type(own_class.__name__, (own_class,), properties | {"__module__": own_class.__module__})
-        for name in names:
-            self._attempt(_Call(name, functools.partial(read, name), time.monotonic()))
-        return logger
+    def _remember(self, name: str) -> None:
+        self.remembered[name] = getattr(self._logger, name)
 
     def _deliver(self) -> bool:
         """Delivers the waiting calls, and returns whether the logger has taken them all."""

@@ -1,7 +1,6 @@
 """Logs a run to TensorBoard, for `logger=tensorboard`."""
 
 import math
-import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ _DEFAULTS: dict[str, Any] = {
     "flush_secs": 5,
     "max_queue": 1000,
 }
+_EVENT_FILES = "events.out.tfevents.*"
 # Time Series opens on the first group of tags. There capitals sort first, and "Run/" before the results' "Run-".
 _OVERVIEW = {
     "perplexity/valid": "Run/1_valid_perplexity",
@@ -43,8 +43,9 @@ class RunTensorBoardLogger(TensorBoardLogger):
         self._position: dict[str, float] = {}
         self._train_ppl_is_estimate = False
         earlier = self._earlier_scalars() if resumed_step else None
-        _outwait_event_files(Path(self.log_dir))
+        earlier_files = set(Path(self.log_dir).glob(_EVENT_FILES))
         self.experiment.flush()  # opens the file, so that a wrong argument shows before the run starts
+        _put_in_order(earlier_files, Path(self.log_dir))
         if earlier is not None:
             self._restore_other_axes(earlier, resumed_step)
 
@@ -84,7 +85,7 @@ class RunTensorBoardLogger(TensorBoardLogger):
 
     def log_results(self, settings: Settings, results: Mapping[str, Any]) -> None:
         self._train_ppl_is_estimate = bool(results.get("train_ppl_is_estimate"))
-        hparams.write_row(Path(self.log_dir), settings, results)
+        hparams.write_row(Path(self.log_dir), results)
 
     def _earlier_scalars(self) -> EventAccumulator | None:
         if not Path(self.log_dir).is_dir():
@@ -107,10 +108,13 @@ class RunTensorBoardLogger(TensorBoardLogger):
                     self.experiment.add_scalar(tag, point.value, point.step, point.wall_time)
 
 
-def _outwait_event_files(folder: Path) -> None:
-    """Sleeps for up to a second, so that a new event file is named with a later second than those in `folder`.
+def _put_in_order(earlier: set[Path], folder: Path) -> None:
+    """Renames any `earlier` event file whose name sorts after the new one's, since TensorBoard reads by name.
 
-    TensorBoard orders a run's files by the whole second in their names.
+    Within one second, names differ only in the process and a counter, whose 9 sorts after its 10.
     """
-    newest = max((int(path.name.split(".")[3]) for path in folder.glob("events.out.tfevents.*")), default=0)
-    time.sleep(min(max(newest + 1 - time.time(), 0), 1))
+    for new in set(folder.glob(_EVENT_FILES)) - earlier:
+        second = new.name.split(".")[3]
+        for path in earlier:
+            if f".{second}." in path.name and path.name > new.name:
+                path.rename(path.with_name(path.name.replace(f".{second}.", f".{second}.-", 1)))

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from pytorch_lightning.loggers import WandbLogger
 
-from lm.runs.results import tagged_figures
+from lm.runs.figures import tagged_figures
 from lm.runs.settings import Settings
 from lm.system import atomic
 from lm.system.errors import UserError

@@ -2,20 +2,37 @@
 
 import dataclasses
 import re
-import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import PureWindowsPath
 from typing import Any
 
-from lm.runs.finding import Run
+from lm.runs import key_table
+from lm.runs.reading import Run
 from lm.runs.results import own_figures
+from lm.runs.settings import key_of
+from lm.system import credentials
 
-_PATH_KEYS = ("data.path", "data.tokenizer_model", "init_from", "resume", "rerun")
-_START = (
-    r"(?:\w+://|(?:~\w*|[A-Za-z]:|\.\.?)?[/\\])"  # of an address, or at the root, a home folder, a drive or a parent
+# The start of an address, or of a path at the root, a home folder, a drive or a parent.
+_START = r"(?:\w+://|(?:~\w*|[A-Za-z]:|\.\.?)?[/\\])"
+# The start of a relative path. A fraction such as 1/2 is none.
+_RELATIVE = r"(?![\d.]+/[\d.]+(?![\w/]))[^\s=,:\[\]{}()'\"/\\]+[/\\]"
+_PATH = re.compile(
+    rf"""^{_START}.+  # A value that starts so is one path.
+    | ^[^=,:\[{{'"]*?{_RELATIVE}[^,]+$  # So is one with a folder's name, unless it is a list.
+    | (?<=')(?:{_START}|[^',]*?{_RELATIVE})[^']+  # Within another value, a path runs up to its quote,
+    | (?<![^\s=,:\[{{("])(?:{_START}|{_RELATIVE})[^,\]}}'"]+  # or up to a comma or a bracket.
+    """,
+    re.DOTALL | re.VERBOSE,
 )
-# A value that starts so is one path. Within another value, a path runs up to a comma, a bracket or a quote.
-_PATH = re.compile(rf"""^{_START}.+|(?<='){_START}[^']+|(?<=[\s=,:\[{{("]){_START}[^,\]}}'"]+""", re.DOTALL)
+
+
+def _cut_paths(key: str, value: str, shorten: Callable[[str], str]) -> str:
+    value = credentials.without_passwords(value)
+    if key_table.is_path(key):
+        return shorten(value.strip("'\""))
+    if key.endswith("monitor"):  # It names a logged figure, such as perplexity/valid.
+        return value
+    return _PATH.sub(lambda match: shorten(match[0]), value)
 
 
 class _Names:
@@ -36,9 +53,7 @@ class _Names:
             return [self.in_value(key, inner) for inner in value]
         if isinstance(value, dict):
             return {name: self.in_value(key, inner) for name, inner in value.items()}
-        if not isinstance(value, str):
-            return value
-        return self.of(value) if key in _PATH_KEYS else _PATH.sub(lambda match: self.of(match[0]), value)
+        return _cut_paths(key, value, self.of) if isinstance(value, str) else value
 
 
 def _last_name(path: str) -> str:
@@ -51,18 +66,10 @@ def without_paths(runs: Sequence[Run]) -> list[Run]:
     for run in runs:
         settings = {key: names.in_value(key, value) for key, value in run.settings.items()}
         figures = {key: names.in_value(key, value) for key, value in own_figures(run.results).items()}
-        cleared.append(dataclasses.replace(run, settings=settings, results=run.results | figures))
+        cleared.append(dataclasses.replace(run, results=run.results and run.results | figures | {"settings": settings}))
     return cleared
 
 
-def commands_of(run: Run, name: str) -> list[str]:
-    """Returns the commands that made the run, ready for a shell. An older run saved none, and gets `rerun=`."""
-    commands = run.results.get("commands") or [[f"rerun={name}"]]
-    return [shlex.join(["python", "train.py", *map(_override_without_paths, command)]) for command in commands]
-
-
-def _override_without_paths(override: str) -> str:
-    key, equals, value = str(override).partition("=")
-    if key.lstrip("+") in _PATH_KEYS:
-        return key + equals + _last_name(value.strip("'\""))
-    return key.removeprefix("++") + equals + _PATH.sub(lambda match: _last_name(match[0]), value)
+def override_without_paths(override: str) -> str:
+    key, equals, value = override.partition("=")
+    return key + equals + _cut_paths(key_of(override), value, _last_name)

@@ -60,11 +60,12 @@ function draw(place) {
     margin: {t: 25, b: 45, l: 65, r: 10},
     showlegend: true,
     legend: {tracegroupgap: 0},
-    xaxis: {title: {text: chart.x_label}, rangemode: "tozero"},
+    xaxis: {title: {text: chart.x_label}, rangemode: "tozero", type: chart.is_logarithmic ? "log" : "linear"},
     yaxis: {title: {text: chart.y_label}, range: chart.y_range, exponentformat: "none"},
   };
   const traces = chart.lines.map(tracesOf).reverse().flat();  // the best lies on top
-  Plotly.newPlot(place, traces, layout, {displaylogo: false, responsive: true, doubleClick: "reset"});
+  const options = {displaylogo: false, showSendToCloud: false, responsive: true, doubleClick: "reset"};
+  Plotly.newPlot(place, traces, layout, options);
 }
 
 for (const heading of document.querySelectorAll("th")) heading.addEventListener("click", () => sortBy(heading));

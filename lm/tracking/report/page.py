@@ -3,6 +3,7 @@
 import html
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,16 +12,19 @@ import numpy as np
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from lm.runs.finding import Run
+from lm.runs import study_record
+from lm.runs.reading import Run
 from lm.system import package
-from lm.system.outputs import Kind, Output
+from lm.system.outputs import MARKUP, Kind, Output
 from lm.tracking import compare
 from lm.tracking.curves import Chart, chart_of
-from lm.tracking.groups import Group, by_setting, headline_keys, setting_keys
+from lm.tracking.groups import by_setting, setting_keys
 from lm.tracking.ranking import Ranking, rankings
-from lm.tracking.report.anonymous import commands_of, without_paths
+from lm.tracking.report.anonymous import override_without_paths, without_paths
+from lm.tracking.report.commands import commands_of
+from lm.tracking.study import StudyView
 
-REPORT = Kind("a report by wordlm compare", (b"<!doctype html>",), b'<meta name="generator" content="wordlm compare">')
+REPORT = Kind("a report by wordlm compare", MARKUP)
 
 
 class Cell(NamedTuple):
@@ -36,29 +40,41 @@ class Table(NamedTuple):
 def write_report(runs: Sequence[Run], folders: Sequence[Path], output: Output, x: str) -> None:
     """Writes the report of the runs that were found under `folders`."""
     names = _names_of(runs, folders)
-    keys = headline_keys(runs)
+    commands = {run.path: commands_of(run) for run in runs}
+    studies = [_study(folder, record, runs) for folder in folders if (record := study_record.read(folder))]
+    runs = without_paths(runs)
+    keys = setting_keys(runs)
     of_each_text = rankings(runs)
     sections = []
     for number, ranking in enumerate(of_each_text, start=1):
-        ranking = ranking._replace(runs=without_paths(ranking.runs))
+        unfinished = [run for run in ranking.runs if run.status != "finished"]
         section = {
             "caption": compare.caption_of(ranking, number, len(of_each_text)),
-            "failed": [f"{names[run.path]} ({run.status})" for run in ranking.runs if run.has_failed],
+            "seeds_caption": compare.seeds_caption(ranking.runs),
+            "left_out": [f"{names[run.path]} ({run.status})" for run in unfinished],
             "settings": _table_of_settings(ranking, keys),
             "chart": _as_data(chart_of(ranking, x)),
-            "runs": _table_of_runs(ranking, names),
+            "runs": _table_of_runs(ranking, names, commands),
         }
         sections.append(section)
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     page = environment.get_template("page.html").render(
         sections=sections,
-        count=len(runs),
+        title=f"{len(runs)} {'run' if len(runs) == 1 else 'runs'} of wordlm",
         version=package.VERSION,
-        seeds_caption=compare.SEEDS_CAPTION,
+        studies=studies,
         plotly=Markup(get_plotlyjs()),
     )
-    with output.replacing() as file:
-        file.write(page.encode(errors="replace"))
+    output.write(page.encode(errors="replace"))
+
+
+def _study(folder: Path, record: study_record.StudyRecord, runs: Sequence[Run]) -> dict[str, Any]:
+    named = [replace(each, overrides=list(map(override_without_paths, each.overrides))) for each in record.contestants]
+    view = StudyView(folder, replace(record, contestants=named), runs)
+    tables = [
+        (each.caption, Table(each.header, [list(map(Cell, row)) for row in each.rows])) for each in view.tables("±")
+    ]
+    return {"tables": tables, "notes": view.notes(), "chart": _as_data(view.chart())}
 
 
 def _names_of(runs: Sequence[Run], folders: Sequence[Path]) -> dict[Path, str]:
@@ -81,36 +97,29 @@ def _figure(name: str, value: float | None) -> Cell:
     return Cell(compare.format_number(value, compare.digits_of(name)), value)
 
 
-def _pooled(group: Group, name: str) -> Cell:
-    mean = _figure(name, group.mean(name))
-    deviation = group.deviation(name)
-    return mean if deviation is None else mean._replace(text=f"{mean.text} ± {_figure(name, deviation).text}")
-
-
 def _table_of_settings(ranking: Ranking, keys: list[str]) -> Table:
-    groups = [group for group in by_setting(ranking.runs, ranking.measure) if group.seeds]
-    of_settings = setting_keys([run for group in groups for run in group.seeds])
-    keys = [key for key in keys if key in of_settings]
-    valid, test = compare.held_out_names(ranking.measure)
+    groups = [group for group in by_setting(ranking.runs, ranking.figure) if group.seeds]
+    valid, *others = ranking.pooled
     rows = []
     for group in groups:
-        difference = group.difference_from(groups[0], valid)
-        verdict = "best" if group is groups[0] else compare.format_difference(difference, compare.digits_of(valid))
+        difference = group.difference_from(compare.reference_of(groups), valid)
+        standing = compare.format_standing(group, groups, valid, ranked_by=valid)
         rows.append(
             [
-                *(_setting(group.seeds[0].settings.get(key)) for key in keys),
                 _setting(len(group.seeds)),
-                _pooled(group, valid),
-                Cell(verdict, difference.value if difference else 0.0),
-                _pooled(group, test),
+                Cell(compare.format_mean(group, valid, "±"), group.mean(valid)),
+                Cell(standing, difference.value if difference else 0.0),
+                *(Cell(compare.format_mean(group, name, "±"), group.mean(name)) for name in others),
                 *(_figure(name, group.mean(name)) for name in ("words_per_sec", "parameters")),
+                *(_setting(group.setting(key)) for key in keys),
             ]
         )
-    return Table([*keys, "seeds", valid, f"{valid}_diff", test, "words_per_sec", "parameters"], rows)
+    heading = ranking.heading(valid)
+    return Table(["seeds", heading, f"{heading}_diff", *others, "words_per_sec", "parameters", *keys], rows)
 
 
-def _table_of_runs(ranking: Ranking, names: dict[Path, str]) -> Table:
-    figures = [*compare.held_out_names(ranking.measure), "steps", "seconds"]
+def _table_of_runs(ranking: Ranking, names: dict[Path, str], commands: dict[Path, list[str]]) -> Table:
+    figures = [*ranking.pooled, "steps", "seconds"]
     added = compare.added_columns(ranking.runs)
     rows = [
         [
@@ -118,18 +127,22 @@ def _table_of_runs(ranking: Ranking, names: dict[Path, str]) -> Table:
             Cell(run.status),
             *(_figure(name, run.figure(name)) for name in figures),
             *(Cell(compare.added_value(run, name), run.figure(name)) for name in added),
-            Cell("\n".join(commands_of(run, names[run.path]))),
+            Cell("\n".join(commands[run.path])),
         ]
         for run in ranking.runs
     ]
-    return Table(["run", "status", *figures, *added, "command"], rows)
+    return Table(["run", "status", *map(ranking.heading, figures), *added, "command"], rows)
 
 
 def _as_data(chart: Chart) -> dict[str, Any]:
     """Returns the chart as plain data. Plotly reads tags in a label, so the labels are escaped for it."""
     lines = [
         {"label": html.escape(line.label, quote=False), "failed": line.has_failed}
-        | {name: np.round(values, 6).tolist() for name, values in line.band._asdict().items()}
+        | {
+            name: (values if name == "x" else np.round(values, 6)).tolist()
+            for name, values in line.band._asdict().items()
+        }
         for line in chart.lines
     ]
-    return {"lines": lines, "x_label": chart.x_label, "y_label": chart.y_label, "y_range": chart.y_range()}
+    labels = {"x_label": html.escape(chart.x_label), "y_label": html.escape(chart.y_label)}
+    return {"lines": lines, **labels, "y_range": chart.y_range(), "is_logarithmic": chart.is_logarithmic}

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
+from lm.runs.monitor import Monitor
 from lm.system.errors import UserError
 from lm.training.config import ScheduleSettings
 
@@ -14,9 +15,9 @@ class TrainingProgress:
     step: int = 0  # updates of the weights
     epoch: int = 0  # finished epochs
     window: int = 0  # finished windows of the current epoch
-    history: list[float] = field(default_factory=list)  # the validations that the schedule has answered
+    history: list[float] = field(default_factory=list)  # the monitored figures that the schedule has answered
     curve: list[dict[str, float]] = field(default_factory=list)  # every validation
-    best_valid_ppl: float | None = None
+    best_monitored: float | None = None
     train_ppl: float | None = None  # of the last finished epoch
     seconds: float = 0.0
     plateau_factor: float = 1.0
@@ -25,22 +26,25 @@ class TrainingProgress:
     total_windows: int = 0  # of all epochs
     tokens: int = 0  # trained on, by all processes
     training_seconds: float = 0.0  # `seconds` without start-up and the test
-    epoch_valid_ppl: float | None = None  # the validation that the end of the current epoch will answer
+    epoch_monitored: float | None = None  # the validation that the end of the current epoch will answer
+    has_own_loss: bool = False  # The latest step's loss was not wordlm's.
 
     @property
     def begun_epochs(self) -> int:
         return self.epoch + 1 if self.window > 0 else self.epoch
 
-    def finish_epoch(self, recipe: ScheduleSettings, valid_ppl: float | None) -> None:
+    def finish_epoch(self, recipe: ScheduleSettings, monitor: Monitor, monitored: float | None) -> None:
         self.epoch += 1
         self.window = 0
-        self.epoch_valid_ppl = None
-        if valid_ppl is not None:
-            self.answer_validation(recipe, valid_ppl)
+        self.epoch_monitored = None
+        if monitored is not None:
+            self.answer_validation(recipe, monitor, monitored)
 
-    def answer_validation(self, recipe: ScheduleSettings, valid_ppl: float) -> None:
+    def answer_validation(self, recipe: ScheduleSettings, monitor: Monitor, monitored: float) -> None:
         """Lowers the rate on a plateau, and starts triggered averaging."""
-        if valid_ppl < min(self.history, default=math.inf):
+        cost = monitor.cost(monitored)
+        costs = list(map(monitor.cost, self.history))
+        if cost < min(costs, default=math.inf):
             self.stale_epochs = 0
         else:
             self.stale_epochs += 1
@@ -48,10 +52,10 @@ class TrainingProgress:
             self.plateau_factor *= recipe.decay
             self.stale_epochs = 0
         # The non-monotonic trigger of Merity et al.: worse than the best of `patience` epochs ago.
-        earlier = self.history[: max(0, len(self.history) - recipe.patience)]
-        if recipe.average == "triggered" and valid_ppl > min(earlier, default=math.inf):
+        earlier = costs[: max(0, len(costs) - recipe.patience)]
+        if recipe.average == "triggered" and cost > min(earlier, default=math.inf):
             self.triggered = True
-        self.history.append(valid_ppl)
+        self.history.append(monitored)
 
 
 def learning_rate(recipe: ScheduleSettings, progress: TrainingProgress, windows: int, epochs: int) -> float:

@@ -1,7 +1,7 @@
 """What the recipe adds to an optimizer's step: the rate, clipping, weight decay and the average of the weights."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from pytorch_lightning import LightningModule, Trainer
@@ -43,10 +43,17 @@ class Updates:
 
     def forget_optimizer(self) -> None:
         self.optimizer: torch.optim.Optimizer | None = None  # the recipe's, once it has been asked for
+        self._groups_of_last_fit: list[dict[str, Any]] = []
         self.holds_average = False  # whether the weights have changed places with their average
 
     def recipes_optimizer(self, weights: list[Tensor], fused: bool) -> torch.optim.Optimizer:
-        """Builds the optimizer at the first call. A second `fit` gets the same one, with its state."""
+        """Builds the optimizer at the first call. A second `fit` gets the same one, with its state.
+
+        It then has one group again until `restore_groups`, so that a subclass can add its others as it did before.
+        """
+        if self.optimizer is not None and len(self.optimizer.param_groups) > 1:
+            self._groups_of_last_fit = self._groups_of_last_fit or self.optimizer.param_groups
+            self.optimizer.param_groups = [self._groups_of_last_fit[0] | {"params": weights}]
         if self.optimizer is None:
             name = self._recipe.optimizer
             if imports_other_code(name) and not self.may_import_optimizer:
@@ -72,7 +79,9 @@ class Updates:
         optimizer.param_groups[0]["params"] += new
 
     def restore_groups(self, trainer: Trainer) -> None:
-        """Gives the recipe's optimizer the groups that it was saved with, so that Lightning can load its state."""
+        """Gives the recipe's optimizer the groups that it last had, or was saved with, which its state belongs to."""
+        if self.optimizer is not None and self._groups_of_last_fit:
+            self.optimizer.param_groups, self._groups_of_last_fit = self._groups_of_last_fit, []
         saved, self.resumed_groups = self.resumed_groups, []
         if self.optimizer is None or trainer.optimizers != [self.optimizer] or len(saved) != 1:
             return
@@ -92,7 +101,7 @@ class Updates:
             return
         first_window = ledger.progress.window - len(ledger.steps.windows)  # a step has the rate of its first window
         progress = dataclasses.replace(ledger.progress, window=first_window)
-        rate = learning_rate(self._recipe, progress, ledger.windows, ledger.epochs)
+        rate = learning_rate(ledger.recipe, progress, ledger.windows, ledger.epochs)
         first_group = self.optimizer.param_groups[0]
         previous = first_group.get(_SCHEDULED_RATE, first_group["lr"])
         first_group[_SCHEDULED_RATE] = rate

@@ -3,6 +3,7 @@
 import torch
 
 from lm.data.batches import Window
+from lm.kernels.arena import Arena
 from lm.kernels.recording import Recording
 from lm.model import LanguageModel, State
 from lm.training.objective import Objective, WordsHook
@@ -13,10 +14,17 @@ class RecordedPasses(ReplayedPasses):
     """Records the passes at the first replay, and repeats them at each later one, with the eager results."""
 
     def __init__(
-        self, model: LanguageModel, objective: Objective, window: Window, state: State, before_reading: WordsHook
+        self,
+        model: LanguageModel,
+        objective: Objective,
+        window: Window,
+        state: State,
+        before_reading: WordsHook,
+        arena: Arena | None = None,
     ) -> None:
         super().__init__(model, objective, window, state)
         self._before_reading = before_reading
+        self._arena = arena
         self._recording: Recording | None = None
 
     def fits(self, window: Window) -> bool:
@@ -33,7 +41,7 @@ class RecordedPasses(ReplayedPasses):
         return self._final
 
     def _record(self) -> None:
-        with Recording() as recording:
+        with Recording(self._arena) as recording:
             value, self._loss, self._final = self._objective(
                 self._model, self._window, self._state, self._before_reading
             )

@@ -17,13 +17,13 @@ class ReplayedPasses:
     def __init__(self, model: LanguageModel, objective: Objective, window: Window, state: State) -> None:
         self._model = model
         self._objective = objective
-        self._window = Window(window.inputs.clone(), window.targets.clone())
+        self._window = window.with_tensors(torch.clone)
         self._state = [part.clone() for part in state]
         self._weights: list[Tensor] = [weight for weight in model.parameters() if weight.requires_grad]
         self._modules = [*model.modules(), *objective.modules()]
         self._all_weights = list(model.parameters())
         self._attributes = self._present_attributes()  # held, so that no other object can get one's id
-        self._premises = self._present_premises()
+        self._fingerprint = self._present_fingerprint()
 
     def _present_attributes(self) -> list[object]:
         attributes: list[object] = []
@@ -33,7 +33,7 @@ class ReplayedPasses:
             attributes += module._modules.values()
         return attributes
 
-    def _present_premises(self) -> tuple[object, ...]:
+    def _present_fingerprint(self) -> tuple[object, ...]:
         attributes = list(map(id, self._present_attributes()))
         weights = [(weight.data_ptr(), weight.requires_grad) for weight in self._all_weights]
         return attributes, weights, torch.is_autocast_enabled(self._model.device.type), torch.get_num_threads()
@@ -42,14 +42,14 @@ class ReplayedPasses:
         """Whether someone has set a rate, frozen a weight or otherwise changed what was recorded."""
         if model is not self._model or objective is not self._objective:
             return True
-        return self._present_premises() != self._premises
+        return self._present_fingerprint() != self._fingerprint
 
     def fits(self, window: Window) -> bool:
         return window.inputs.shape == self._window.inputs.shape and not has_hooks(self._modules, self._weights)
 
     def replay(self, window: Window, state: State) -> tuple[Tensor, State]:
         """Runs the window, and returns the loss and the next state. The gradients wait for `add_gradients`."""
-        torch._foreach_copy_([self._window.inputs, self._window.targets], [window.inputs, window.targets])
+        torch._foreach_copy_(self._window.tensors(), window.tensors())
         torch._foreach_copy_(self._state, state)
         self._run()
         return self._loss.clone(), self._final_to_hand_out()

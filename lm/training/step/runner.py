@@ -1,5 +1,6 @@
-"""Runs a training window's forward and backward passes: eagerly, from a CPU's recording, or as a CUDA graph."""
+"""Replays a training window's forward and backward passes, from a CPU's recording or as a CUDA graph."""
 
+from collections import Counter
 from typing import Any
 
 import torch
@@ -8,9 +9,8 @@ from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from lm.data.batches import Window
+from lm.kernels.arena import Arena
 from lm.model import LanguageModel, State
-from lm.model.network import carried
-from lm.model.predicting import losses_in
 from lm.system.errors import warn
 from lm.training.config import Config
 from lm.training.ledger import Ledger
@@ -23,6 +23,9 @@ from lm.training.step.recorded import RecordedPasses
 from lm.training.step.replayed import ReplayedPasses
 from lm.training.weights import network_of
 
+_TIMES_BEFORE_A_REPLAY = 3
+_MOST_REPLAYS = 128
+
 
 class StepRunner:
     """Carries the network's state from each window to the next. It replays only what gives the eager result."""
@@ -30,21 +33,25 @@ class StepRunner:
     def __init__(self, config: Config, ledger: Ledger, updates: Updates, base: type[LightningModule]) -> None:
         """`base` is wordlm's module class, against which a subclass's overridden hooks are found."""
         self.state: State = []  # after the latest window
+        self.state_before: State = []  # before it
         self._config = config
         self._ledger = ledger
         self._updates = updates
         self._base = base
-        self._state_before: State = []
         self._plan: Plan | None = None  # chosen at the first window of each `fit`
-        self._replays: dict[int, ReplayedPasses] = {}  # by the window's length
+        self._replays: dict[object, ReplayedPasses] = {}  # by the window's shape
+        self._seen: Counter[object] = Counter()  # how often each shape of a batch of lines has come in this epoch
+        self._arena: Arena | None = None  # of the recordings of lines
         self._replayed: ReplayedPasses | None = None  # if its gradients are waiting
 
     def begin_window(self, module: LightningModule, window: Window, starts_epoch: bool) -> None:
-        """Fixes the state that `forward` starts from, however often an optimizer asks for this window."""
+        """Fixes the state that the step starts from, however often an optimizer asks for this window."""
         model = network_of(module)
         if starts_epoch:
+            self._seen.clear()
+        if starts_epoch or window.starts_afresh:
             self.state = model.initial_state(window.inputs.shape[1])
-        self._state_before = self.state
+        self.state_before = self.state
         if self._plan is None:
             self._plan = choose_plan(module, self._base, self._config, self._updates.optimizer)
             model.sparse_gradients = self._plan.sparse_gradients
@@ -53,7 +60,8 @@ class StepRunner:
             # All rows have been caught up for someone, who may have changed the module.
             optimizer.rows_may_lag = reads_only_used_rows(module, self._base)
 
-    def _catch_up(self, words: Tensor) -> None:
+    def catch_up(self, words: Tensor) -> None:
+        """Brings these words' rows up to date before they are read, if the optimizer has left them behind."""
         if isinstance(self._updates.optimizer, Optimizer):
             self._updates.optimizer.catch_up(words)
 
@@ -61,47 +69,36 @@ class StepRunner:
         """Whether the module is of a subclass that has its own version of this hook."""
         return is_overridden(hook, module, self._base)
 
-    def forward(self, model: LanguageModel, objective: Objective, window: Window) -> Tensor:
-        """Returns the value to pass to `backward`, and notes the window's loss in the ledger."""
-        trainer = self._ledger.trainer
+    def replay(self, model: LanguageModel, objective: Objective, window: Window) -> Tensor | None:
+        """Repeats the module's plain step, and returns the value to pass to `backward`, or None if it cannot."""
+        trainer = self._ledger.trainer  # It refuses a module whose own callbacks are not running.
         if self._plan is not None and not self._plan.still_suits(trainer):
             self._stop_replaying()
         self._replayed = None
         passes = self._replay_for(model, objective, window)
-        if passes is None:
-            value, loss, self.state = objective(model, window, self._state_before, self._catch_up)
-        else:
-            value, loss = self._replay(passes, window)
-        self._ledger.steps.note_loss(loss)
-        return value
-
-    def log_probabilities(self, model: LanguageModel, window: Window) -> Tensor:
-        """Runs the window as `forward` does, but returns the whole prediction. The ledger gets the ordinary loss."""
-        log_probabilities, state = model.log_probabilities(model(window.inputs, self._state_before))
-        self.state = carried(state, self._state_before)
-        self._ledger.steps.note_loss(losses_in(log_probabilities.detach(), window.targets).mean())
-        return log_probabilities
-
-    def _replay(self, passes: ReplayedPasses, window: Window) -> tuple[Tensor, Tensor]:
         plan = self._plan
-        assert plan is not None
+        if passes is None or plan is None:
+            return None
         if plan.optimizer is not None:  # its step is taken along with the passes
             self._updates.begin_step(self._ledger)
         if isinstance(passes, GraphedPasses) and plan.scaler is not None:
             passes.loss_scale.copy_(plan.scaler.scale(torch.ones_like(passes.loss_scale)))
-        loss, self.state = passes.replay(window, self._state_before)
+        loss, self.state = passes.replay(window, self.state_before)
+        self._ledger.steps.note_loss(loss)
         if isinstance(passes, GraphedPasses) and plan.through_autograd:
-            return passes.differentiable(loss), loss
+            return passes.differentiable(loss)
         self._replayed = passes
-        return loss, loss
+        return loss
 
     def _replay_for(self, model: LanguageModel, objective: Objective, window: Window) -> ReplayedPasses | None:
-        length = len(window.inputs)
-        if self._plan is None or not self._plan.replays(length):
+        if self._plan is None or not self._plan.replays(len(window.inputs)):
             return None
-        if length not in self._replays:
-            self._replays[length] = self._new_replay(self._plan, model, objective, window)
-        passes = self._replays[length]
+        shape = window.shape()
+        if shape not in self._replays:
+            if window.counts is not None and not self._is_common(shape):
+                return None
+            self._replays[shape] = self._new_replay(self._plan, model, objective, window)
+        passes = self._replays[shape]
         if passes.is_outdated(model, objective):
             if window.inputs.is_cuda:
                 warn("the model has changed, so training goes on without a CUDA graph; change it before `fit`")
@@ -109,13 +106,20 @@ class StepRunner:
             return None
         return passes if passes.fits(window) else None
 
+    def _is_common(self, shape: object) -> bool:
+        """Counts a shape of a batch of lines. To record it costs several steps, so that waits until it has recurred."""
+        self._seen[shape] += 1
+        return self._seen[shape] >= _TIMES_BEFORE_A_REPLAY and len(self._replays) < _MOST_REPLAYS
+
     def _new_replay(self, plan: Plan, model: LanguageModel, objective: Objective, window: Window) -> ReplayedPasses:
         if not window.inputs.is_cuda:
-            return RecordedPasses(model, objective, window, self._state_before, self._catch_up)
+            if window.counts is not None and self._arena is None:
+                self._arena = Arena()
+            return RecordedPasses(model, objective, window, self.state_before, self.catch_up, self._arena)
         graphs = [passes for passes in self._replays.values() if isinstance(passes, GraphedPasses)]
         sibling = next((graph for graph in graphs if graph.is_captured), None)
         optimizer = plan.optimizer if plan.updates_all_of(model) else None
-        return GraphedPasses(model, objective, window, self._state_before, optimizer, sibling)
+        return GraphedPasses(model, objective, window, self.state_before, optimizer, sibling)
 
     def backward(self, value: Tensor, *args: Any, **kwargs: Any) -> None:
         """Gives the weights their gradients. Lightning has divided `value` by the windows in a step."""
@@ -127,6 +131,7 @@ class StepRunner:
     def _stop_replaying(self) -> None:
         self._plan = Plan()
         self._replays = {}
+        self._arena = None
         self._replayed = None
 
     def release(self, module: LightningModule) -> None:
@@ -137,4 +142,4 @@ class StepRunner:
 
     def __getstate__(self) -> dict[str, object]:
         """A copy of the module makes replays of its own."""
-        return vars(self) | {"_plan": None, "_replays": {}, "_replayed": None}
+        return vars(self) | {"_plan": None, "_replays": {}, "_arena": None, "_replayed": None}

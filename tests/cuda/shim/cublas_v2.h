@@ -12,6 +12,8 @@ enum cublasGemmAlgo_t { CUBLAS_GEMM_DEFAULT };
 
 inline const char* cublasGetStatusString(cublasStatus_t) { return "cuBLAS was given an invalid value"; }
 
+inline cublasStatus_t cublasSetWorkspace(cublasHandle_t, void*, size_t) { return CUBLAS_STATUS_SUCCESS; }
+
 inline cublasStatus_t cublasGemmEx(cublasHandle_t, cublasOperation_t op_a, cublasOperation_t op_b, int m, int n, int k,
                                    const void* alpha, const void* a, cudaDataType_t a_type, int lda, const void* b,
                                    cudaDataType_t b_type, int ldb, const void* beta, void* c, cudaDataType_t c_type,

@@ -16,8 +16,11 @@ inline const char* gemm(const Product& p, const Context& context) {
   const float factors[] = {1, 0};
   const void* const one = wide ? (const void*)&wide_factors[0] : &factors[0];
   const void* const zero = wide ? (const void*)&wide_factors[1] : &factors[1];
-  const cublasStatus_t status =
-      cublasGemmEx(static_cast<cublasHandle_t>(context.cublas), p.b_depth_major ? CUBLAS_OP_N : CUBLAS_OP_T,
+  const cublasHandle_t handle = static_cast<cublasHandle_t>(context.cublas);
+  cublasStatus_t status = cublasSetWorkspace(handle, context.workspace, size_t(context.workspace_bytes));
+  if (status != CUBLAS_STATUS_SUCCESS) return cublasGetStatusString(status);
+  status =
+      cublasGemmEx(handle, p.b_depth_major ? CUBLAS_OP_N : CUBLAS_OP_T,
                    p.a_depth_major ? CUBLAS_OP_T : CUBLAS_OP_N, int(p.columns), int(p.rows), int(p.depth), one, p.b,
                    operand, int(p.b_depth_major ? p.columns : p.depth), p.a, operand,
                    int(p.a_depth_major ? p.rows : p.depth), zero, p.c, wide ? CUDA_R_64F : CUDA_R_32F, int(p.c_stride),

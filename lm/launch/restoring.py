@@ -1,10 +1,14 @@
-"""Reads what a resumed run goes on from, and refuses it if its model could get worse or its text has changed."""
+"""Reads the checkpoint that a resumed run goes on from, and checks it against the run's model and text."""
+
+from dataclasses import replace
 
 from lm.data.corpus import Corpus, load_corpus
-from lm.data.vocabulary import Vocabulary
+from lm.data.further_texts import hash_of
+from lm.launch.remeasuring import Validation, forget_validations
 from lm.launch.saving import BestWeights
 from lm.runs.checkpoints import Checkpoint, read_checkpoint, saved_vocabulary
 from lm.runs.folder import RunFolder
+from lm.runs.monitor import MONITORED
 from lm.runs.results import saved_position
 from lm.runs.settings import saved_settings
 from lm.system.errors import UserError
@@ -28,8 +32,6 @@ def checkpoint_to_resume(config: Config, folder: RunFolder) -> Checkpoint | None
     checkpoint = read_checkpoint(last)
     if "optimizer_states" not in checkpoint:
         raise UserError(f"{last} holds only weights, so the run cannot resume; restore it, or use init_from=")
-    if config.model.keep == "best":
-        _check_best(folder, checkpoint)
     _check_reaches_model(config, folder, checkpoint)
     return checkpoint
 
@@ -49,18 +51,40 @@ def _check_reaches_model(config: Config, folder: RunFolder, checkpoint: Checkpoi
         )
 
 
-def _check_best(folder: RunFolder, checkpoint: Checkpoint) -> None:
-    """Refuses to resume without the best weights, since the run would replace its model with a worse one."""
-    path = folder.checkpoints / "best.ckpt"
+def restore_best(config: Config, folder: RunFolder, checkpoint: Checkpoint, validation: Validation) -> None:
+    """Gives the checkpoint the figure that later validations must beat.
+
+    It refuses to resume without the best weights, since the run would replace its model with a worse one.
+    """
     progress = checkpoint["wordlm"]["progress"]
-    best = BestWeights.read(path) if path.exists() else None
+    had_best = progress["best_monitored"] is not None
+    if validation.differs_from(checkpoint):
+        forget_validations(checkpoint)
+        folder.results |= dict.fromkeys(["valid_ppl", "valid_bits_per_byte", "valid_tokens", MONITORED])
+        folder.results["curve"] = []
+        folder.results.pop("valid_accuracy", None)
+    if config.model.keep != "best":
+        return
+    path = folder.checkpoints / "best.ckpt"
+    best = BestWeights.read(path, validation) if path.exists() else None
     if best is not None:
         # It is newer than last.ckpt if the run was killed between the two.
-        progress["best_valid_ppl"] = best.valid_ppl
-    elif progress["best_valid_ppl"] is not None:
+        progress["best_monitored"] = best.figures[MONITORED]
+    elif had_best:
         raise UserError(
             f"{path} is missing, and model.keep=best needs it; restore it, or start anew with init_from={folder.path}"
         )
+
+
+def resumed_corpus(config: Config, checkpoint: Checkpoint) -> Corpus:
+    """Loads a resumed run's text. It needs neither the first model nor the file that gave the vocabulary."""
+    corpus = load_corpus(config.data, saved_vocabulary(checkpoint))
+    if config.init_from is None:
+        return corpus
+    overlap = checkpoint["wordlm"]["results"]["overlap"]  # It counts the first model's text too.
+    if None in overlap.values():
+        return replace(corpus, has_unseen_past=True)
+    return replace(corpus, overlap=overlap)
 
 
 def check_resumed_text(config: Config, corpus: Corpus, checkpoint: Checkpoint) -> None:
@@ -68,16 +92,14 @@ def check_resumed_text(config: Config, corpus: Corpus, checkpoint: Checkpoint) -
     changed = [split for split, digest in corpus.token_hashes.items() if digest != saved["token_hashes"][split]]
     if saved["vocabulary_hash"] != corpus.vocabulary.digest():
         changed.append("train")
+    for name, digest in saved.get("further_hashes", {}).items():
+        if name not in corpus.further or hash_of(corpus.further[name]) != digest:
+            raise UserError(
+                f"the further text {name} has changed or gone since this run began, and its curve would mix the two; "
+                f"point data.also.{name} at the original, and give another text another name"
+            )
     if changed:
         raise UserError(
             f"the {changed[0]} text at data.path={config.data.path} has changed since "
             "this run began; point data.path at the original, or start a new run with init_from="
         )
-
-
-def resumed_corpus(config: Config, folder: RunFolder, checkpoint: Checkpoint) -> Corpus:
-    """Returns the run's corpus. A resumed run needs neither the model nor the file that gave its vocabulary."""
-    vocabulary = saved_vocabulary(checkpoint)
-    if vocabulary is None and config.init_from:  # format 1 kept it beside the checkpoint
-        vocabulary = Vocabulary.load(folder.checkpoints / "vocab.txt")
-    return load_corpus(config.data, vocabulary)

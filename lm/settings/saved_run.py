@@ -1,17 +1,16 @@
-"""Builds the settings for `resume=`, and refuses the changes that it cannot allow."""
+"""Applies overrides to a saved run's settings, and refuses those that `resume=` cannot take."""
 
+import copy
 from collections.abc import Sequence
 from pathlib import Path
 
-from lm.runs.settings import Settings, flatten, get_key, read_conf, saved_settings, set_key
-from lm.settings.arguments import key_of, options_of
+from lm.runs import key_table
+from lm.runs.settings import Settings, flatten, get_key, key_of, read_conf, saved_settings, set_key, targets_in
+from lm.settings.arguments import options_of
 from lm.settings.cells import take_equations
-from lm.settings.keys import declared_keys
-from lm.settings.own_code import COMPONENT_GROUPS, check_no_code_is_named, targets_in
+from lm.settings.own_code import COMPONENT_GROUPS, check_no_code_is_named
 from lm.system.errors import UserError
 
-# The last is an argument of Lightning's that has no field of ours.
-_FIXED_ON_RESUME = [*(name for name, key in declared_keys().items() if key.fixed), "trainer.overfit_batches"]
 # Groups whose files set a few keys each. In the other groups, a file stands for its whole section.
 _PARTIAL_GROUPS = ("trainer", "data")
 
@@ -21,23 +20,19 @@ def keys_set_by(overrides: Sequence[str]) -> list[str]:
     keys: list[str] = []
     for override in overrides:
         key = key_of(override)
-        choice = override.partition("=")[2]
-        if key in _PARTIAL_GROUPS and choice in options_of(key):
-            keys += flatten(read_conf(f"{key}/{choice}"), f"{key}.")
+        choices = override.partition("=")[2].strip("[]").split(",")
+        if key in _PARTIAL_GROUPS and set(choices) <= set(options_of(key)):
+            keys += [name for choice in choices for name in flatten(read_conf(f"{key}/{choice}"), f"{key}.")]
         elif not key.startswith("hydra"):
             keys.append(key)
     return keys
 
 
-def overridden_settings(folder: Path, composed: Settings, overridden: list[str], asked_by: str) -> Settings:
+def overridden_settings(saved: Settings, composed: Settings, overridden: list[str], asked_by: str) -> Settings:
     """Returns the run's saved settings, with the keys in `overridden` taken from `composed`."""
     if "experiment" in overridden:
         raise UserError(f"experiment= cannot be combined with {asked_by}=; override single keys instead")
-    saved = saved_settings(folder)
-    settings = saved_settings(folder)
-    preset = "quick" if get_key(composed, "model.name") == "auto" else get_key(composed, "model.name")
-    if preset == get_key(saved, "model.name"):  # the preset may have been retuned since
-        overridden = [key for key in overridden if key != "model"]
+    settings = copy.deepcopy(saved)
     for key in sorted(overridden, key=lambda key: key.count(".")):  # groups first, as Hydra does
         value = get_key(composed, key)
         if key in COMPONENT_GROUPS:
@@ -57,8 +52,10 @@ def overridden_settings(folder: Path, composed: Settings, overridden: list[str],
 def resumed_settings(folder: Path, composed: Settings, overridden: list[str]) -> Settings:
     """Returns the settings with which a run goes on, and refuses the changes that it cannot take."""
     saved = saved_settings(folder)
-    settings = overridden_settings(folder, composed, overridden, "resume") | {"rerun": None}
-    for key in _FIXED_ON_RESUME:
+    if names_own_preset(saved, composed):  # The run keeps its recipe, though the preset may have been retuned.
+        overridden = [key for key in overridden if key != "model"]
+    settings = overridden_settings(saved, composed, overridden, "resume") | {"rerun": None}
+    for key in key_table.keys_that_are("fixed"):
         old = get_key(saved, key)
         new = get_key(settings, key)
         if old != new:
@@ -67,6 +64,11 @@ def resumed_settings(folder: Path, composed: Settings, overridden: list[str]) ->
             )
     check_no_code_is_named(folder, settings, composed)
     return settings
+
+
+def names_own_preset(saved: Settings, composed: Settings) -> bool:
+    name = get_key(composed, "model.name")
+    return bool(("quick" if name == "auto" else name) == get_key(saved, "model.name"))
 
 
 def _epochs(settings: Settings) -> object:

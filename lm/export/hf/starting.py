@@ -1,0 +1,52 @@
+"""Writes the source of `start`, which gives an export the first values of a network that wordlm has just built."""
+
+import torch
+from torch import Tensor
+
+from lm.model import LanguageModel
+
+_HEADER = '''def start(name, tensor):
+    """Gives the named tensor its first values."""
+    inf, nan = float("inf"), float("nan")
+'''
+_LARGEST_OF_UNIFORM = 2.0  # in deviations from the mean; a uniform distribution ends at 1.73
+
+
+def start_function(model: LanguageModel, tensors: dict[str, Tensor], targets: dict[str, str]) -> str:
+    """Returns the function's source. `targets` has the network's own name for each of the traced `tensors`.
+
+    Two new networks show which weights are drawn at random, and from what range.
+    """
+    first, second = (_new_network(model, seed) for seed in (1, 2))
+    weights = dict(first.named_parameters(remove_duplicate=False))
+    others = dict(second.named_parameters(remove_duplicate=False))
+    buffers = dict(first.named_buffers(remove_duplicate=False))
+    source = _HEADER
+    for name, target in targets.items():
+        if target in weights and not torch.equal(weights[target], others[target]):
+            statement = _drawing(torch.stack([weights[target], others[target]]))
+        else:
+            statement = _setting((weights | buffers).get(target, tensors[name]))
+        source += f"    if name == {name!r}:\n        {statement}\n"
+    return source
+
+
+def _new_network(model: LanguageModel, seed: int) -> LanguageModel:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return LanguageModel(model.architecture, model.vocab_size, "unrolled").requires_grad_(False)
+
+
+def _drawing(samples: Tensor) -> str:
+    mean = float(samples.mean())
+    deviation = float(samples.std())
+    if (samples - mean).abs().max() < _LARGEST_OF_UNIFORM * deviation:
+        return f"tensor.uniform_({float(samples.min()):.3g}, {float(samples.max()):.3g})"
+    return f"tensor.normal_({mean:.3g}, {deviation:.3g})"
+
+
+def _setting(values: Tensor) -> str:
+    distinct = values.unique().tolist()
+    if len(distinct) == 1:
+        return f"tensor.fill_({distinct[0]})"
+    return f"tensor.copy_(torch.tensor({values.flatten().tolist()}).view_as(tensor))"

@@ -1,0 +1,88 @@
+"""The loss of a validation or a test, summed window by window."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lm.data.batches import PADDING, Window
+from lm.data.vocabulary import UNK_ID
+from lm.model import Features, State
+from lm.model.ensemble import Predictor
+from lm.model.perplexity import known_perplexity, perplexity
+
+
+class Sums(NamedTuple):
+    loss: float
+    tokens: float
+    unknown_loss: float  # of the targets that are <unk>
+    unknown: float
+    correct: float  # answers that are the likeliest word
+    answers: float
+
+    @property
+    def ppl(self) -> float:
+        return perplexity(self.loss, self.tokens)
+
+    @property
+    def known_ppl(self) -> float | None:
+        return known_perplexity(self.loss, self.tokens, self.unknown_loss, self.unknown)
+
+    @property
+    def accuracy(self) -> float | None:
+        return self.correct / self.answers if self.answers else None
+
+    def figures(self, text: str) -> dict[str, float]:
+        """Returns the perplexity and any accuracy, under the names that results.json has for this text."""
+        return {f"{text}_ppl": self.ppl} | ({} if self.accuracy is None else {f"{text}_accuracy": self.accuracy})
+
+
+class LossTotal:
+    """Reads a split's windows in order, from a state of its own."""
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        self.sums = torch.zeros(len(Sums._fields), dtype=torch.float64, device=device)
+        self._state: State | None = None
+
+    @torch.no_grad()
+    def read(self, model: Predictor, window: Window) -> Tensor:
+        """Adds the window, and returns the losses of its targets, without the padding."""
+        if window.inputs.numel() == 0:  # There are more processes than streams.
+            return self.sums.new_zeros(0)
+        window = window.to(model.device)
+        real = window.targets != PADDING if window.padded else None
+        with torch.autocast(model.device.type, enabled=False):
+            features = model(window.inputs, None if window.starts_afresh else self._state)
+            if real is not None and window.has_answers and not real.any():  # It is the start of a very long line.
+                self._state = model.token_scores(features, window.inputs)[1]
+                return self.sums.new_zeros(0)
+            losses, self._state = model.token_scores(features, window.targets, real)
+            correct = _correct_in(model, features, window.targets) if window.has_answers else 0
+        losses = losses.flatten() if real is None else losses[real]
+        is_unknown = (window.targets.flatten() if real is None else window.targets[real]) == UNK_ID
+        added: list[Tensor | int] = [
+            losses.sum(dtype=torch.float64),
+            len(losses),
+            losses.where(is_unknown, 0).sum(dtype=torch.float64),
+            is_unknown.sum(),
+            correct,
+            len(losses) if window.has_answers else 0,
+        ]
+        for place, value in enumerate(added):
+            self.sums[place] += value
+        return losses
+
+
+def _correct_in(model: Predictor, features: Features, targets: Tensor) -> Tensor:
+    """Counts the targets that are the likeliest word. An answer that the vocabulary lacks is never right."""
+    likeliest = torch.cat([part.argmax(-1) for part in model.predictions(features)])
+    return ((likeliest == targets) & (targets != UNK_ID)).sum()
+
+
+def total_of(model: Predictor, windows: Iterable[Window]) -> Tensor:
+    """Reads the windows, and returns the fields of `Sums`."""
+    total = LossTotal(model.device)
+    for window in windows:
+        total.read(model, window)
+    return total.sums

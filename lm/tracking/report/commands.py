@@ -1,0 +1,63 @@
+"""Writes the commands that give a run."""
+
+import json
+import re
+import shlex
+from typing import Any
+
+from lm.runs.experiment import CHANGES, CODE, FIRST_WEIGHTS, MONITORED_TEXT, TEXT, is_callback_object
+from lm.runs.reading import Run
+from lm.runs.settings import flatten, key_of, preset, read_conf, with_defaults
+from lm.tracking.report.anonymous import override_without_paths
+
+# These are hashes, or else keys whose outcome the other settings hold.
+_NO_OVERRIDES = (
+    TEXT,
+    MONITORED_TEXT,
+    FIRST_WEIGHTS,
+    CODE,
+    CHANGES,
+    "model.cell_equations",
+    "minutes",
+    "trainer.max_time",
+    "data.name",
+)
+_NEEDLESS_PLUS = re.compile(r"^\+\+(?=(trainer|model|logger)\.)")
+_NEEDS_NO_QUOTES = re.compile(r"(?!(null|true|false|inf|nan)$)[A-Za-z_/][\w./-]*|\d+-[a-z]+", re.IGNORECASE)
+
+
+def commands_of(run: Run) -> list[str]:
+    """Returns the commands, ready for a shell. A run that repeats another gets one that needs no other run."""
+    commands = run.results.get("commands", [])
+    stands_alone = commands and "rerun" not in map(key_of, commands[0])
+    if run.results.get("experiment") and not stands_alone and CHANGES not in run.settings:
+        commands = [_overrides_that_give(run)]
+    return list(map(_as_line, commands))
+
+
+def _as_line(overrides: list[str]) -> str:
+    words = [_NEEDLESS_PLUS.sub("", override_without_paths(override)) for override in overrides]
+    return shlex.join(["python", "train.py", *words])
+
+
+def _overrides_that_give(run: Run) -> list[str]:
+    """Returns the run's preset and text, and every setting that differs from theirs."""
+    settings = run.settings | {"model.parameters": None}
+    name = settings.get("model.name")
+    groups = [f"model={name}"] if preset(name) else []
+    text = settings["data.name"]
+    groups.append(f"data={text}")
+    sections = {"model": preset(name) or preset("auto"), "data": read_conf(f"data/{text}")}
+    usual = flatten(with_defaults(sections)) | {"backend": "fused", "trainer.precision": None}  # A preset may set it.
+    keys = [key for key in settings if not key.startswith(_NO_OVERRIDES) and settings[key] != usual.get(key)]
+    keys = [key for key in keys if not is_callback_object(key)]
+    return [*groups, *(f"{'' if key in usual else '++'}{key}={_in_grammar(settings[key])}" for key in keys)]
+
+
+def _in_grammar(value: Any) -> str:
+    """Writes a value as Hydra's overrides have it."""
+    if isinstance(value, list):
+        return f"[{','.join(map(_in_grammar, value))}]"
+    if isinstance(value, str) and not _NEEDS_NO_QUOTES.fullmatch(value):
+        return "'" + value.replace("'", "\\'") + "'"
+    return value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,19 @@
+folder: study
+format_version: 4
+job: null
+name: 28addc72
+overrides:
+- experiment=study
+- model=small
+- model.hidden_size=8
+- model.batch_size=4
+- model.bptt=6
+- model.epochs=1
+- ++trainer.enable_checkpointing=false
+- ++trainer.logger=false
+- threads=1
+- data=text
+- data.path='text'
+- hydra.sweeper.n_trials=2
+- hydra.sweeper.seeds=2
+sampler_seed: 0
