@@ -9,7 +9,7 @@ import sentencex
 from lm.text.languages import language_code
 from lm.text.scripts import SENTENCE_END, UNSPACED, straighten_quotes
 
-_EDGE_APOSTROPHE = re.compile(r"(?<!\w)'|'(?!\w)")
+_EDGE_APOSTROPHE = re.compile(r"'(?:(?<!\w')|(?!\w))")  # The mark comes first, which makes the search quick.
 _OPENING = re.compile(r"(?<![^\s(\[\"\u2014-])'\S")
 _ENGLISH_ELISION = re.compile(
     r"'(\d\ds?|t(is|was|were|will|would|ween|wixt|ain't)|em|till?|cause|bout|neath|gainst|mongst|n|im|er|ere)\b",
