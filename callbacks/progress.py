@@ -1,4 +1,4 @@
-"""Shows perplexity, words a second and time left: as a bar on a terminal, and as plain lines elsewhere."""
+"""Shows how far training, a validation or the test has come: as a bar on a terminal, and as plain lines elsewhere."""
 
 import contextlib
 import math
@@ -10,17 +10,18 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import ProgressBar, Timer
 from tqdm import tqdm
 
+from lm.system.progress import SECONDS_BETWEEN_LINES, task
 from lm.training import LanguageModelModule
 from lm.training.built_in_callback import BuiltInCallback
 
 _SECONDS_BETWEEN_BARS = 0.5
-_SECONDS_BETWEEN_LINES = 30
 
 
 class Progress(ProgressBar, BuiltInCallback):
     def __init__(self) -> None:
         super().__init__()
         self._bar: tqdm[Any] | None = None
+        self._evaluation: tqdm[Any] | None = None
         self._enabled = True
         self._started = 0.0
         self._first_window = 0
@@ -57,7 +58,7 @@ class Progress(ProgressBar, BuiltInCallback):
         if self._bar is None:
             with contextlib.suppress(OSError):  # the reader may have been stopped by the signal that stops the run
                 print(", ".join([heading, *figures]), file=sys.stderr, flush=True)
-            self._due = now + _SECONDS_BETWEEN_LINES
+            self._due = now + SECONDS_BETWEEN_LINES
         else:
             self._bar.n = done
             self._bar.bar_format = f"{heading}|{{bar}}| {', '.join(figures)}"
@@ -69,7 +70,33 @@ class Progress(ProgressBar, BuiltInCallback):
             self._bar.close()
             self._bar = None
 
+    def on_validation_start(self, trainer: Trainer, module: LanguageModelModule) -> None:
+        self._begin_evaluation("Validating", self.total_val_batches)
+
+    def on_test_start(self, trainer: Trainer, module: LanguageModelModule) -> None:
+        self._begin_evaluation("Testing", sum(trainer.num_test_batches))
+
+    def _begin_evaluation(self, title: str, windows: float) -> None:
+        if self._enabled:
+            self._evaluation = task(title, int(windows) if math.isfinite(windows) else None, " windows")
+
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        if self._evaluation is not None:
+            self._evaluation.update()
+
+    def on_validation_epoch_end(self, trainer: Trainer, module: LanguageModelModule) -> None:
+        if self._evaluation is not None:
+            self._evaluation.close()
+            self._evaluation = None
+
+    def on_test_batch_end(self, *_: Any, **__: Any) -> None:
+        self.on_validation_batch_end()
+
+    def on_test_epoch_end(self, trainer: Trainer, module: LanguageModelModule) -> None:
+        self.on_validation_epoch_end(trainer, module)
+
     def on_exception(self, trainer: Trainer, module: LanguageModelModule, exception: BaseException) -> None:
+        self.on_validation_epoch_end(trainer, module)
         self.on_train_end(trainer, module)
 
 

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
-from tqdm import tqdm
 
 from lm.data.answers import MARK_ID
 from lm.data.choosing import choose_vocabulary, piece_vocabulary
@@ -145,22 +144,20 @@ def _number_words(text: CorpusText, tokenizer: Tokenizer, file: IO[bytes]) -> _N
     spans = {}
     piece_sizes = []
     total = 0
-    with tqdm(desc="Tokenising", unit=" tokens", unit_scale=True, delay=2, leave=False, disable=None) as progress:
-        for split in splits:
-            first = total
-            has_words = False
-            for tokens in tokenizer.stream(text.readers[split]()):
-                block = np.fromiter(map(numbers.__getitem__, tokens), ID, len(tokens))
-                file.write(block.data)
-                piece_sizes.append(len(block))
-                total += len(block)
-                has_words = has_words or bool(block.any())  # <eos> is 0
-                progress.update(len(block))
-                what = f"a vocabulary of over {len(numbers):,} words"
-                memory.require(len(numbers) * _BYTES_PER_WORD, what, "use less text, or data.tokenizer=sentencepiece")
-            if not has_words:
-                raise UserError(f"{text.names[split]} is empty; give a file with some words in it")
-            spans[split] = range(first, total)
+    for split in splits:
+        first = total
+        has_words = False
+        for tokens in tokenizer.stream(text.readers[split]()):
+            block = np.fromiter(map(numbers.__getitem__, tokens), ID, len(tokens))
+            file.write(block.data)
+            piece_sizes.append(len(block))
+            total += len(block)
+            has_words = has_words or bool(block.any())  # <eos> is 0
+            what = f"a vocabulary of over {len(numbers):,} words"
+            memory.require(len(numbers) * _BYTES_PER_WORD, what, "use less text, or data.tokenizer=sentencepiece")
+        if not has_words:
+            raise UserError(f"{text.names[split]} is empty; give a file with some words in it")
+        spans[split] = range(first, total)
     if WHOLE in spans:
         spans = _split_by_lines(file, spans[WHOLE])
     return _Numbered(list(numbers), spans, piece_sizes)

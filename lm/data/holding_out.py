@@ -7,7 +7,7 @@ A copy goes where its original went. Validation and the test have each passage o
 import numpy as np
 
 from lm.data.fingerprints import combined
-from lm.data.overlap import Overlap, find_overlaps
+from lm.data.overlap import COMPARING, Overlap, find_overlaps
 from lm.data.spool import Spool
 from lm.system.errors import UserError
 
@@ -26,7 +26,7 @@ def hold_out(spool: Spool, is_prose: bool, name: str, rules: int) -> tuple[dict[
     training = sides == _TRAIN
     masks = {"valid": (sides == _VALID) & ~spool.is_copy, "test": (sides == _TEST) & ~spool.is_copy}
     held_out = [spool.units(mask) for mask in masks.values()]
-    distinct = spool.pieces(training & ~spool.is_copy)
+    distinct = spool.pieces(training & ~spool.is_copy, COMPARING)
     overlaps = find_overlaps(spool.likeness, distinct, spool.fingerprints[training], held_out)
     shares = {}
     for (split, mask), overlap in zip(masks.items(), overlaps, strict=True):

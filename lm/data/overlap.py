@@ -7,6 +7,7 @@ import numpy as np
 
 from lm.data.fingerprints import RUN, Likeness
 
+COMPARING = "Looking for copies"  # what the user is told meanwhile
 _STOCK_RUNS = 3  # a run that distinct training text has so often is a stock phrase, and no sign of a copy
 _BLOCK = 1 << 15  # characters, whose fingerprints then stay in the CPU's cache
 _FILTER_BITS_TO_SPARE = 4

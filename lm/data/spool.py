@@ -8,6 +8,7 @@ import numpy as np
 import regex
 
 from lm.data.fingerprints import STOCK_PHRASE, Likeness, combined
+from lm.system import progress
 from lm.text.scripts import UNSPACED
 
 LONGEST_WHOLE_LINE = 10_000  # characters
@@ -53,18 +54,23 @@ class Spool:
         """Returns a random number for each of these units, which is the same whenever the text is read."""
         return self.likeness.lots(self._patterns[originals], self._keys[originals])
 
-    def pieces(self, chosen: np.ndarray) -> Iterator[str]:
-        """Yields the text of the units in the mask `chosen`. Where the rest of a line is left out, the line ends."""
+    def pieces(self, chosen: np.ndarray, purpose: str) -> Iterator[str]:
+        """Yields the text of the units in the mask `chosen`. Where the rest of a line is left out, the line ends.
+
+        If the reader takes long, its progress is shown under the title `purpose`.
+        """
         parts: list[bytes] = []
         size = 0
-        for first, last, goes_on in self._stretches(chosen):
-            part = self._read(first, last)
-            parts.append(part if goes_on or part.endswith(b"\n") else part + b"\n")
-            size += len(part)
-            if size >= _PIECE_BYTES:
-                yield b"".join(parts).decode()
-                parts = []
-                size = 0
+        with progress.task(purpose, int(np.diff(self._edges)[chosen].sum())) as task:
+            for first, last, goes_on in self._stretches(chosen):
+                part = self._read(first, last)
+                parts.append(part if goes_on or part.endswith(b"\n") else part + b"\n")
+                size += len(part)
+                if size >= _PIECE_BYTES:
+                    yield b"".join(parts).decode()
+                    task.update(size)
+                    parts = []
+                    size = 0
         yield b"".join(parts).decode()
 
     def units(self, chosen: np.ndarray) -> Iterator[list[str]]:

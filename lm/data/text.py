@@ -15,19 +15,22 @@ from lm.data.config import DataConfig
 from lm.data.fingerprints import STOCK_PHRASE, Likeness
 from lm.data.first_split import deal_characters, deal_passages
 from lm.data.holding_out import hold_out
-from lm.data.overlap import find_overlaps
+from lm.data.overlap import COMPARING, find_overlaps
 from lm.data.second_split import LikenessOfBytes
 from lm.data.sources import WHOLE, Source, files_of
 from lm.data.spool import LONGEST_WHOLE_LINE, Spool
 from lm.data.tokenizer import Tokenizer, tidier_for
+from lm.system import progress
 from lm.system.errors import UserError
-from lm.text import misreading
+from lm.text import kinds, misreading
 from lm.text.files import TextFile
 from lm.text.layout import NEWEST_RULES, Layout
 from lm.text.reading import name_of, read_text, whole_lines
 
 FEWEST_LINES = 20  # for 5% of them to be a line
 _HELD_OUT = ("valid", "test")
+_TOKENISING = "Tokenising"
+_SAMPLING = "Sampling the text"
 _LINE = re.compile(r"[^\n]*\n")
 _WORD = re.compile(r"\s*\S+[^\S\n]*")
 
@@ -47,13 +50,28 @@ class CorpusText:
 def _documents(source: Source, config: DataConfig) -> Iterator[Iterator[str]]:
     """Yields the pieces of each file in turn. The first file's start is checked for signs of another layout."""
     layout = Layout(config.is_prose, config.column, config.keyed, config.language, config.training_rules)
-    for number, path in enumerate(files_of(source)):
-        file = TextFile(
-            path, config.encoding, misreading.KEYS, config.as_written or config.has_first_rules, config.rules
-        )
-        is_new_run = config.rules == NEWEST_RULES  # A saved run has passed the checks of its own release.
-        pieces = file.text(layout, checks_look=number == 0 and is_new_run)
-        yield pieces if config.has_first_rules else tidier_for(config).pieces(pieces)
+    as_written = config.as_written or config.has_first_rules
+    is_new_run = config.rules == NEWEST_RULES  # A saved run has passed the checks of its own release.
+    with progress.task("Reading the text", _size_of(source, config), "B") as task:
+        for number, path in enumerate(files_of(source)):
+            file = TextFile(path, config.encoding, misreading.KEYS, as_written, config.rules)
+            pieces = _counted(file.text(layout, checks_look=number == 0 and is_new_run), task.update)
+            yield pieces if config.has_first_rules else tidier_for(config).pieces(pieces)
+
+
+def _size_of(source: Source, config: DataConfig) -> int | None:
+    """Returns about how many bytes of text the source has, or None if its files' sizes do not tell."""
+    files = files_of(source)
+    plain = [file for file in files if isinstance(file, Path) and not kinds.is_compressed(file)]
+    if config.column is not None or len(plain) < len(files):
+        return None
+    return sum(file.stat().st_size for file in plain)
+
+
+def _counted(pieces: Iterable[str], add_bytes: Callable[[int], object]) -> Iterator[str]:
+    for piece in pieces:
+        yield piece
+        add_bytes(len(piece.encode(errors="surrogatepass")))
 
 
 def _pieces(source: Source, config: DataConfig) -> Iterator[str]:
@@ -113,31 +131,32 @@ def _split_here(spool: Spool, sources: Mapping[str, Source], config: DataConfig)
     """Holds out a part of the text. If the user has one held-out split, all of that part becomes the other."""
     name = _name(sources[WHOLE])
     masks, overlap = hold_out(spool, config.is_prose, name, config.rules)
-    readers: dict[str, Reader] = {split: partial(spool.pieces, mask) for split, mask in masks.items()}
+    readers: dict[str, Reader] = {split: partial(spool.pieces, mask, _TOKENISING) for split, mask in masks.items()}
     names = dict.fromkeys(masks, name)
     distinct = partial(spool.pieces, masks["train"] & ~spool.is_copy)
     for given, missing in (_HELD_OUT, _HELD_OUT[::-1]):
         if given in sources:
-            readers[missing] = partial(spool.pieces, masks["valid"] | masks["test"])
+            readers[missing] = partial(spool.pieces, masks["valid"] | masks["test"], _TOKENISING)
             readers[given] = partial(_pieces, sources[given], config)
             names[given] = _name(sources[given])
             held_out = [whole_lines(readers[split]()) for split in _HELD_OUT]
-            found = find_overlaps(spool.likeness, distinct(), spool.fingerprints[masks["train"]], held_out)
+            found = find_overlaps(spool.likeness, distinct(COMPARING), spool.fingerprints[masks["train"]], held_out)
             overlap = {split: each.share() for split, each in zip(_HELD_OUT, found, strict=True)}
-    return CorpusText(readers, names, distinct, partial(spool.pieces, masks["train"] & spool.is_copy), overlap)
+    copies = partial(spool.pieces, masks["train"] & spool.is_copy, _TOKENISING)
+    return CorpusText(readers, names, partial(distinct, _SAMPLING), copies, overlap)
 
 
 def _split_by_user(training: Spool, sources: Mapping[str, Source], config: DataConfig) -> CorpusText:
     readers: dict[str, Reader] = {split: partial(_pieces, sources[split], config) for split in _HELD_OUT}
     distinct = partial(training.pieces, ~training.is_copy)
     held_out = [whole_lines(readers[split]()) for split in _HELD_OUT]
-    found = find_overlaps(training.likeness, distinct(), training.fingerprints, held_out)
+    found = find_overlaps(training.likeness, distinct(COMPARING), training.fingerprints, held_out)
     overlaps = dict(zip(_HELD_OUT, found, strict=True))
     return CorpusText(
-        readers=readers | {"train": partial(training.pieces, np.ones_like(training.is_copy))},
+        readers=readers | {"train": partial(training.pieces, np.ones_like(training.is_copy), _TOKENISING)},
         names={split: _name(source) for split, source in sources.items()},
-        distinct_training=distinct,
-        training_copies=partial(training.pieces, training.is_copy),
+        distinct_training=partial(distinct, _SAMPLING),
+        training_copies=partial(training.pieces, training.is_copy, _TOKENISING),
         overlap={split: overlap.share() for split, overlap in overlaps.items()},
         copied={split: overlap.share(STOCK_PHRASE) for split, overlap in overlaps.items()},
     )

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from lm.data.answers import Text
 from lm.data.batches import Window, unbroken_windows
@@ -16,7 +15,8 @@ from lm.data.vocabulary import UNK_ID
 from lm.inference.methods.tuning import Method, static_method
 from lm.model.ensemble import Predictor
 from lm.model.perplexity import known_perplexity, perplexity
-from lm.model.totals import Sums, total_of
+from lm.model.totals import LossTotal, Sums
+from lm.system import progress
 from lm.system.errors import UserError
 
 
@@ -38,8 +38,13 @@ def evaluate_lines(model: Predictor, text: Text) -> Evaluation:
     """Evaluates the network on each line alone."""
     if not len(text.ids):
         raise UserError("the text is empty; give one with some words in it")
-    windows = tqdm(LineWindows(text), desc="Evaluating", delay=2, leave=False, disable=None)
-    sums = Sums(*total_of(model, windows).tolist())
+    windows = LineWindows(text)
+    total = LossTotal(model.device)
+    with progress.task("Evaluating", len(windows)) as task:
+        for window in windows:
+            total.read(model, window)
+            task.update()
+    sums = Sums(*total.sums.tolist())
     tokens, unknown = int(sums.tokens), int(sums.unknown)
     return Evaluation(sums.ppl, tokens, unknown, unknown / tokens, "static", {}, sums.known_ppl, accuracy=sums.accuracy)
 
@@ -62,15 +67,15 @@ def evaluate_method(blocks: Iterable[np.ndarray], name: str, method: Method) -> 
     tokens = 0
     unknown_loss = 0.0
     unknown = 0
-    title = f"Evaluating ({name})"
-    with tqdm(desc=title, unit=" tokens", unit_scale=True, delay=2, leave=False, disable=None) as bar:
+    size = sum(map(len, blocks)) if isinstance(blocks, list) else None
+    with progress.task(f"Evaluating ({name})", size, " tokens") as task:
         for part in losses:
             total += float(part.sum(dtype=torch.float64))
             tokens += len(part)
             of_unknown = part.flatten().cpu()[unknown_masks.popleft()]
             unknown_loss += float(of_unknown.sum(dtype=torch.float64))
             unknown += len(of_unknown)
-            bar.update(len(part))
+            task.update(len(part))
     if not tokens:
         raise UserError("the text is empty; give one with some words in it")
     known_ppl = known_perplexity(total, tokens, unknown_loss, unknown)

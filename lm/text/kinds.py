@@ -38,10 +38,14 @@ _COMPRESSION = {".gz", ".bz2", ".xz", ".zst"}
 _ROWS_AT_ONCE = 4096
 
 
+def is_compressed(path: AnyPath) -> bool:
+    return Path(path.name.lower()).suffix in _COMPRESSION
+
+
 def extension_of(path: AnyPath) -> str:
     """Returns the extension in lower case, ignoring that of any compression: `.csv` for `a.CSV.gz`."""
     name = Path(path.name.lower())
-    return Path(name.stem).suffix if name.suffix in _COMPRESSION else name.suffix
+    return Path(name.stem).suffix if is_compressed(path) else name.suffix
 
 
 def sheet_as_csv(path: AnyPath, rules: int = NEWEST_RULES) -> Iterator[str]:

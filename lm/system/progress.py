@@ -1,0 +1,44 @@
+"""Tells how far a long task has come: as a bar on a terminal, and as plain lines elsewhere."""
+
+import contextlib
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+SECONDS_BETWEEN_LINES = 30
+_SECONDS_BEFORE_A_BAR = 2  # A shorter task says nothing.
+_SECONDS_BEFORE_A_LINE = 5
+
+
+class _Lines(tqdm):
+    """Prints a new line where a bar would be drawn again."""
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> Any:
+        if msg is None:  # An empty message would clear a bar.
+            with contextlib.suppress(OSError):  # The reader may have been stopped by the signal that stops the run.
+                print(self, file=sys.stderr, flush=True)
+            self.mininterval = SECONDS_BETWEEN_LINES
+
+
+def task(title: str, total: int | None, unit: str = "") -> "tqdm[Any]":
+    """Returns a bar to `update` as the work is done. Without a total it counts in `unit`, and gives no time left."""
+    is_terminal = sys.stderr.isatty()
+    if total is None:
+        layout = "{desc}: {n_fmt}{unit} after {elapsed}"
+    elif is_terminal:
+        layout = "{desc} {percentage:3.0f}%|{bar}| {remaining} left"
+    else:
+        layout = "{desc} {percentage:.0f}%, {remaining} left"
+    kind = tqdm if is_terminal else _Lines
+    return kind(
+        desc=title,
+        total=total,
+        unit=unit,
+        unit_scale=True,
+        bar_format=layout,
+        delay=_SECONDS_BEFORE_A_BAR if is_terminal else _SECONDS_BEFORE_A_LINE,
+        miniters=1,
+        smoothing=0,
+        leave=False,
+    )
