@@ -15,6 +15,10 @@ from lm.training import LanguageModelModule
 from lm.training.built_in_callback import BuiltInCallback
 
 
+def _clock(module: LanguageModelModule) -> float:
+    return time.perf_counter() - module.ledger.seconds_in_partial_validations
+
+
 class Throughput(BuiltInCallback):
     """Times training from batch to batch, including logging but leaving out warm-up and validation.
 
@@ -34,7 +38,7 @@ class Throughput(BuiltInCallback):
 
     def on_train_batch_start(self, trainer: Trainer, module: LanguageModelModule, *_: Any) -> None:
         if self._since is None:
-            self._since = time.perf_counter()
+            self._since = _clock(module)
 
     def on_train_batch_end(
         self, trainer: Trainer, module: LanguageModelModule, outputs: Any, batch: Window, batch_idx: int
@@ -54,7 +58,7 @@ class Throughput(BuiltInCallback):
         if self._since is None:
             return
         hardware.synchronize(module.device)
-        now = time.perf_counter()
+        now = _clock(module)
         self._seconds += now - self._since
         self._since = now
         if self._words:

@@ -1,5 +1,9 @@
 # Set one to null to turn it off, as in callbacks.sample=null.
 defaults: [minimal, _self_]
+partial_validation:
+  _target_: lm.callbacks.partial_validation.PartialValidation
+  every_n_tokens: 2000000
+  windows: 5
 grad_norm:
   _target_: lm.callbacks.grad_norm.GradNorm
 dashboard:

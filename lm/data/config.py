@@ -14,7 +14,8 @@ from lm.text.layout import NEWEST_RULES, Layout
 SPLITS = ("train", "valid", "test")
 TASKS = ("parity", "recall", "permutations")
 LONGER = "longer"  # the further text of a task
-_NAME_OF_A_TEXT = re.compile(r"(?!(train|valid|test|test_known)$)[A-Za-z_][\w-]*")
+VALID_PART = "valid_part"  # what a long epoch is validated on meanwhile
+_NAME_OF_A_TEXT = re.compile(rf"(?!(train|valid|{VALID_PART}|test|test_known)$)[A-Za-z_][\w-]*")
 VocabularySize = Annotated[StrictInt, Field(ge=3), "a whole number of 3 or more"]
 TokenizerName = Literal[
     "whitespace",
@@ -40,7 +41,7 @@ class DataConfig:
         fixed=True,
     )
     path: str | None = setting(
-        "a file, a folder, an archive or a glob, split 90/5/5; or a folder with train, valid and test",
+        "a file, a folder, an archive or a glob, which wordlm splits; or a folder with train, valid and test",
         Role.INDIRECT,
         path=True,
         default=None,

@@ -1,10 +1,11 @@
 """The loss of a validation or a test, summed window by window."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lm.data.batches import PADDING, Window
 from lm.data.vocabulary import UNK_ID
@@ -86,3 +87,15 @@ def total_of(model: Predictor, windows: Iterable[Window]) -> Tensor:
     for window in windows:
         total.read(model, window)
     return total.sums
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Turns dropout off within the block, and then gives each part the mode that it had."""
+    modes = {part: part.training for part in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for part, training in modes.items():
+            part.training = training

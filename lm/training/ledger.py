@@ -34,6 +34,7 @@ class Ledger:
         self.random_state: RandomState | None = random_state
         self.attached_trainer: Trainer | None = None
         self.totals: dict[int, LossTotal] = {}  # of the validation, test or prediction that is running, by loader
+        self.seconds_in_partial_validations = 0.0  # They fall between two steps, and are no part of the throughput.
         self._training_since: float | None = None
         self._corpus_results: dict[str, Any] = {}
         self.start_afresh()

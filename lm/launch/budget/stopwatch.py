@@ -14,7 +14,7 @@ from lm.launch.components import build_module
 from lm.launch.process_state import borrowed_process
 from lm.launch.trainer import build_trainer, own_errors
 from lm.model import LanguageModel
-from lm.model.totals import total_of
+from lm.model.totals import evaluating, total_of
 from lm.system import hardware
 from lm.training import Config, LanguageModelModule, TextDataModule
 from lm.training.built_in_callback import BuiltInCallback
@@ -120,14 +120,11 @@ def _validations_an_epoch(options: TrainerOptions, text_windows: int, seconds_a_
 def _time_window(model: LanguageModel, windows: Iterable[Window]) -> float:
     """Returns the seconds taken to evaluate one window: the faster of two tries, since the first allocates memory."""
     window = next(iter(windows))
-    modes = {part: part.training for part in model.modules()}
-    model.eval()
     best = math.inf
-    for _ in range(2):
-        start = time.perf_counter()
-        total_of(model, [window])
-        hardware.synchronize(model.device)
-        best = min(best, time.perf_counter() - start)
-    for part, training in modes.items():
-        part.training = training
+    with evaluating(model):
+        for _ in range(2):
+            start = time.perf_counter()
+            total_of(model, [window])
+            hardware.synchronize(model.device)
+            best = min(best, time.perf_counter() - start)
     return best

@@ -8,7 +8,9 @@ localStorage.setItem("_ignoreYOutliers", "false");  // for the other tabs
 
 const address = new URL(location.href);
 if (!address.searchParams.has("pinnedCards")) {
-  const cards = ["perplexity/valid", "throughput/words_per_sec"].map((tag) => ({plugin: "scalars", tag}));
+  // Only a long epoch has perplexity/valid_part. TensorBoard shows no card for a tag that no run has.
+  const tags = ["perplexity/valid", "perplexity/valid_part", "throughput/words_per_sec"];
+  const cards = tags.map((tag) => ({plugin: "scalars", tag}));
   address.searchParams.set("pinnedCards", JSON.stringify(cards));
 }
 if (!address.hash.includes("_smoothingWeight")) {
