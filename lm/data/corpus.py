@@ -25,7 +25,7 @@ from lm.system import atomic
 from lm.system.cache import cache_folder
 from lm.system.errors import UserError
 
-_CACHE_VERSION = 4
+_CACHE_VERSION = 5
 _LEAST_SHOWN = 0.0001
 _FILES = ("vocab.txt", "counts.ids", "splits.json", *(f"{split}.ids" for split in SPLITS))
 

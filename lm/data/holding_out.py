@@ -1,8 +1,11 @@
-"""Splits a text 90/5/5 by its content, so that nothing which is held out is also trained on.
+"""Splits a text by its content, so that nothing which is held out is also trained on.
 
 The distinct text is cut into passages, and a lot that each draws puts them in an order, whose two ends are held out.
-A copy goes where its original went. Validation and the test have each passage once, and none that training nearly has.
+Each end is 5% of the text, up to a limit. A copy goes where its original went.
+Validation and the test have each passage once, and none that training nearly has.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,14 +18,22 @@ _TRAIN, _VALID, _TEST = range(3)
 _HELD_OUT_SHARE = 0.05
 _WANTED_PASSAGES = 400
 _LONGEST_WANTED = 8_000  # in essential characters (see `Likeness`), like all sizes here
+_MOST_HELD_OUT = 1_000_000  # in each of the two splits, which is about 300,000 tokens of English
+_WANTED_AT_THE_LIMIT = 1_000  # Passages differ in difficulty, so a precise figure needs many of them.
 _OVERRUN = 5  # a paragraph stays whole unless it is so many times as long as a passage should be
 _LEAST_LEFT = 0.05
 _LONGEST_SHARED = 100  # a held-out line may share so much with training, if that is less than half of it
 
 
+class _Sizes(NamedTuple):
+    held_out: float  # of validation, and of the test
+    passage: float  # on average
+    longest_paragraph: float  # that stays whole
+
+
 def hold_out(spool: Spool, is_prose: bool, name: str, rules: int) -> tuple[dict[str, np.ndarray], dict[str, float]]:
     """Returns each split as a mask of the spool's units, and the share of each held-out split that training has too."""
-    sides = _sides(spool, is_prose, name)
+    sides = _sides(spool, is_prose, name, rules)
     training = sides == _TRAIN
     masks = {"valid": (sides == _VALID) & ~spool.is_copy, "test": (sides == _TEST) & ~spool.is_copy}
     held_out = [spool.units(mask) for mask in masks.values()]
@@ -49,13 +60,24 @@ def _is_new(overlap: Overlap, rules: int) -> np.ndarray:
     return np.asarray(is_new | is_templated)
 
 
-def _sides(spool: Spool, is_prose: bool, name: str) -> np.ndarray:
+def _wanted_sizes(text_size: int, rules: int) -> _Sizes:
+    held_out = _HELD_OUT_SHARE * text_size
+    if rules >= 3 and held_out > _MOST_HELD_OUT:
+        return _Sizes(_MOST_HELD_OUT, _WANTED_AT_THE_LIMIT, _OVERRUN * _WANTED_AT_THE_LIMIT)
+    passage = text_size / _WANTED_PASSAGES
+    if passage >= _LONGEST_WANTED:
+        return _Sizes(held_out, _LONGEST_WANTED, _OVERRUN * _LONGEST_WANTED)
+    return _Sizes(held_out, passage, max(_OVERRUN * passage, held_out / 2))
+
+
+def _sides(spool: Spool, is_prose: bool, name: str, rules: int) -> np.ndarray:
     is_blank = spool.sizes == 0
     distinct = np.flatnonzero(~is_blank & ~spool.is_copy)
     sizes = spool.sizes[distinct]
     lots = spool.lots(distinct)
     paragraphs = np.cumsum(is_blank)[distinct] if is_prose else distinct
-    starts = _passage_starts(sizes, lots, paragraphs) if len(distinct) else distinct
+    wanted = _wanted_sizes(int(sizes.sum()), rules)
+    starts = _passage_starts(sizes, lots, paragraphs, wanted) if len(distinct) else distinct
     if len(starts) < 3:
         raise UserError(
             f"{name} has too little distinct text to hold some out for validation and the test; "
@@ -65,8 +87,8 @@ def _sides(spool: Spool, is_prose: bool, name: str) -> np.ndarray:
     passage_sizes = np.add.reduceat(sizes, starts)
     order = np.argsort(combined(lots[starts]), kind="stable")
     side_of_passage = np.full(len(starts), _TRAIN, np.int8)
-    side_of_passage[_first_share(order, passage_sizes)] = _TEST
-    side_of_passage[_first_share(order[::-1], passage_sizes)] = _VALID
+    side_of_passage[_first_share(order, passage_sizes, wanted.held_out)] = _TEST
+    side_of_passage[_first_share(order[::-1], passage_sizes, wanted.held_out)] = _VALID
 
     sides = np.full(len(is_blank), _TRAIN, np.int8)
     sides[distinct] = np.repeat(side_of_passage, np.diff(starts, append=len(distinct)))
@@ -75,25 +97,23 @@ def _sides(spool: Spool, is_prose: bool, name: str) -> np.ndarray:
     return np.asarray(sides)
 
 
-def _passage_starts(sizes: np.ndarray, lots: np.ndarray, paragraphs: np.ndarray) -> np.ndarray:
+def _passage_starts(sizes: np.ndarray, lots: np.ndarray, paragraphs: np.ndarray, wanted: _Sizes) -> np.ndarray:
     """Returns the indices of the units that start a passage.
 
     A paragraph starts one with a chance in proportion to its size, by its first unit's lot.
     """
-    wanted = min(sizes.sum() / _WANTED_PASSAGES, _LONGEST_WANTED)
     is_first = np.diff(paragraphs, prepend=-1) > 0
     paragraph_sizes = np.add.reduceat(sizes, np.flatnonzero(is_first))
-    longest = max(_OVERRUN * wanted, sizes.sum() * _HELD_OUT_SHARE / 2 if wanted < _LONGEST_WANTED else 0)
-    candidates = np.flatnonzero(is_first | (paragraph_sizes > longest)[np.cumsum(is_first) - 1])
-    is_drawn = lots[candidates] / 2.0**64 < np.add.reduceat(sizes, candidates) / wanted
+    candidates = np.flatnonzero(is_first | (paragraph_sizes > wanted.longest_paragraph)[np.cumsum(is_first) - 1])
+    is_drawn = lots[candidates] / 2.0**64 < np.add.reduceat(sizes, candidates) / wanted.passage
     is_drawn[0] = True
     return np.asarray(candidates[is_drawn])
 
 
-def _first_share(order: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Returns as many passages from the start of `order` as come nearest to a held-out split's size.
+def _first_share(order: np.ndarray, sizes: np.ndarray, wanted: float) -> np.ndarray:
+    """Returns as many passages from the start of `order` as come nearest to the `wanted` size.
 
     It takes at least one passage, and at most a third of them.
     """
     totals = np.cumsum(sizes[order[: len(order) // 3]])
-    return order[: int(np.abs(totals - _HELD_OUT_SHARE * sizes.sum()).argmin()) + 1]
+    return order[: int(np.abs(totals - wanted).argmin()) + 1]

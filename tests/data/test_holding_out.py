@@ -6,6 +6,7 @@ import textwrap
 
 import pytest
 
+from lm.data import holding_out
 from lm.data.config import DataConfig
 from lm.data.corpus import load_corpus
 from lm.system.errors import UserError
@@ -52,6 +53,17 @@ def test_every_line_falls_in_one_split_of_about_the_right_size(tmp_path):
     assert [sizes[split] / sum(sizes.values()) for split in ("valid", "test")] == pytest.approx([0.05] * 2, abs=0.01)
     trained = lines_of(corpus, "train")
     assert trained == [line for line in LINES if line in set(trained)]
+
+
+def test_no_more_than_a_limit_is_held_out_of_a_large_text_except_for_a_saved_run(tmp_path, monkeypatch):
+    lines = zipf_lines(3000)
+    monkeypatch.setattr(holding_out, "_MOST_HELD_OUT", len("".join(lines).replace(" ", "")) // 100)
+    monkeypatch.setattr(holding_out, "_WANTED_AT_THE_LIMIT", 50)
+    for rules, share in [(3, 0.01), (2, 0.05)]:
+        corpus = corpus_of(tmp_path / str(rules), ["\n".join(lines)], rules=rules)
+        sizes = {split: len(ids) for split, ids in corpus.ids.items()}
+        shares = [sizes[split] / sum(sizes.values()) for split in ("valid", "test")]
+        assert shares == pytest.approx([share] * 2, rel=0.15)
 
 
 def test_quotes_encodings_wrapping_and_the_tokenizer_change_nothing(tmp_path):
