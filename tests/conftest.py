@@ -1,6 +1,7 @@
 """The fixtures of all tests. Each imports what it needs, since the process that only hands tests out needs none."""
 
 import copy
+import dataclasses
 import gc
 import os
 import shutil
@@ -117,3 +118,17 @@ def run(text, tmp_path_factory):
 @pytest.fixture
 def model_copy(run, tmp_path):
     return shutil.copytree(run / "model", tmp_path / "copy, é")
+
+
+@pytest.fixture
+def large_text(monkeypatch):
+    """Makes the recipe be chosen as if the training split had 17 million tokens."""
+    import numpy as np
+
+    from lm.training.first_text import training_corpus
+
+    def lengthened(config):
+        corpus = training_corpus(config)
+        return dataclasses.replace(corpus, ids=corpus.ids | {"train": np.broadcast_to(np.int32(2), 17_000_000)})
+
+    monkeypatch.setattr("lm.launch.settling.training_corpus", lengthened)

@@ -1,4 +1,4 @@
-"""`model=auto`, the default, which fits `quick` to a small text."""
+"""`model=auto`, the default, which fits `quick` to a small or a large text."""
 
 import dataclasses
 import re
@@ -32,6 +32,33 @@ def test_a_small_text_gets_more_epochs_and_dropout_and_the_printed_overrides_giv
     quick = lm.compose(*own, "model=quick").model
     assert (quick.epochs, quick.dropout) == (4, 0.03)
     assert chosen.model.epochs > quick.epochs and chosen.model.dropout > quick.dropout
+
+
+def test_a_larger_text_gets_a_wider_model_and_fewer_epochs():
+    sizes = [929_589, 2_088_628, 17_000_000, 100_000_000]
+    assert [scaling.default_width(tokens) for tokens in sizes] == [256, 288, 384, 480]
+    assert [scaling.default_epochs(tokens) for tokens in sizes] == [4, 4, 2, 1]
+
+
+@pytest.mark.usefixtures("large_text")
+def test_a_large_text_gets_its_own_recipe_and_the_printed_overrides_give_the_same(capsys):
+    chosen = lm.compose()
+    (printed,) = re.findall(r"the recipe is: (.*)", capsys.readouterr().err)
+    assert printed.replace("model.", "") == (
+        "model=quick hidden_size=384 embedding_size=224 epochs=2 batch_size=64 sampled_words=2000 "
+        "lr=0.0068 weight_decay=0.041 dropout=0.0 adversarial=0.0"
+    )
+    assert chosen == lm.compose(*printed.split())
+    assert lm.compose("model=quick").model.hidden_size == 256
+
+
+@pytest.mark.usefixtures("large_text")
+def test_on_a_large_text_the_rate_and_the_decay_follow_the_keys_that_are_given():
+    usual = lm.compose().model
+    wide = lm.compose("model.hidden_size=768").model
+    assert wide.hidden_size == 768 and wide.embedding_size > usual.embedding_size and wide.lr < usual.lr
+    assert lm.compose("model.epochs=1").model.weight_decay > usual.weight_decay
+    assert lm.compose("model.batch_size=32").model.weight_decay == pytest.approx(usual.weight_decay / 2, rel=0.05)
 
 
 def test_keys_that_the_user_gave_stay_even_at_quicks_values(own):

@@ -64,6 +64,18 @@ def test_keys_that_the_user_gave_stay(given, machine):
     assert 0.9 < minutes_of(config) / 3 < 1
 
 
+@pytest.mark.usefixtures("large_text")
+def test_a_large_text_gets_the_defaults_steps_and_a_short_budget_reads_a_part_of_it(machine):
+    short, long = (lm.compose(f"minutes={minutes}") for minutes in (2, 14))
+    windows = 8301
+    for config in (short, long):
+        assert (config.model.batch_size, config.model.sampled_words, config.model.adversarial) == (64, 2000, 0)
+        assert 0.9 < minutes_of(config, windows) / config.minutes < 1
+    assert short.model.epochs == 1 and short.trainer.limit_train_batches < windows
+    assert short.model.hidden_size > 128
+    assert (long.model.epochs, long.trainer.limit_train_batches) == (2, None)
+
+
 def test_another_preset_keeps_its_recipe_and_its_schedule_ends_as_low(machine):
     whole, short = lm.compose("model=small").model, lm.compose("model=small", "minutes=4").model
     assert (short.epochs, short.flat_epochs) == (5, 2)

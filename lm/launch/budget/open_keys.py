@@ -1,6 +1,9 @@
 """Tells which keys of a recipe wordlm may choose, and writes its choice as overrides."""
 
 import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 from lm.launch.budget import scaling
 from lm.runs.settings import preset
@@ -28,11 +31,19 @@ def open_keys(config: Config) -> set[str]:
         keys |= {"flat_epochs", "decay"}
     if model.optimizer != "adamw":  # the rules for these are AdamW's
         keys -= {"lr", "weight_decay"}
+    if not model.has_recurrent_matrix:
+        keys -= {"weight_drop"}
     if config.init_from is not None:
         keys -= {"hidden_size", "embedding_size"}
     if config.trainer.max_epochs is not None:
         keys -= {"epochs"}
     return {key for key in keys if f"model.{key}" not in config.given_keys}
+
+
+def with_choices(config: Config, chosen: Mapping[str, Any]) -> Config:
+    """Returns the configuration with those of the chosen `model` keys that are open."""
+    keys = open_keys(config)
+    return replace(config, model=replace(config.model, **{key: chosen[key] for key in chosen.keys() & keys}))
 
 
 def advice_to_repeat(config: Config) -> str:

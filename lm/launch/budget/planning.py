@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from lm.data.corpus import Corpus
 from lm.launch.budget import scaling, stopwatch
-from lm.launch.budget.open_keys import open_keys
+from lm.launch.budget.open_keys import open_keys, with_choices
 from lm.launch.budget.stopwatch import Timing
 from lm.launch.prepare import check_machine
 from lm.model import sizes
@@ -50,6 +50,7 @@ def fit_to_minutes(config: Config, corpus: Corpus, started: float) -> Config:
 
     The budget runs from `started`, a reading of `time.monotonic`.
     """
+    config = with_choices(config, scaling.batches(len(corpus.ids["train"])))
     planner = _Planner(config, corpus, started)
     plan = planner.plan()
     trainer = config.trainer
@@ -83,6 +84,8 @@ class _Planner:
         epochs = epochs_of(config, corpus)
         self._text_windows = epochs.count(0)
         self._text_tokens = len(self._corpus.ids["train"])
+        may_be_one_epoch = "epochs" in self._open or self._given_epochs == 1
+        self._may_leave_text_out = scaling.is_large(self._text_tokens) and self._may_cut_epochs and may_be_one_epoch
         self._most_epochs = max(scaling.most_epochs(self._text_tokens), self._given_epochs)
         self._window_tokens = epochs.window_tokens
         self._windows_in_step = options.accumulate_grad_batches
@@ -96,12 +99,16 @@ class _Planner:
         """Returns the given recipe, with its open keys chosen for this plan."""
         width, epochs, windows = plan
         model = self._given.model
-        chosen: dict[str, Any] = {"epochs": epochs, "lr": scaling.rate(width), **scaling.shape(width)}
+        chosen: dict[str, Any] = {
+            "epochs": epochs,
+            "lr": scaling.rate(width, self._text_tokens),
+            **scaling.shape(width),
+        }
         lr = chosen["lr"] if "lr" in self._open else model.lr
         passes = epochs * windows / self._text_windows
         chosen |= scaling.regularisers(self._text_tokens, passes, self._text_windows / self._windows_in_step, lr)
         chosen |= _step_schedule(model, epochs)
-        return replace(model, **{key: value for key, value in chosen.items() if key in self._open})
+        return with_choices(self._given, chosen).model
 
     def plan(self) -> _Plan:
         seconds = min(_TIMED_SHARE * self._budget, _LONGEST_TIMING_SECONDS)
@@ -127,7 +134,7 @@ class _Planner:
         """Returns the widest plan that fits the time left, as estimated from one timing.
 
         The widest model that has time for all the epochs it should train for decides the number of epochs. The width is
-        then chosen to fill the time.
+        then chosen to fill the time. A model may read only a part of a large text, since that beats a narrower one.
         """
 
         def fits(width: int, epochs: int) -> bool:
@@ -137,6 +144,16 @@ class _Planner:
         def widest(has_time: Callable[[int], bool]) -> int:
             useful = (width for width in scaling.WIDTHS if not self._outgrows_text(width))
             return max(itertools.takewhile(has_time, useful), default=scaling.WIDTHS[0])
+
+        def fitting_windows(width: int) -> int:
+            guess = self._guess(width, timed_width, timing)
+            return math.floor((self._seconds_left() - guess.total(1, 0)) / guess.window)
+
+        if self._may_leave_text_out:
+            width = widest(lambda width: fitting_windows(width) >= self._wanted_windows(width))
+            windows = max(fitting_windows(width), self._wanted_windows(width))
+            if windows < self.epoch_windows:
+                return _Plan(width, 1, windows)
 
         ideal = widest(lambda width: fits(width, self._wanted_epochs(width)))
         epochs = self._given_epochs
@@ -169,15 +186,18 @@ class _Planner:
         """Returns whether a run that takes this long from now on ends near enough to its budget."""
         return time.monotonic() - self._started + seconds <= (1 + _TOLERATED_OVERRUN) * self._budget
 
+    def _wanted_windows(self, width: int) -> int:
+        return math.ceil(scaling.wanted_tokens(width, self._text_tokens) / self._window_tokens)
+
     def _wanted_epochs(self, width: int) -> int:
         if "epochs" not in self._open:
             return self._given_epochs
-        epochs = round(scaling.wanted_tokens(width) / (self._window_tokens * self.epoch_windows))
+        epochs = round(self._wanted_windows(width) / self.epoch_windows)
         return min(max(epochs, 1), self._most_epochs)
 
     def _outgrows_text(self, width: int) -> bool:
         most_tokens = self._most_epochs * self._text_tokens
-        return width > scaling.QUICK_WIDTH and scaling.wanted_tokens(width) > most_tokens
+        return width > scaling.QUICK_WIDTH and scaling.wanted_tokens(width, self._text_tokens) > most_tokens
 
     def _plan_length(self, timing: Timing) -> _Plan:
         """Chooses the number of epochs, and the windows in each, when the width is fixed."""

@@ -1,4 +1,7 @@
-"""Scales the `quick` preset's recipe to any width and length. The formulas are fitted through `quick` and `strong`."""
+"""Scales the `quick` preset's recipe to any width, length and text.
+
+The formulas are fitted through `quick` and `strong` on Penn Treebank, and through runs on 17 million tokens of novels.
+"""
 
 import math
 
@@ -12,26 +15,40 @@ _QUICK_EMBEDDING = 192
 _QUICK_EPOCHS = 4
 _QUICK_TOKENS = 3.7e6
 _QUICK_RATE = 0.012
+_QUICK_BATCH = 32
+_QUICK_SAMPLED_WORDS = 1000
+_TINY_TEXT_TOKENS = 150_000
+_TOKENS_FOR_LARGE_STEPS = 4_000_000
 _STRONG = (576, 25)  # its width and epochs
 _HIGHEST_RATE = 0.02
 _QUICK_MEMORY = 0.6  # the epochs over which weight decay forgets: 1 / (rate x decay), in steps
 _FEWEST_REMEMBERED_STEPS = 120
 _MOST_EPOCHS = 50  # after this many, a model of any width has no more to learn from a text
 _EPOCHS_OF_A_TINY_TEXT = 10
-# The dropout rates for each of these numbers of epochs, on a text of Penn Treebank's size. More epochs need more.
+# The regularisers for each of these numbers of epochs, on a text of Penn Treebank's size. More epochs need more.
 _EPOCHS = (1, 4, 14, 25, _MOST_EPOCHS)
 _REGULARISERS = {
     "dropout": (0.0, 0.03, 0.2, 0.27, 0.4),
     "weight_drop": (0.0, 0.0, 0.2, 0.3, 0.45),
     "word_dropout": (0.0, 0.0, 0.04, 0.06, 0.1),
+    "adversarial": (0.0, 0.02, 0.02, 0.02, 0.02),
 }
 
-KEYS = ("hidden_size", "embedding_size", "epochs", "lr", "weight_decay", *_REGULARISERS)  # all that is scaled
+# All that is scaled.
+KEYS = ("hidden_size", "embedding_size", "epochs", "batch_size", "sampled_words", "lr", "weight_decay", *_REGULARISERS)
 
 
-def wanted_tokens(width: int) -> float:
-    """Returns how many tokens a model of this width should train on before a wider one is a better use of time."""
-    return _QUICK_TOKENS * (width / QUICK_WIDTH) ** 2.25
+def _growth(text_tokens: int) -> float:
+    """Returns how many times as large as Penn Treebank a text is, or 1 if it is smaller."""
+    return max(1.0, text_tokens / _PENN_TREEBANK_TOKENS)
+
+
+def wanted_tokens(width: int, text_tokens: int) -> float:
+    """Returns how many tokens a model of this width should train on before a wider one is a better use of time.
+
+    On a large text they are more, since they are new to the model.
+    """
+    return _QUICK_TOKENS * _growth(text_tokens) ** 0.385 * (width / QUICK_WIDTH) ** 2.25
 
 
 def _scarcity(text_tokens: int) -> float:
@@ -44,12 +61,31 @@ def most_epochs(text_tokens: int) -> int:
 
 
 def default_epochs(text_tokens: int) -> int:
-    """Returns the epochs that suit a model of `quick`'s size on a small text, given the dropout of `regularisers`."""
+    """Returns the epochs that suit a model of the default width, given the dropout of `regularisers`."""
+    if is_large(text_tokens):
+        return math.ceil(_QUICK_EPOCHS / _growth(text_tokens) ** 0.3)
     return min(round(_QUICK_EPOCHS * _scarcity(text_tokens)), most_epochs(text_tokens))
+
+
+def default_width(text_tokens: int) -> int:
+    return 32 * round(QUICK_WIDTH * _growth(text_tokens) ** 0.14 / 32)
 
 
 def is_small(text_tokens: int) -> bool:
     return default_epochs(text_tokens) > _QUICK_EPOCHS
+
+
+def is_large(text_tokens: int) -> bool:
+    return default_width(text_tokens) > QUICK_WIDTH
+
+
+def batches(text_tokens: int) -> dict[str, int]:
+    """Returns the batch and the sampled words, where `quick`'s do not suit a text of this size."""
+    if text_tokens < _TINY_TEXT_TOKENS:
+        return {"batch_size": _QUICK_BATCH // 2}  # or else it would give too few steps
+    if text_tokens >= _TOKENS_FOR_LARGE_STEPS:
+        return {"batch_size": _QUICK_BATCH * 2, "sampled_words": _QUICK_SAMPLED_WORDS * 2}
+    return {}
 
 
 def presets(text_tokens: int) -> list[tuple[int, int]]:
@@ -63,12 +99,13 @@ def shape(width: int) -> dict[str, int]:
     return {"hidden_size": width, "embedding_size": min(width, 16 * round(embedding / 16))}
 
 
-def rate(width: int) -> float:
-    return _rounded(min(_HIGHEST_RATE, _QUICK_RATE * (QUICK_WIDTH / width) ** 0.7))
+def rate(width: int, text_tokens: int) -> float:
+    for_width = min(_HIGHEST_RATE, _QUICK_RATE * (QUICK_WIDTH / width) ** 0.7)
+    return _rounded(for_width / _growth(text_tokens) ** 0.1)
 
 
 def regularisers(text_tokens: int, passes: float, steps_in_a_pass: float, lr: float) -> dict[str, float]:
-    """Returns the dropout rates and the weight decay for a run that sees its text `passes` times."""
+    """Returns the regularisers and the weight decay for a run that sees its text `passes` times."""
     exposure = math.log(passes * _scarcity(text_tokens))
     chosen = {key: np.interp(exposure, np.log(_EPOCHS), values) for key, values in _REGULARISERS.items()}
     remembered_steps = steps_in_a_pass * _QUICK_MEMORY * (passes / _QUICK_EPOCHS) ** 0.47
