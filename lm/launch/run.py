@@ -241,7 +241,8 @@ class _AssembledRun:
         figures = module.figures or {}
         cost = self.config.monitored.cost
         keeps_first = False
-        best = self.checkpoints.best(self.validation) if module.recipe.keep == "best" else None
+        has_the_best = MONITORED in figures and figures[MONITORED] == module.progress.best_monitored
+        best = self.checkpoints.best(self.validation) if module.recipe.keep == "best" and not has_the_best else None
         if best is not None and (MONITORED not in figures or cost(best.figures[MONITORED]) < cost(figures[MONITORED])):
             module.replace_weights(best.state_dict)
             figures = best.figures
