@@ -32,9 +32,7 @@ class Likeness:
         """Returns the characters by which each line is compared. All tokenizers get the same split from them."""
         if not lines:
             return []
-        codes = _codes_of("\n".join(lines).lower())
-        kinds = _kinds_of_characters().take(codes)
-        bare, punctuated = (_text_of(codes[kinds <= kind]).split("\n") for kind in (_LETTER, _PUNCTUATION))
+        bare, punctuated = (text.split("\n") for text in _bare_and_punctuated("\n".join(lines).lower()))
         pairs = zip(bare, punctuated, strict=True)
         return [short if 2 * len(short) >= len(whole) else whole for short, whole in pairs]  # It may be all brackets.
 
@@ -43,7 +41,9 @@ class Likeness:
 
     def patterns(self, lines: Sequence[str]) -> np.ndarray:
         """Returns a number for each line, which stays the same if each letter is exchanged for another."""
-        return np.array([zlib.crc32(_pattern_of(line), len(line)) for line in lines], np.uint64)
+        patterns = _patterns_of(lines)
+        checksums = [zlib.crc32(pattern[: len(line)], len(line)) for pattern, line in zip(patterns, lines, strict=True)]
+        return np.array(checksums, np.uint64)
 
     def lots(self, patterns: np.ndarray, fingerprints: np.ndarray) -> np.ndarray:
         """Returns a random number for each of some distinct lines. Those with one pattern are told apart by turn."""
@@ -88,6 +88,17 @@ def _kinds_of_characters() -> np.ndarray:
     return kinds
 
 
+def _bare_and_punctuated(text: str) -> list[str]:
+    """Returns the text's letters, and its letters and punctuation."""
+    kinds = _kinds_of_characters()
+    if text.isascii():  # Bytes are several times as quick.
+        dropped = (np.flatnonzero(kinds[:128] > kind).tolist() for kind in (_LETTER, _PUNCTUATION))
+        return [text.encode().translate(None, bytes(codes)).decode() for codes in dropped]
+    codes = _codes_of(text)
+    kinds = kinds.take(codes)
+    return [_text_of(codes.compress(kinds <= kind)) for kind in (_LETTER, _PUNCTUATION)]
+
+
 def _codes_of(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
 
@@ -100,6 +111,18 @@ def _pattern_of(text: str) -> bytes:
     """Returns where each of the text's first characters has first stood."""
     start = text[:_PATTERN_LENGTH]
     return bytes(map(start.find, start))
+
+
+def _patterns_of(lines: Sequence[str]) -> list[bytes]:
+    """Returns `_pattern_of` for many lines at once. That of a short line goes on beyond the line's end."""
+    starts = np.array(lines, f"<U{_PATTERN_LENGTH}").view("<u4").reshape(-1, _PATTERN_LENGTH)
+    columns = starts.T.copy()  # [places, lines]
+    firsts = np.empty(columns.shape, np.uint8)
+    for place in reversed(range(_PATTERN_LENGTH)):
+        firsts[place] = place
+        np.copyto(firsts[place:], place, where=columns[place:] == columns[place])
+    patterns: list[bytes] = firsts.T.copy().view(f"V{_PATTERN_LENGTH}").ravel().tolist()
+    return patterns
 
 
 def digests_of(lines: Iterable[bytes]) -> np.ndarray:

@@ -42,14 +42,20 @@ def find_overlaps(
         np.add.at(times_trained, places, 1)
     times_by_text = np.split(times_trained[places_of_runs], np.cumsum([len(starts) for starts, _ in runs[:-1]]))
 
+    known_lines = np.sort(training_lines)
     overlaps = []
     for lines, (starts, _), times in zip(texts, runs, times_by_text, strict=True):
         sizes = np.array([len(line) for line in lines], np.int64)
-        is_whole = np.isin(likeness.fingerprints(lines), training_lines)
+        is_whole = _are_among(likeness.fingerprints(lines), known_lines)
         in_runs = _covered(starts[times > 0], np.cumsum(sizes))
         copied = _covered(starts[(times > 0) & (times < _STOCK_RUNS)], np.cumsum(sizes))
         overlaps.append(Overlap(sizes, in_runs, copied, is_whole))
     return overlaps
+
+
+def _are_among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    """Does what `np.isin` does, which takes seconds over millions of lines."""
+    return np.asarray(np.searchsorted(ordered, values, "left") < np.searchsorted(ordered, values, "right"))
 
 
 def _places_of_runs(likeness: Likeness, text: Iterable[str], wanted: np.ndarray) -> Iterator[np.ndarray]:
