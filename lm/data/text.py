@@ -29,7 +29,7 @@ from lm.text.reading import name_of, read_text, whole_lines
 
 FEWEST_LINES = 20  # for 5% of them to be a line
 _HELD_OUT = ("valid", "test")
-_TOKENISING = "Tokenising"
+_COUNTING_COPIES = "Counting the copies"
 _SAMPLING = "Sampling the text"
 _LINE = re.compile(r"[^\n]*\n")
 _WORD = re.compile(r"\s*\S+[^\S\n]*")
@@ -63,7 +63,7 @@ def _size_of(source: Source, config: DataConfig) -> int | None:
     """Returns about how many bytes of text the source has, or None if its files' sizes do not tell."""
     files = files_of(source)
     plain = [file for file in files if isinstance(file, Path) and not kinds.is_compressed(file)]
-    if config.column is not None or len(plain) < len(files):
+    if config.column is not None or config.encoding != "utf-8" or len(plain) < len(files):
         return None
     return sum(file.stat().st_size for file in plain)
 
@@ -131,18 +131,20 @@ def _split_here(spool: Spool, sources: Mapping[str, Source], config: DataConfig)
     """Holds out a part of the text. If the user has one held-out split, all of that part becomes the other."""
     name = _name(sources[WHOLE])
     masks, overlap = hold_out(spool, config.is_prose, name, config.rules)
-    readers: dict[str, Reader] = {split: partial(spool.pieces, mask, _TOKENISING) for split, mask in masks.items()}
+    readers: dict[str, Reader] = {
+        split: partial(spool.pieces, mask, f"Tokenising {split}") for split, mask in masks.items()
+    }
     names = dict.fromkeys(masks, name)
     distinct = partial(spool.pieces, masks["train"] & ~spool.is_copy)
     for given, missing in (_HELD_OUT, _HELD_OUT[::-1]):
         if given in sources:
-            readers[missing] = partial(spool.pieces, masks["valid"] | masks["test"], _TOKENISING)
+            readers[missing] = partial(spool.pieces, masks["valid"] | masks["test"], f"Tokenising {missing}")
             readers[given] = partial(_pieces, sources[given], config)
             names[given] = _name(sources[given])
             held_out = [whole_lines(readers[split]()) for split in _HELD_OUT]
             found = find_overlaps(spool.likeness, distinct(COMPARING), spool.fingerprints[masks["train"]], held_out)
             overlap = {split: each.share() for split, each in zip(_HELD_OUT, found, strict=True)}
-    copies = partial(spool.pieces, masks["train"] & spool.is_copy, _TOKENISING)
+    copies = partial(spool.pieces, masks["train"] & spool.is_copy, _COUNTING_COPIES)
     return CorpusText(readers, names, partial(distinct, _SAMPLING), copies, overlap)
 
 
@@ -153,10 +155,10 @@ def _split_by_user(training: Spool, sources: Mapping[str, Source], config: DataC
     found = find_overlaps(training.likeness, distinct(COMPARING), training.fingerprints, held_out)
     overlaps = dict(zip(_HELD_OUT, found, strict=True))
     return CorpusText(
-        readers=readers | {"train": partial(training.pieces, np.ones_like(training.is_copy), _TOKENISING)},
+        readers=readers | {"train": partial(training.pieces, np.ones_like(training.is_copy), "Tokenising train")},
         names={split: _name(source) for split, source in sources.items()},
         distinct_training=partial(distinct, _SAMPLING),
-        training_copies=partial(training.pieces, training.is_copy, _TOKENISING),
+        training_copies=partial(training.pieces, training.is_copy, _COUNTING_COPIES),
         overlap={split: overlap.share() for split, overlap in overlaps.items()},
         copied={split: overlap.share(STOCK_PHRASE) for split, overlap in overlaps.items()},
     )

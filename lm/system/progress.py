@@ -11,7 +11,16 @@ _SECONDS_BEFORE_A_BAR = 2  # A shorter task says nothing.
 _SECONDS_BEFORE_A_LINE = 5
 
 
-class _Lines(tqdm):
+class _Bar(tqdm):
+    """Stops at its total, which may be an estimate. tqdm would go back to 0% beyond it."""
+
+    def update(self, n: float = 1) -> bool | None:
+        if self.total is not None:
+            n = min(n, self.total - self.n)
+        return super().update(n)
+
+
+class _Lines(_Bar):
     """Prints a new line where a bar would be drawn again."""
 
     def display(self, msg: str | None = None, pos: int | None = None) -> Any:
@@ -30,7 +39,7 @@ def task(title: str, total: int | None, unit: str = "") -> "tqdm[Any]":
         layout = "{desc} {percentage:3.0f}%|{bar}| {remaining} left"
     else:
         layout = "{desc} {percentage:.0f}%, {remaining} left"
-    kind = tqdm if is_terminal else _Lines
+    kind = _Bar if is_terminal else _Lines
     return kind(
         desc=title,
         total=total,

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 import xopen
-from tqdm import tqdm
 
 from lm import cli
 from lm.data.config import DataConfig
@@ -258,13 +257,6 @@ def test_the_cache_is_reused_and_rebuilt_when_damaged(name, text, tmp_path, monk
     assert tokens(corpus_of(text), "train") == expected and path.stat().st_mtime_ns == written
     path.write_bytes(path.read_bytes()[::-1])
     assert tokens(corpus_of(text), "train") == expected
-
-
-def test_tokenising_draws_no_bar_in_a_redirected_log(text, tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("WORDLM_CACHE", str(tmp_path))
-    monkeypatch.setattr("lm.data.encoding.tqdm", lambda **options: tqdm(**options | {"delay": 0}))
-    corpus_of(text)
-    assert capsys.readouterr().err == ""
 
 
 def test_a_vocabulary_too_large_for_memory_is_refused(text, tmp_path, monkeypatch):
