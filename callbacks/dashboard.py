@@ -4,8 +4,10 @@ import yaml
 from pytorch_lightning import Trainer
 
 from lm.callbacks import board
+from lm.callbacks.partial_validation import PartialValidation
+from lm.data.config import VALID_PART
 from lm.tracking import hparams
-from lm.training import LanguageModelModule
+from lm.training import LanguageModelModule, loop_state
 from lm.training.built_in_callback import BuiltInCallback
 
 
@@ -30,8 +32,11 @@ LAYOUT = {
 }
 
 
-def _layout_for(module: LanguageModelModule) -> dict[str, dict[str, list[object]]]:
+def _layout_for(trainer: Trainer, module: LanguageModelModule) -> dict[str, dict[str, list[object]]]:
     further = list(module.corpus.further)
+    callbacks = loop_state.callbacks_of(trainer)
+    if any(isinstance(each, PartialValidation) and each.is_needed(trainer, module) for each in callbacks):
+        further.append(VALID_PART)
     layout = LAYOUT | {"Perplexity": LAYOUT["Perplexity"] | {name: _chart(f"perplexity/{name}") for name in further}}
     if not module.corpus.answers:
         return layout
@@ -42,7 +47,7 @@ class Dashboard(BuiltInCallback):
     def on_train_start(self, trainer: Trainer, module: LanguageModelModule) -> None:
         if not board.has_board(trainer):
             return
-        layout = _layout_for(module)
+        layout = _layout_for(trainer, module)
         board.write(trainer, lambda writer: writer.add_custom_scalars(layout))
         settings = yaml.safe_dump(module.config.as_settings(), sort_keys=False, allow_unicode=True)
         board.write_text(trainer, "config", settings, module.progress.step)

@@ -31,7 +31,7 @@ class PartialValidation(BuiltInCallback):
         self._windows = convert(Count, windows, "windows")
         self._intervals_done = 0
 
-    def _is_needed(self, trainer: Trainer, module: LanguageModelModule) -> bool:
+    def is_needed(self, trainer: Trainer, module: LanguageModelModule) -> bool:
         is_long = len(module.corpus.ids["train"]) >= 2 * self._interval
         validates_within_epochs = trainer.val_check_batch != trainer.num_training_batches
         return is_long and trainer.enable_validation and not validates_within_epochs
@@ -44,7 +44,7 @@ class PartialValidation(BuiltInCallback):
         if intervals == self._intervals_done or module.is_within_step:
             return
         self._intervals_done = intervals
-        if self._is_needed(trainer, module):
+        if self.is_needed(trainer, module):
             hardware.synchronize(module.device)
             start = time.perf_counter()
             self._report(module, self._validate(trainer, module))

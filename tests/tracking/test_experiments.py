@@ -201,6 +201,7 @@ def test_a_change_on_resuming_makes_another_setting_and_a_stop_does_not(text, ru
 
 def test_a_limit_that_is_never_reached_splits_nothing(text, runs, rows):
     common = ["callbacks.early_stopping.patience=1", "model.lr=0", "model.epochs=3"]
+    common.append("callbacks.partial_validation=null")  # The last release had no such callback.
     limits = ["trainer.max_steps=10000", "trainer.limit_train_batches=1000", "trainer.max_time=01:00:00"]
     train(runs / "free", text, *common)
     limited = train(runs / "limited", text, *common, *limits, "seed=2", "trainer.min_epochs=null")
