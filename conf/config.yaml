@@ -13,6 +13,7 @@ defaults:
 
 seed: 1
 minutes: null
+scale_up: true
 monitor: perplexity/valid
 monitor_mode: null
 resume: null

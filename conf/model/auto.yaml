@@ -1,3 +1,3 @@
-# The default: quick, with more epochs and more dropout on a small text. The run prints and saves the choice.
+# The default: quick, scaled to a small or a large text. The run prints and saves the choice.
 defaults: [quick, _self_]
 name: auto

@@ -12,10 +12,10 @@ learnt: [tf32, module, extra, monitor, monitor_mode, model.layer, model.layer_ar
   trainer.limit_val_batches, trainer.min_epochs, trainer.min_steps, trainer.fast_dev_run, trainer.overfit_batches,
   callbacks.early_stopping]
 seed: [seed]
-indirect: [rerun, init_from, minutes, model.name, model.parameters, data.name, data.path, data.encoding, data.column,
-  data.keyed, data.tokenizer, data.tokenizer_model, data.language, data.lowercase, data.keep_blank_lines, data.max_vocab,
-  data.min_count, data.grow_vocab, data.as_written, data.rules, data.answer_mark, data.fraction, data.lines, data.length,
-  data.longer_length, data.symbols, data.seed, trainer.max_time, trainer.limit_test_batches]
+indirect: [rerun, init_from, minutes, scale_up, model.name, model.parameters, data.name, data.path, data.encoding,
+  data.column, data.keyed, data.tokenizer, data.tokenizer_model, data.language, data.lowercase, data.keep_blank_lines,
+  data.max_vocab, data.min_count, data.grow_vocab, data.as_written, data.rules, data.answer_mark, data.fraction,
+  data.lines, data.length, data.longer_length, data.symbols, data.seed, trainer.max_time, trainer.limit_test_batches]
 speed: [backend, threads, cuda_graph, trainer.accelerator, trainer.devices, trainer.num_nodes, trainer.strategy,
   trainer.deterministic, trainer.benchmark, trainer.detect_anomaly, trainer.inference_mode, trainer.reload_dataloaders_every_n_epochs]
 shown: [resume, allow_changes, snapshots, checkpoint_minutes, callbacks, logger, data.also, trainer.log_every_n_steps,

@@ -189,6 +189,9 @@ class Config:
         default=None,
         fixed=True,
     )
+    scale_up: StrictBool = setting(
+        "the default recipe grows with a large text; sweeps of wordlm 0.3 keep false", Role.INDIRECT, default=True
+    )
     monitor: str = setting(
         "the logged figure that chooses the best weights, stops early, steers a search and ranks runs",
         default=DEFAULT_TAG,

@@ -7,6 +7,7 @@ import pytest
 
 import lm
 from lm.launch.budget import scaling
+from lm.runs.migrations.settings import sweep_record
 from lm.runs.settings import saved_settings
 from tests.support import train
 
@@ -50,6 +51,12 @@ def test_a_large_text_gets_its_own_recipe_and_the_printed_overrides_give_the_sam
     )
     assert chosen == lm.compose(*printed.split())
     assert lm.compose("model=quick").model.hidden_size == 256
+
+
+@pytest.mark.usefixtures("large_text")
+def test_the_trials_of_an_earlier_releases_sweep_keep_quick_on_a_large_text():
+    upgraded = sweep_record({"format_version": 2, "overrides": ["seed=2"]})
+    assert lm.compose(*upgraded["overrides"]).model == lm.compose("model=quick").model
 
 
 @pytest.mark.usefixtures("large_text")

@@ -9,7 +9,7 @@ import pytest
 from pytorch_lightning import Callback
 
 import lm
-from lm.launch.budget import planning, stopwatch
+from lm.launch.budget import planning, scaling, stopwatch
 from lm.launch.budget.stopwatch import Timing
 from lm.model import sizes
 from lm.training import LanguageModelModule, TextDataModule
@@ -74,6 +74,21 @@ def test_a_large_text_gets_the_defaults_steps_and_a_short_budget_reads_a_part_of
     assert short.model.epochs == 1 and short.trainer.limit_train_batches < windows
     assert short.model.hidden_size > 128
     assert (long.model.epochs, long.trainer.limit_train_batches) == (2, None)
+
+
+@pytest.mark.usefixtures("large_text")
+def test_on_a_large_text_a_longer_budget_buys_epochs_as_well_as_width(machine):
+    for minutes in (30, 45, 120):
+        recipe = lm.compose(f"minutes={minutes}").model
+        assert recipe.epochs > 2
+        assert recipe.epochs * 17_000_000 > 0.7 * scaling.wanted_tokens(recipe.hidden_size, 17_000_000)
+
+
+@pytest.mark.usefixtures("large_text")
+def test_a_short_budget_reads_a_part_of_a_large_text_at_a_given_width_too(machine):
+    config = lm.compose("minutes=2", "model.hidden_size=256")
+    assert config.model.epochs == 1 and config.trainer.limit_train_batches < 8301
+    assert 0.9 < minutes_of(config) / 2 < 1
 
 
 def test_another_preset_keeps_its_recipe_and_its_schedule_ends_as_low(machine):

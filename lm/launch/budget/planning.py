@@ -29,6 +29,7 @@ _WIDTH_FOR_AN_EPOCH = 0.8  # one more epoch is worth narrowing a model to this s
 _USED_SHARE = 0.95  # the rest is for logging, saving the model and exiting
 _SLACK = 0.02  # of the budget, since widths and epochs come in steps
 _TOLERATED_OVERRUN = 0.05
+_FEWEST_WINDOWS = 200  # A shorter part of an epoch would be little more than the warm-up.
 # A step's other costs, as the floating-point operations that take as long. They only scale a timing to another width.
 _WORK_OF_AN_UPDATE = 250  # for each weight
 _WORK_OF_PYTHON = 1.5e9
@@ -50,7 +51,9 @@ def fit_to_minutes(config: Config, corpus: Corpus, started: float) -> Config:
 
     The budget runs from `started`, a reading of `time.monotonic`.
     """
-    config = with_choices(config, scaling.batches(len(corpus.ids["train"])))
+    tokens = len(corpus.ids["train"])
+    if scaling.is_large(tokens):
+        config = with_choices(config, scaling.batches(tokens))
     planner = _Planner(config, corpus, started)
     plan = planner.plan()
     trainer = config.trainer
@@ -146,8 +149,7 @@ class _Planner:
             return max(itertools.takewhile(has_time, useful), default=scaling.WIDTHS[0])
 
         def fitting_windows(width: int) -> int:
-            guess = self._guess(width, timed_width, timing)
-            return math.floor((self._seconds_left() - guess.total(1, 0)) / guess.window)
+            return self._fitting_windows(self._guess(width, timed_width, timing))
 
         if self._may_leave_text_out:
             width = widest(lambda width: fitting_windows(width) >= self._wanted_windows(width))
@@ -186,6 +188,10 @@ class _Planner:
         """Returns whether a run that takes this long from now on ends near enough to its budget."""
         return time.monotonic() - self._started + seconds <= (1 + _TOLERATED_OVERRUN) * self._budget
 
+    def _fitting_windows(self, timing: Timing) -> int:
+        """Returns how many windows a run of one epoch has time for."""
+        return math.floor((self._seconds_left() - timing.total(1, 0)) / timing.window)
+
     def _wanted_windows(self, width: int) -> int:
         return math.ceil(scaling.wanted_tokens(width, self._text_tokens) / self._window_tokens)
 
@@ -202,6 +208,9 @@ class _Planner:
     def _plan_length(self, timing: Timing) -> _Plan:
         """Chooses the number of epochs, and the windows in each, when the width is fixed."""
         left = self._seconds_left()
+        windows = self._fitting_windows(timing)
+        if self._may_leave_text_out and _FEWEST_WINDOWS <= windows < self.epoch_windows:
+            return _Plan(self._given_width, 1, windows)
         epochs = self._given_epochs
         if "epochs" in self._open:
             fitting = (left + _SLACK * self._budget - timing.test) / (timing.total(1, self.epoch_windows) - timing.test)

@@ -31,11 +31,14 @@ _REGULARISERS = {
     "dropout": (0.0, 0.03, 0.2, 0.27, 0.4),
     "weight_drop": (0.0, 0.0, 0.2, 0.3, 0.45),
     "word_dropout": (0.0, 0.0, 0.04, 0.06, 0.1),
-    "adversarial": (0.0, 0.02, 0.02, 0.02, 0.02),
 }
+_ADVERSARIAL = (0.0, 0.02, 0.02, 0.02, 0.02)  # It is scaled on a large text only, where it was measured.
 
 # All that is scaled.
-KEYS = ("hidden_size", "embedding_size", "epochs", "batch_size", "sampled_words", "lr", "weight_decay", *_REGULARISERS)
+KEYS = (
+    *("hidden_size", "embedding_size", "epochs", "batch_size", "sampled_words"),
+    *("lr", "weight_decay", *_REGULARISERS, "adversarial"),
+)
 
 
 def _growth(text_tokens: int) -> float:
@@ -89,8 +92,10 @@ def batches(text_tokens: int) -> dict[str, int]:
 
 
 def presets(text_tokens: int) -> list[tuple[int, int]]:
-    """Returns the width and the epochs of `quick` and `strong`. On a large text, fewer epochs see as many tokens."""
-    share = min(1.0, _PENN_TREEBANK_TOKENS / text_tokens)
+    """Returns the width and the epochs of `quick` and `strong`, unless the text is too large for them to suit it."""
+    if is_large(text_tokens):
+        return []
+    share = 1 / _growth(text_tokens)
     return [(width, math.ceil(epochs * share)) for width, epochs in [(QUICK_WIDTH, _QUICK_EPOCHS), _STRONG]]
 
 
@@ -107,7 +112,8 @@ def rate(width: int, text_tokens: int) -> float:
 def regularisers(text_tokens: int, passes: float, steps_in_a_pass: float, lr: float) -> dict[str, float]:
     """Returns the regularisers and the weight decay for a run that sees its text `passes` times."""
     exposure = math.log(passes * _scarcity(text_tokens))
-    chosen = {key: np.interp(exposure, np.log(_EPOCHS), values) for key, values in _REGULARISERS.items()}
+    curves = _REGULARISERS | ({"adversarial": _ADVERSARIAL} if is_large(text_tokens) else {})
+    chosen = {key: np.interp(exposure, np.log(_EPOCHS), values) for key, values in curves.items()}
     remembered_steps = steps_in_a_pass * _QUICK_MEMORY * (passes / _QUICK_EPOCHS) ** 0.47
     decay = 1 / (lr * max(remembered_steps, _FEWEST_REMEMBERED_STEPS)) if lr else 0.0
     return {key: round(float(value), 2) for key, value in chosen.items()} | {"weight_decay": _rounded(decay)}

@@ -21,11 +21,12 @@ def fit_to_text(config: Config, corpus: Callable[[], Corpus]) -> Config:
     if not is_scaled(recipe) or config.minutes is not None or config.init_from is not None:
         return config
     tokens = len(corpus().ids["train"])
-    if not scaling.is_small(tokens) and not scaling.is_large(tokens):
+    is_large = config.scale_up and scaling.is_large(tokens)
+    if not scaling.is_small(tokens) and not is_large:
         return config
 
     config = with_choices(config, {"epochs": scaling.default_epochs(tokens), **scaling.batches(tokens)})
-    if scaling.is_large(tokens):
+    if is_large:
         config = with_choices(config, {"hidden_size": scaling.default_width(tokens)})
         width = config.model.hidden_size
         config = with_choices(config, {"lr": scaling.rate(width, tokens), **scaling.shape(width)})

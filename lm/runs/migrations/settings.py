@@ -23,6 +23,7 @@ BEFORE_THE_KEY: Plain = {
     "module": None,
     "extra": {},
     "minutes": None,
+    "scale_up": True,  # A saved run has its whole recipe. Only a sweep, whose trials may be yet to start, needs false.
     "monitor": "perplexity/valid",
     "monitor_mode": None,
     "rerun": None,
@@ -94,6 +95,8 @@ def sweep_record(saved: Plain) -> Plain:
         overrides.append("data.rules=1")
     elif int(saved["format_version"]) == 2 and "data.rules" not in keys:
         overrides.append("data.rules=2")
+    if int(saved["format_version"]) <= 2:
+        overrides.append("scale_up=false")
     if int(saved["format_version"]) < 4:
         overrides = [new for word in overrides if (new := _for_our_sweeper(word))]
     return saved | {"overrides": overrides}
