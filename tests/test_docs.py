@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import glob
 import json
 import os
 import pkgutil
@@ -179,6 +180,7 @@ def follow_guide(name, folder, monkeypatch):
                 continue
             command, _, target = part.partition(" > ")
             words = shlex.split(command.replace("python train.py", "train").removeprefix("python -m lm"))
+            words = [path for word in words for path in (sorted(glob.glob(word)) if "*" in word else [word])]
             with open(target or os.devnull, "w") as file, contextlib.redirect_stdout(file):
                 cli.main(words)
     return names
@@ -199,6 +201,14 @@ def test_the_guide_to_reading_times_and_grammar_tests(tmp_path, monkeypatch):
     assert results(tmp_path / "outputs/mine")["unknown_rate"]["train"] > 0
     found = json.loads((tmp_path / "accuracy.json").read_text())
     assert (found["pairs"], found["correct"], list(found["paradigms"])) == (2, 2, ["agreement", "order"])
+
+
+def test_the_guide_to_a_large_corpus(tmp_path, monkeypatch):
+    write_lines(tmp_path / "novels/book.txt", [book(50)])
+    pair = {"sentence_good": "The cat sees a dog.", "sentence_bad": "Cat the sees dog a."}
+    write_lines(tmp_path / "blimp/data/order.jsonl", [json.dumps(pair)])
+    follow_guide("large-corpus.md", tmp_path, monkeypatch)
+    assert results(tmp_path / "outputs/novels")["status"] == "finished"
 
 
 @pytest.mark.usefixtures("one_trace")
