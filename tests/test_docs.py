@@ -20,6 +20,8 @@ from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
 import lm
 from lm import cli
+from lm.data.config import DataConfig
+from lm.data.sources import WHOLE, find_sources
 from lm.inference.score import score_ids
 from lm.rnn.cells import BUILT_IN
 from lm.tracking.ranking import find_runs
@@ -155,6 +157,12 @@ def test_the_walk_from_a_papers_equations_to_a_table(text, tmp_path, monkeypatch
 def test_the_readme_lists_every_page():
     listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", (ROOT / "README.md").read_text(), re.M)
     assert sorted(listed) == sorted(path.name for path in (ROOT / "docs").glob("*.md"))
+
+
+def test_the_readme_can_train_on_the_manual():
+    assert '"data.path=docs/*.md"' in (ROOT / "README.md").read_text()
+    sources, _ = find_sources(DataConfig(name="prose", path=str(ROOT / "docs/*.md")))
+    assert sources == {WHOLE: tuple(sorted((ROOT / "docs").glob("*.md")))}
 
 
 def test_every_built_in_cell_is_listed():
