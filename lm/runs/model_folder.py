@@ -4,9 +4,9 @@ It is meant for sharing, so it holds no word outside the vocabulary, and no path
 """
 
 import dataclasses
-import hashlib
 import json
 import os
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -74,9 +74,6 @@ def save(
     text_paths.remember(token_hashes, data.path)
     data = dataclasses.replace(data, path=None, tokenizer_model=None, also={})
     fields = {field.name: getattr(model.architecture, field.name) for field in dataclasses.fields(Architecture)}
-    # Copies, because cuDNN keeps a layer's weights in one buffer, which safetensors refuses.
-    copies = {name: each.to("cpu", copy=each.is_cuda).contiguous() for name, each in distinct_weights(model).items()}
-    weights = safetensors.torch.save(copies)
     description = {
         "format_version": FORMAT_VERSION,
         "architecture": fields,
@@ -85,19 +82,34 @@ def save(
         "vocabulary_hash": vocabulary.digest(),
         "backend": model.backend,
         "extra_files": vocabulary.extra_hashes(),
-        "weights_hash": hashlib.sha256(weights).hexdigest(),
         "code_hashes": {path: provenance.code_hash(path) for path in model.architecture.imported_paths},
     }
     new = folder.with_name(f".{folder.name}.new")
     try:
-        with atomic.replacing(new / WEIGHTS) as file:
-            file.write(weights)
         vocabulary.save(new / "vocab.txt")
+        _write_weights(new / WEIGHTS, model)
+        shutil.copymode(new / "vocab.txt", new / WEIGHTS)  # safetensors lets only the owner read its file.
+        description["weights_hash"] = hash_of_file(new / WEIGHTS)
         with atomic.replacing(new / "config.json") as file:
             file.write(_DESCRIPTION.sealed(json.dumps(description, indent=2).encode()))
         _put_in_place(new, folder)
     finally:
         shutil.rmtree(new, ignore_errors=True)
+
+
+def _write_weights(path: Path, model: LanguageModel) -> None:
+    """Writes the weights straight to the file. Making the file's bytes first would hold them in memory twice more."""
+    # A GPU's weights are copied, because cuDNN keeps a layer's in one buffer, which safetensors refuses.
+    weights = {name: each.to("cpu", copy=each.is_cuda).contiguous() for name, each in distinct_weights(model).items()}
+    try:
+        safetensors.torch.save_file(weights, path)
+    except safetensors.SafetensorError as error:
+        if found := re.search(r"os error (\d+)", str(error)):
+            number = int(found[1])
+            raise OSError(number, os.strerror(number), str(path)) from error
+        raise
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
 
 
 def _put_in_place(new: Path, folder: Path) -> None:

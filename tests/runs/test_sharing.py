@@ -1,9 +1,11 @@
 """What a model folder, a run and an output file may give away or replace."""
 
+import errno
 import json
 import logging
 import random
 import re
+import resource
 import shutil
 import string
 from collections import Counter
@@ -235,6 +237,24 @@ def test_a_users_file_in_the_model_folder_outlasts_resuming(text, tmp_path):
     write_lines(run / "model/README.md", ["mine"])
     train(run, None, f"resume={run}", "trainer.max_steps=2")
     assert (run / "model/README.md").read_text() == "mine\n"
+
+
+def test_whoever_may_read_a_models_vocabulary_may_read_its_weights(run):
+    assert (run / "model/weights.safetensors").stat().st_mode == (run / "model/vocab.txt").stat().st_mode
+
+
+def test_weights_that_cannot_be_written_leave_the_old_model(run, model_copy):
+    module = LanguageModelModule.load_from_checkpoint(run / "checkpoints/last.ckpt")
+    before = snapshot(model_copy)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"weights\.safetensors") as caught:
+            module.save_model(model_copy)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert caught.value.errno == errno.EFBIG
+    assert snapshot(model_copy) == before
 
 
 def test_seeds_are_pooled_only_if_their_texts_are_the_same(text, tmp_path, capsys):
