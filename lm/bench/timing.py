@@ -88,10 +88,10 @@ class Files(NamedTuple):
     plot: Output | None
 
     @classmethod
-    def of(cls, args: Namespace, verb: str) -> "Files":
+    def of(cls, args: Namespace, command: str) -> "Files":
         """Returns the files that `args` names. A file that could not be written is refused now, before the timing."""
-        report = args.output and Output(args.output, Kind(f"a report by wordlm {verb}", JSON), args.force)
-        return cls(report, args.plot and plot_output(args.plot, verb, args.force))
+        report = args.output and Output(args.output, Kind(f"a report by wordlm {command}", JSON), args.force)
+        return cls(report, args.plot and plot_output(args.plot, command, args.force))
 
 
 def publish(report: dict[str, Any], text: str, args: Namespace, output: Output | None = None) -> None:

@@ -1,4 +1,4 @@
-"""The flags and the types of values that several verbs share."""
+"""The flags and the types of values that several commands share."""
 
 import argparse
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Opens the model that a verb's flags name, or each of a run's snapshots."""
+"""Opens the model that a command's flags name, or each of a run's snapshots."""
 
 import dataclasses
 from argparse import Namespace

@@ -1,4 +1,4 @@
-"""Prints a verb's rows, as TSV or JSON Lines, each after the fields that came with its text."""
+"""Prints a command's rows, as TSV or JSON Lines, each after the fields that came with its text."""
 
 import itertools
 import json

@@ -1,4 +1,4 @@
-"""A file of text, read as its extension and a `Layout` say. Training and the verbs both read through it."""
+"""A file of text, read as its extension and a `Layout` say. Training and the commands both read through it."""
 
 import dataclasses
 import itertools

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 _SEALS = {".png": PNG, ".svg": MARKUP, ".pdf": PERCENT_COMMENT}
 
 
-def plot_output(path: Path, verb: str, force: bool) -> Output:
-    return Output(path, Kind(f"a plot by wordlm {verb}", _SEALS[path.suffix.lower()]), force)
+def plot_output(path: Path, command: str, force: bool) -> Output:
+    return Output(path, Kind(f"a plot by wordlm {command}", _SEALS[path.suffix.lower()]), force)
 
 
 @contextmanager

@@ -149,7 +149,7 @@ class LanguageModelModule(LightningModule):
     # Saving and loading
 
     def save_model(self, folder: str | os.PathLike[str], force: bool = False) -> None:
-        """Writes the network for `lm.load` and the verbs, with the averaged weights if there are any.
+        """Writes the network for `lm.load` and the commands, with the averaged weights if there are any.
 
         Without `force`, it replaces a model only if that is unchanged since wordlm saved it.
         """

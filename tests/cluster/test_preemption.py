@@ -71,7 +71,7 @@ def test_a_requeued_job_finishes_its_sweep(command, monkeypatch):
     assert [results(trial)["status"] for trial in sweep.glob("*_seed-*")] == ["finished"] * 3
 
 
-def test_latest_is_the_newest_run_in_every_verb(command, monkeypatch, capsys):
+def test_latest_is_the_newest_run_in_every_command(command, monkeypatch, capsys):
     monkeypatch.delenv("SLURM_JOB_ID")
     assert "has none" in refusal("generate", "latest")
     for seed in (2, 1):

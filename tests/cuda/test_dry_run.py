@@ -215,7 +215,7 @@ def test_varying_windows_replay_graphs_that_share_their_memory(backend, tmp_path
 
 
 @quick
-def test_a_run_resumes_and_its_model_serves_every_verb(text, tmp_path, capsys):
+def test_a_run_resumes_and_its_model_serves_every_command(text, tmp_path, capsys):
     run = train(
         tmp_path / "run", text, GPU, "trainer.max_steps=5", "model.optimizer=adamw", "model.average=exponential"
     )

@@ -109,7 +109,7 @@ def test_a_book_may_have_test_in_its_title(tmp_path, capsys):
     assert "the_acid_test.txt as a document like the others" in capsys.readouterr().err
 
 
-def test_the_verbs_read_parquet_as_json_lines(run, tmp_path, capsys):
+def test_the_commands_read_parquet_as_json_lines(run, tmp_path, capsys):
     files = [write_rows(tmp_path / name, ["the cat", "a\ndog", None]) for name in ("a.parquet", "a.jsonl")]
     for words in (["score", run, "--column", "text"], ["evaluate", run, "--column", "TEXT", "--text"]):
         assert output(capsys, *words, files[0]) == output(capsys, *words, files[1])
@@ -152,7 +152,7 @@ def test_an_archive_that_expands_too_far_or_is_damaged_is_refused(kind, plain, t
             load(archive)
 
 
-def test_the_verbs_read_an_archive_of_one_file(run, text, tmp_path, capsys):
+def test_the_commands_read_an_archive_of_one_file(run, text, tmp_path, capsys):
     with tarfile.open(tmp_path / "one.tgz", "w:gz") as archive:
         archive.add(text / "test.txt", "test.txt")
     assert output(capsys, "score", run, tmp_path / "one.tgz") == output(capsys, "score", run, text / "test.txt")

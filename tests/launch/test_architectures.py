@@ -100,7 +100,7 @@ def test_random_words_cannot_be_predicted(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["pointer", "own"])
-def test_the_verbs_and_the_methods_of_evaluation_work(name, runs, tmp_path, capsys):
+def test_the_commands_and_the_methods_of_evaluation_work(name, runs, tmp_path, capsys):
     run = [runs[name], "--import", OWN]
     found = json.loads(output(capsys, "evaluate", *run, "--split", "valid", "--cache", "--dynamic", "--json"))
     assert found["cache_ppl"] <= found["static_ppl"] * 1.0001 and found["dynamic_ppl"] < found["static_ppl"] * 1.05

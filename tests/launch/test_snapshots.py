@@ -1,4 +1,4 @@
-"""`snapshots=`, and the verbs' `--snapshots`."""
+"""`snapshots=`, and the commands' `--snapshots`."""
 
 import json
 import shutil
@@ -52,17 +52,17 @@ def test_a_snapshot_is_the_model_of_the_first_step_past_its_count(unbroken, text
     assert "before its snapshot at 5,000" in (short / "train.log").read_text()
 
 
-def test_each_verb_gives_its_usual_output_for_each_snapshot(unbroken, tmp_path, capsys, monkeypatch):
+def test_each_command_gives_its_usual_output_for_each_snapshot(unbroken, tmp_path, capsys, monkeypatch):
     lines = write_lines(tmp_path / "lines.txt", ["the cat sees a dog", "a dog"])
     pairs = write_lines(tmp_path / "pairs.csv", ["good,bad", "the cat sees a dog,cat the a sees dog"])
     words = write_lines(tmp_path / "words.csv", ["snapshot,word", "x,the", "y,cat"])
     folders = snapshots_of(unbroken)
-    for verb, *given in [("evaluate",), ("evaluate", "--text", lines), ("score", lines), ("pairs", pairs)]:
-        found = output(capsys, verb, unbroken, *given, "--snapshots", "--json").splitlines()
+    for command, *given in [("evaluate",), ("evaluate", "--text", lines), ("score", lines), ("pairs", pairs)]:
+        found = output(capsys, command, unbroken, *given, "--snapshots", "--json").splitlines()
         expected = [
             [("snapshot", count), *json.loads(line).items()]
             for count, folder in folders.items()
-            for line in output(capsys, verb, folder, *given, "--json").splitlines()
+            for line in output(capsys, command, folder, *given, "--json").splitlines()
         ]
         assert [list(json.loads(line).items()) for line in found] == expected
 

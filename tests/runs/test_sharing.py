@@ -269,7 +269,7 @@ def test_seeds_are_pooled_only_if_their_texts_are_the_same(text, tmp_path, capsy
     assert "text_hash" not in compare(capsys, tmp_path / "runs/1", tmp_path / "runs/2")
 
 
-def test_for_the_verbs_latest_is_the_newest_run_with_a_model(text, tmp_path, capsys, monkeypatch):
+def test_for_the_commands_latest_is_the_newest_run_with_a_model(text, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     train("outputs/good", text, "trainer.max_steps=1")
     with pytest.raises(RuntimeError, match="sabotage"):

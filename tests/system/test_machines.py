@@ -70,7 +70,7 @@ def test_a_saved_model_needs_no_compiler(cell, backend, remove_compiler, text, t
 
 
 @pytest.mark.slow
-def test_cudnn_and_the_verbs_need_nothing_of_posix(text, tmp_path):
+def test_cudnn_and_the_commands_need_nothing_of_posix(text, tmp_path):
     run, lines = tmp_path / "run", write_lines(tmp_path / "lines", ["the cat"])
     words = arguments(run, text, "backend=cudnn", "trainer.max_steps=3")
     out, _ = finish(start("-c", WITHOUT_POSIX, run, lines, *words, env={"CXX": "missing"}))

@@ -124,7 +124,7 @@ def test_a_sentence_ends_where_its_language_ends_it(language, sentences):
     assert split_sentences("".join(sentences), language, 3) == sentences
 
 
-def test_the_verbs_follow_the_language_that_is_named(run, tmp_path, capsys):
+def test_the_commands_follow_the_language_that_is_named(run, tmp_path, capsys):
     text = write_lines(tmp_path / "de.txt", ["Es öffnet am 4. Mai wieder. Wir kommen am 12. Juni."])
     assert len(output(capsys, "score", run, text, "--prose", "--language", "de").splitlines()) == 2
     assert "is not the code of a language" in refusal("score", run, text, "--language", "German")
