@@ -34,10 +34,10 @@ def load(
     imports: Sequence[str] = (),
     allow_changes: bool = False,
 ) -> TrainedModel:
-    """Opens a run folder, or its `model/`, for scoring and generating. A list of them is an ensemble.
+    """Opens a saved model for scoring and generating. Give a run's folder, a model's folder, or a list for an ensemble.
 
-    `imports` names the modules of your own layers and head, and `cell` your own one-step module. If that code has
-    changed since the run, it is refused without `allow_changes`.
+    `imports` names the modules that have your own layers and head. `cell` names your own one-step module.
+    Add `allow_changes=True` if you have changed that code since training.
     """
     from lm.inference.loading import open_runs
 
@@ -57,7 +57,7 @@ def compare(*folders: str | os.PathLike[str], baseline: str | os.PathLike[str] |
 
 
 def compose(*overrides: str) -> Config:
-    """The checked configuration that `train.py` would use with these overrides. `minutes=` times a few steps."""
+    """Returns the checked configuration that `train.py` would use. With `minutes=`, it times a few steps first."""
     with warnings.catch_warnings(), environment_with(**startup.before_torch()):  # imports add warning filters
         from lm.launch import api
 
@@ -65,7 +65,7 @@ def compose(*overrides: str) -> Config:
 
 
 def fit(*overrides: str, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
-    """Trains as `train.py` does, with `callbacks` beside the configured ones. Returns what results.json holds."""
+    """Trains as `train.py` does, and returns the content of results.json. `callbacks` adds to the configured ones."""
     started = time.monotonic()
     with warnings.catch_warnings(), environment_with(**startup.before_torch()):
         from lm.launch import api

@@ -16,17 +16,17 @@ from lm.system import package, startup
 from lm.system.errors import one_line_errors
 
 COMMANDS = {
-    "train": "the same as train.py",
-    "evaluate": "perplexity of a split or a text, as one stream",
-    "score": "log-probability of each line: text, logprob, tokens, oov",
-    "pairs": "how often the good sentence of a minimal pair is the likelier",
-    "generate": "sample text",
-    "export": "write an ONNX model, or a folder for Hugging Face's transformers",
-    "import": "make a model folder of a model from pytorch/examples",
-    "compare": "the runs under some folders, best first",
-    "board": "serve their curves in TensorBoard",
-    "bench": "timings beside stock PyTorch",
-    "selfcheck": "each backend's error against float64",
+    "train": "train a model, as train.py does",
+    "evaluate": "print a model's perplexity on a split or a text",
+    "score": "print the log-probability of each line, or the surprisal of each word",
+    "pairs": "count how often a model prefers the grammatical sentence of a pair",
+    "generate": "sample text from a model",
+    "export": "write a model for ONNX, or for Hugging Face's transformers",
+    "import": "convert a model that pytorch/examples has trained",
+    "compare": "rank runs in a table, a plot or a report",
+    "board": "show the curves of runs in TensorBoard",
+    "bench": "time wordlm beside stock PyTorch",
+    "selfcheck": "check each backend's accuracy on this machine",
 }
 
 
@@ -51,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _chosen_command(first_word: list[str]) -> str:
-    parser = Parser(prog="wordlm", description="Small word-level language models.")
+    parser = Parser(prog="wordlm", description="Train and use small word-level language models.")
     parser.add_argument("--version", action="version", version=f"wordlm {package.VERSION}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():

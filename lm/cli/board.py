@@ -9,9 +9,11 @@ from lm.system.errors import UserError
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "folder", nargs="?", metavar="FOLDER", help="a run, a folder of runs, or latest; default: outputs"
+        "folder", nargs="?", metavar="FOLDER", help="a run, a folder of runs, or `latest`; default: outputs"
     )
-    parser.add_argument("--port", type=flags.count, default=6006, help="or the next one that is free (%(default)s)")
+    parser.add_argument(
+        "--port", type=flags.count, default=6006, metavar="N", help="the first port to try; default: %(default)s"
+    )
 
 
 def run(args: Namespace) -> None:

@@ -21,23 +21,24 @@ from lm.tracking.ranking import find_runs
 
 def add_arguments(parser: ArgumentParser) -> None:
     flags.json(parser)
-    parser.add_argument("folders", nargs="+", metavar="DIR", help="a run, a folder of runs, or latest")
+    parser.add_argument("folders", nargs="+", metavar="DIR", help="a run, a folder of runs, or `latest`")
     parser.add_argument("--csv", action="store_true", help="print CSV")
     styles = parser.add_mutually_exclusive_group()
     styles.add_argument("--markdown", action="store_const", dest="style", const="markdown", help="print Markdown")
     styles.add_argument("--latex", action="store_const", dest="style", const="latex", help="print LaTeX")
     parser.set_defaults(style="text")
     parser.add_argument(
-        "--plot", type=flags.picture, metavar="FILE", help="validation perplexity, with a band over seeds"
+        "--plot", type=flags.picture, metavar="FILE", help="draw the validation curves in this .png, .svg or .pdf file"
     )
-    parser.add_argument("--html", type=Path, metavar="FILE", help="a report in one file, with tables and curves")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="write a report with tables and curves in this file")
     parser.add_argument(
         "--x",
         metavar="KEY",
-        help="the curves' axis: tokens (the default), steps or seconds; "
-        "or a setting or `parameters`, to draw the final figure against it",
+        help="the plot's x axis: `tokens` (the default), `steps`, `seconds`, `parameters` or a numeric setting",
     )
-    parser.add_argument("--baseline", metavar="RUN", help="take the differences from this run's setting, not the best")
+    parser.add_argument(
+        "--baseline", metavar="RUN", help="show differences from this run's setting; default: from the best"
+    )
     flags.force(parser)
 
 

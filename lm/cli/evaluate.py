@@ -25,12 +25,17 @@ def add_arguments(parser: ArgumentParser) -> None:
     flags.json(parser)
     flags.layout(parser)
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("--split", choices=("train", "valid", "test"), default="test")
-    source.add_argument("--text", metavar="FILE", help="- for standard input")
-    parser.add_argument("--cache", action="store_true", help="also with a neural cache, tuned on validation")
-    parser.add_argument("--dynamic", action="store_true", help="also with dynamic evaluation, tuned on validation")
-    parser.add_argument("--ngram", action="store_true", help="also mixed with a 5-gram of the training text")
-    parser.add_argument("--combine", action="store_true", help="also with all the named methods at once")
+    source.add_argument(
+        "--split",
+        choices=("train", "valid", "test"),
+        default="test",
+        help="the split of the model's corpus to read; default: %(default)s",
+    )
+    source.add_argument("--text", metavar="FILE", help="read this file instead, or with `-` standard input")
+    parser.add_argument("--cache", action="store_true", help="also evaluate with a neural cache")
+    parser.add_argument("--dynamic", action="store_true", help="also use dynamic evaluation")
+    parser.add_argument("--ngram", action="store_true", help="also evaluate a 5-gram, alone and mixed with the model")
+    parser.add_argument("--combine", action="store_true", help="also use all the methods that you have named at once")
 
 
 def run(args: Namespace) -> None:

@@ -12,10 +12,10 @@ from lm.system.errors import UserError
 def add_arguments(parser: ArgumentParser) -> None:
     flags.model(parser)
     kind = parser.add_mutually_exclusive_group(required=True)
-    kind.add_argument("--onnx", metavar="FILE")
-    kind.add_argument("--hf", metavar="FOLDER", help="for transformers, minicons and lm-evaluation-harness")
+    kind.add_argument("--onnx", metavar="FILE", help="write this ONNX file")
+    kind.add_argument("--hf", metavar="FOLDER", help="write this folder, which transformers can load")
     parser.add_argument(
-        "--format", choices=("step", "sherpa-online", "sherpa-offline"), help="of --onnx; default: step"
+        "--format", choices=("step", "sherpa-online", "sherpa-offline"), help="the kind of ONNX graph; default: step"
     )
     flags.force(parser)
 

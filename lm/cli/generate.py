@@ -9,13 +9,27 @@ from lm.inference.generate import Sampling
 
 def add_arguments(parser: ArgumentParser) -> None:
     flags.model_and_backend(parser)
-    parser.add_argument("--prompt", default="")
-    parser.add_argument("--words", type=int, default=50)
-    parser.add_argument("--temperature", type=float, default=1.0, help="0 takes the likeliest word")
-    parser.add_argument("--top-k", type=int)
-    parser.add_argument("--top-p", type=float, default=1.0)
-    parser.add_argument("--seed", type=int)
-    parser.add_argument("--no-unk", action="store_true", help="never draw <unk>")
+    parser.add_argument("--prompt", default="", metavar="TEXT", help="the text to continue")
+    parser.add_argument(
+        "--words", type=int, default=50, metavar="N", help="how many words to sample; default: %(default)s"
+    )
+    parser.add_argument(
+        "--temperature",
+        type=float,
+        default=1.0,
+        metavar="T",
+        help="lower is more predictable, and 0 takes the likeliest word; default: 1",
+    )
+    parser.add_argument("--top-k", type=int, metavar="K", help="sample only from the K likeliest words")
+    parser.add_argument(
+        "--top-p",
+        type=float,
+        default=1.0,
+        metavar="P",
+        help="sample only from the likeliest words whose probabilities sum to P",
+    )
+    parser.add_argument("--seed", type=int, metavar="N", help="make the sample repeatable")
+    parser.add_argument("--no-unk", action="store_true", help="never sample `<unk>`")
 
 
 def run(args: Namespace) -> None:

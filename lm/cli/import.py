@@ -23,11 +23,22 @@ def _path(text: str) -> Path:
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("file", type=_path, metavar="FILE", help="a state dictionary, or the whole pickled model")
     words = parser.add_mutually_exclusive_group(required=True)
-    words.add_argument("--vocab", type=_path, metavar="FILE", help="one word a line, in the order of the ids")
-    words.add_argument("--data", type=_path, metavar="FOLDER", help="the train.txt, valid.txt and test.txt that it had")
-    parser.add_argument("--output", type=_path, metavar="FOLDER", required=True)
-    parser.add_argument("--cell", choices=("lstm", "gru", *PLAIN_CELLS), help="for a plain RNN's state dictionary")
-    parser.add_argument("--eos", metavar="WORD", help="the word that ended each line, if it is not <eos> or </s>")
+    words.add_argument(
+        "--vocab", type=_path, metavar="FILE", help="its vocabulary, with one word a line in the order of the ids"
+    )
+    words.add_argument(
+        "--data",
+        type=_path,
+        metavar="FOLDER",
+        help="the folder that it was trained on, from which to rebuild its vocabulary",
+    )
+    parser.add_argument("--output", type=_path, metavar="FOLDER", required=True, help="the model folder to write")
+    parser.add_argument(
+        "--cell",
+        choices=("lstm", "gru", *PLAIN_CELLS),
+        help="the model's cell, which a plain RNN's state dictionary does not tell",
+    )
+    parser.add_argument("--eos", metavar="WORD", help="the word that ended each line, if it is not `<eos>` or `</s>`")
     flags.encoding(parser)
     flags.force(parser)
 

@@ -22,12 +22,16 @@ def add_arguments(parser: ArgumentParser) -> None:
     flags.snapshots(parser)
     flags.encoding(parser)
     flags.json(parser)
-    parser.add_argument("files", nargs="+", metavar="FILE", help="BLiMP's, or a table with the columns good and bad")
+    parser.add_argument(
+        "files", nargs="+", metavar="FILE", help="BLiMP's files, or tables with the columns `good` and `bad`"
+    )
     parser.add_argument(
         "--good", metavar="COLUMN", help="the column of the grammatical sentences, if it has another name"
     )
-    parser.add_argument("--bad", metavar="COLUMN", help="that of the others")
-    parser.add_argument("--alternate", choices=("good-first", "bad-first"), help="a pair is two lines, in this order")
+    parser.add_argument("--bad", metavar="COLUMN", help="the column of the ungrammatical sentences")
+    parser.add_argument(
+        "--alternate", choices=("good-first", "bad-first"), help="read each pair from two lines, in this order"
+    )
     flags.spell(parser)
 
 

@@ -38,28 +38,48 @@ def add_arguments(parser: ArgumentParser) -> None:
     flags.encoding(parser)
     flags.json(parser)
     flags.layout(parser).add_argument(
-        "--word-column", metavar="NAME", help="a table has one word a row, in this column"
+        "--word-column", metavar="NAME", help="score a table that has one word a row, in this column"
     )
-    parser.add_argument("files", nargs="*", metavar="FILE", help="default: standard input")
+    parser.add_argument("files", nargs="*", metavar="FILE", help="the files to score; default: standard input")
     parser.add_argument(
-        "--words", action="store_true", help="for each word: line, word, surprisal, entropy (bits), oov"
+        "--words", action="store_true", help="print a row for each token, with its surprisal and entropy in bits"
     )
-    parser.add_argument("--align", action="store_true", help="as --words, for each space-separated word as written")
-    parser.add_argument("--context", action="store_true", help="a line continues the one before, up to a blank line")
     parser.add_argument(
-        "--group", action="append", default=[], metavar="COLUMN", help="a text is the rows that share these columns"
+        "--align", action="store_true", help="print a row for each space-separated word, as it is written"
     )
-    parser.add_argument("--position", metavar="COLUMN", help="with --word-column: each word's number in its text")
-    parser.add_argument("--text-column", metavar="NAME", help="with --position: the whole text, if words lack rows")
+    parser.add_argument(
+        "--context", action="store_true", help="let each line continue the one before, until a blank line"
+    )
+    parser.add_argument(
+        "--group",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="rows with the same value in this column are one text; may be repeated",
+    )
+    parser.add_argument(
+        "--position", metavar="COLUMN", help="with `--word-column`: the column that numbers a text's words"
+    )
+    parser.add_argument(
+        "--text-column",
+        metavar="NAME",
+        help="with `--position`: the column with the whole text, if some words have no row",
+    )
     flags.spell(parser)
     parser.add_argument(
         "--spreadsheet",
         action=argparse.BooleanOptionalAction,
         default=True,
-        help="escape text that would run as a formula (the default), or leave it",
+        help="escape text that a spreadsheet would run as a formula; this is the default",
     )
-    parser.add_argument("--header", action="store_true", help="start the TSV with its column names")
-    parser.add_argument("--batch-size", type=flags.count, default=128)
+    parser.add_argument("--header", action="store_true", help="print the names of the columns first")
+    parser.add_argument(
+        "--batch-size",
+        type=flags.count,
+        default=128,
+        metavar="N",
+        help="score this many lines at once; default: %(default)s",
+    )
 
 
 def run(args: Namespace) -> None:

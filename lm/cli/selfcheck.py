@@ -8,7 +8,7 @@ from lm.cli import flags
 
 def add_arguments(parser: ArgumentParser) -> None:
     flags.json(parser)
-    parser.add_argument("--device", default="auto", help="cpu or cuda; default: cuda if there is one")
+    parser.add_argument("--device", default="auto", help="`cpu` or `cuda`; default: a GPU if there is one")
 
 
 def run(args: Namespace) -> None:

@@ -46,7 +46,7 @@ class DataConfig:
         path=True,
         default=None,
     )
-    encoding: str = setting("of the files; a byte-order mark overrides it", Role.INDIRECT, default="utf-8")
+    encoding: str = setting("the files' encoding; a byte-order mark overrides it", Role.INDIRECT, default="utf-8")
     column: str | None = setting(
         "the text is this column of a CSV, TSV, JSON Lines, Parquet or .xlsx file",
         Role.INDIRECT,
@@ -80,7 +80,7 @@ class DataConfig:
         "the most words in the vocabulary, with `<eos>` and `<unk>`", Role.INDIRECT, default=None, fixed=True
     )
     min_count: Count | None = setting(
-        "rarer words become `<unk>`; by default 2, or 1 if your own splits share a closed vocabulary",
+        "a word seen fewer times becomes `<unk>`; usually 2 by default",
         Role.INDIRECT,
         default=None,
         fixed=True,
@@ -92,7 +92,7 @@ class DataConfig:
         "read every file as plain text, whatever it is called or looks like", Role.INDIRECT, default=False, fixed=True
     )
     rules: Annotated[StrictInt, Field(ge=1, le=NEWEST_RULES), "1, 2 or 3"] = setting(
-        "how text is tidied and split; runs of wordlm 0.3 keep 2, and earlier ones 1",
+        "the version of the rules for tidying and splitting text; a saved run keeps its own",
         Role.INDIRECT,
         default=NEWEST_RULES,
         fixed=True,
@@ -109,27 +109,25 @@ class DataConfig:
         fixed=True,
     )
     also: dict[str, str] = setting(
-        "further texts to validate on, as in `+data.also.news=news.txt`", Role.SHOWN, path=True, default_factory=dict
+        "extra texts to validate on, as in `+data.also.news=news.txt`", Role.SHOWN, path=True, default_factory=dict
     )
     fraction: Annotated[StrictFloat, Field(gt=0, le=1), "a number above 0 and up to 1"] = setting(
         "train on this share of the training split", Role.INDIRECT, default=1.0, fixed=True
     )
-    lines: Count | None = setting("of a task: the lines to train on", Role.INDIRECT, default=None, fixed=True)
+    lines: Count | None = setting("how many lines a built-in task trains on", Role.INDIRECT, default=None, fixed=True)
     length: Count | None = setting(
-        "of a task: the most bits, pairs or permutations in a line", Role.INDIRECT, default=None, fixed=True
+        "the most bits, pairs or permutations in a task's line", Role.INDIRECT, default=None, fixed=True
     )
     longer_length: Count | None = setting(
-        "of a task: the same for its further text `longer`", Role.INDIRECT, default=None, fixed=True
+        "the same for the task's extra text `longer`", Role.INDIRECT, default=None, fixed=True
     )
     symbols: Annotated[StrictInt, Field(ge=2), "a whole number of 2 or more"] | None = setting(
-        "of `recall`: its keys, and its values; of `permutations`: the things permuted",
+        "how many keys and values `recall` has, or how many things `permutations` permutes",
         Role.INDIRECT,
         default=None,
         fixed=True,
     )
-    seed: Whole | None = setting(
-        "of a task: the seed that its lines are drawn from", Role.INDIRECT, default=None, fixed=True
-    )
+    seed: Whole | None = setting("the seed that a task's lines are drawn from", Role.INDIRECT, default=None, fixed=True)
 
     def __post_init__(self) -> None:
         language_code(self.language)

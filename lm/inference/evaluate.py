@@ -22,6 +22,8 @@ from lm.system.errors import UserError
 
 @dataclass
 class Evaluation:
+    """Holds a model's figures on one text. `settings` has the values that were tuned on validation for `method`."""
+
     ppl: float
     tokens: int
     oov: int  # tokens that the model reads as <unk>

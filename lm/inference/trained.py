@@ -60,6 +60,8 @@ def _check_text(name: str, value: object) -> None:
 
 @dataclass(eq=False, repr=False)
 class TrainedModel:
+    """A saved model with its vocabulary and tokenizer. Several threads may use it at once."""
+
     model: Predictor
     vocabulary: Vocabulary
     description: model_folder.Description
@@ -104,8 +106,8 @@ class TrainedModel:
     ) -> LineScore | list[LineScore]:
         """Scores one line, or each of several. A line's score depends on no other line.
 
-        An unknown word pays for <unk> and, with `spell`, for its spelling. Each line follows `context`, which gets no
-        <eos> at its end. Within either, a line break is an <eos>.
+        An unknown word costs `<unk>` and, with `spell`, its spelling. Each line continues the text `context`.
+        A line break in a line or in the context is read as `<eos>`.
         """
         if isinstance(lines, str):
             return self.score([lines], batch_size, spell=spell, context=context)[0]
@@ -178,7 +180,7 @@ class TrainedModel:
             first += len(line)
 
     def ids(self, text: str) -> list[int]:
-        """Returns the ids of the tokens of `text`, with no <eos> at its end. An unknown word gets the id of <unk>."""
+        """Returns the ids of the tokens of `text`, with no `<eos>` at its end. An unknown word is `<unk>`."""
         _check_text("text", text)
         return self.vocabulary.encode(self.tokenizer.unmarked(self.tokenizer.words_of_lines(clean(text))))
 
@@ -212,10 +214,12 @@ class TrainedModel:
         return probing.layer_outputs(self.model, list(map(self.ids, text)), self._prompt_ids(context + " "))
 
     def next_word_probabilities(self, prompt: str = "") -> dict[str, float]:
+        """Returns each word's probability of coming after the prompt."""
         log_p, _ = next_word(self.model, [EOS_ID, *self._prompt_ids(prompt)], None)
         return dict(zip(self.vocabulary.words, log_p.double().softmax(0).tolist(), strict=True))
 
     def perplexity(self, text: Text | None = None, *, split: str = "test", method: str = "static") -> float:
+        """Returns the perplexity that `evaluate` finds."""
         return self.evaluate(text, split=split, method=method).ppl
 
     def evaluate(
@@ -223,9 +227,8 @@ class TrainedModel:
     ) -> Evaluation:
         """Evaluates the model on `text` or, if there is none, on a split of the training corpus.
 
-        It reads one stream, or each line alone if it was trained so.
-        `method` is static, ngram_alone, or any of cache, dynamic and ngram joined by +. The last three are tuned on the
-        validation split.
+        `text` is a string, a list of lines or a `Path`. It is read as one stream, unless the model trained on lines.
+        `method` is `static`, `ngram_alone`, or any of `cache`, `dynamic` and `ngram` joined by `+`.
         """
         if text is None:
             return self.evaluate_measured([self.corpus.marked_ids(split)], self.corpus.measure(split), method)
@@ -291,7 +294,7 @@ class TrainedModel:
         seed: int | None = None,
         no_unk: bool = False,
     ) -> str:
-        """Samples the text that follows the prompt. Each <eos> counts as a word and becomes a line break."""
+        """Samples the text that follows the prompt. Each `<eos>` counts as a word and becomes a line break."""
         sampling = Sampling(temperature, top_k, top_p, seed, no_unk)
         text = "".join(self.continuation_text(prompt, words, sampling))
         return text if self.tokenizer.has_characters else text.removeprefix(" ")
@@ -299,15 +302,15 @@ class TrainedModel:
     def export_onnx(self, path: str | os.PathLike[str], format: str = "step", force: bool = False) -> None:
         """Writes the model to an ONNX file.
 
-        `format` is step, sherpa-online or sherpa-offline. Without `force`, an existing file is replaced only if it is
-        an earlier export that is unchanged.
+        `format` is `step`, `sherpa-online` or `sherpa-offline`.
+        Without `force`, it replaces only an earlier export that you have not edited.
         """
         from lm.export.onnx_file import export_onnx
 
         export_onnx(self.network, self.vocabulary, self.description.data, Path(path), format, force)
 
     def export_hf(self, folder: str | os.PathLike[str], force: bool = False) -> None:
-        """Writes a folder that Hugging Face's transformers loads where wordlm is not installed.
+        """Writes a folder that Hugging Face's transformers can load without wordlm.
 
         Without `force`, the folder must be new, empty, or an earlier export that is unchanged.
         """

@@ -57,7 +57,7 @@ def _take(size: int) -> mmap.mmap:
 
 
 def release() -> None:
-    """Gives the free blocks back to the system."""
+    """Gives the kernels' idle buffers back to the system."""
     with _lock:
         _returned.clear()
         _free.clear()

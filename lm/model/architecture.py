@@ -42,7 +42,7 @@ class Architecture:
         fixed=True,
     )
     layer_args: dict[str, Any] = setting(
-        "for the layers' constructors, as in `model.layer_args.heads=8`", default_factory=dict, fixed=True
+        "arguments for the layers, as in `model.layer_args.heads=8`", default_factory=dict, fixed=True
     )
     block: Literal["plain", "prenorm", "none"] = setting(
         "`plain`; `prenorm` for residual blocks, which any other layer, `mlp` or `conv` implies; or `none`",
@@ -50,12 +50,14 @@ class Architecture:
         fixed=True,
     )
     mlp: NonNegative = setting("each block's MLP, as a multiple of the embedding's width", default=0.0, fixed=True)
-    mlp_kind: Literal["gelu", "swiglu"] = setting("of that MLP: `gelu` or `swiglu`", default="gelu", fixed=True)
+    mlp_kind: Literal["gelu", "swiglu"] = setting(
+        "the kind of that MLP: `gelu` or `swiglu`", default="gelu", fixed=True
+    )
     norm: Literal["layer", "rms"] = setting("the blocks' norm: `layer` or `rms`", default="layer", fixed=True)
-    conv: Natural = setting("the taps of a causal convolution before each block's layer", default=0, fixed=True)
+    conv: Natural = setting("the width of a causal convolution before each block's layer", default=0, fixed=True)
     head: HeadName = setting("`softmax`, `pointer` or an import path", default="softmax", fixed=True)
     head_args: dict[str, Any] = setting(
-        "for the head's constructor, as in `model.head_args.window=100`", default_factory=dict, fixed=True
+        "arguments for the head, as in `model.head_args.window=100`", default_factory=dict, fixed=True
     )
     cell: CellName = setting(
         "a built-in cell such as `gru`, or your own, as in `mycells.NAME`", default="lstm", fixed=True

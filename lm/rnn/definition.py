@@ -134,9 +134,9 @@ def define_cell(
 ) -> Callable[[CellFunction], DefinedCell]:
     """Makes a cell of a function `(x, r, state, v)` that returns the new states, h first.
 
-    The arguments are tuples of [batch, hidden] tensors: each gate's W_ih x + b_ih, each gate's W_hh h + b_hh
-    (none unless `recurrent`), the states, and the learned vectors. `init` sets the vectors' first values, which are
-    otherwise zero. `torch_mode` is for the built-in cells.
+    Its four arguments are tuples of [batch, hidden] tensors. `x` has each gate's `W_ih x + b_ih`, and `r` each gate's
+    `W_hh h + b_hh`. `r` is empty unless the cell is `recurrent`. `state` has the old states, and `v` the learned
+    vectors. `init` sets the vectors' first values, which are otherwise zero. `torch_mode` is for the built-in cells.
     """
     if callable(gates):
         raise CellError("define_cell needs the cell's sizes; write @define_cell(gates=4, states=2)")

@@ -292,7 +292,7 @@ def _pack_like(packed: PackedSequence, padded: Tensor, lengths: Tensor) -> Packe
 
 
 class Recurrent(Layers):
-    """Layers of any cell, with `LSTM`'s other arguments. The state is always a tuple, h first."""
+    """Runs layers of any cell, and otherwise takes `LSTM`'s arguments. The state is always a tuple, h first."""
 
     def __init__(self, cell: CellLike, input_size: int, hidden_size: int, *args: Any, **options: Any) -> None:
         super().__init__(input_size, hidden_size, *args, cell=find_cell(cell), **options)

@@ -51,7 +51,7 @@ OptimizerName = Annotated[
 @dataclass(frozen=True, kw_only=True)
 class BatchSettings:
     batch_size: Count = setting("the streams or lines that are read side by side, over all devices", fixed=True)
-    bptt: Count = setting("the steps in a window", fixed=True)
+    bptt: Count = setting("the time steps in a window of truncated backpropagation", fixed=True)
     vary_bptt: StrictBool = setting("draw each window's length around `bptt`, and scale the rate to match", fixed=True)
     rotate: StrictBool = setting("start each stream at a new place in each epoch", default=False, fixed=True)
 
@@ -62,10 +62,12 @@ class LossSettings:
         "`mean`, or `sum_over_time`: summed over a window's steps and averaged over the batch"
     )
     sampled_words: Natural = setting("train with a sampled softmax over this many words; 0 is the full softmax")
-    activation_penalty: NonNegative = setting("times the mean square of the last layer's output, added to the loss")
-    temporal_penalty: NonNegative = setting("times the mean square of that output's change from step to step")
+    activation_penalty: NonNegative = setting("the weight of a penalty on the mean square of the last layer's output")
+    temporal_penalty: NonNegative = setting(
+        "the weight of a penalty on that output's change from one time step to the next"
+    )
     adversarial: Share = setting(
-        "each target's row moves against the head's input by this share of its norm", default=0.0
+        "the strength of the adversarial softmax, as a share of a word vector's norm", default=0.0
     )
 
     def output_words(self, vocab_size: int) -> int:
@@ -90,7 +92,9 @@ class AverageSettings:
 class OptimizerSettings(AverageSettings, RateSettings):
     optimizer: OptimizerName = setting("`sgd`, `adamw`, or a class path such as `torch.optim.RMSprop`", fixed=True)
     optimizer_args: dict[str, Any] = setting(
-        "for a class path, as in `model.optimizer_args.momentum=0.9`", default_factory=dict, fixed=True
+        "arguments for an optimizer's class, as in `model.optimizer_args.momentum=0.9`",
+        default_factory=dict,
+        fixed=True,
     )
     clip: Positive | None = setting("the largest norm of all gradients together, or null")
     weight_decay: NonNegative = setting("each step multiplies the weights by 1 - lr x weight_decay")
@@ -110,9 +114,9 @@ class ScheduleSettings(AverageSettings, RateSettings):
     warmup_steps: Natural = setting("the steps over which the rate rises from zero")
     flat_epochs: Natural = setting("for `step`: the epochs at the full rate")
     decay: Share = setting("the rate's factor: for `step` at each later epoch, for `plateau` at each plateau")
-    patience: Natural = setting("the epochs without progress that `plateau` and triggered averaging put up with")
+    patience: Natural = setting("how many epochs without progress `plateau` and triggered averaging wait")
     cuts: Cuts = setting(
-        "pairs `[at, end]` in epochs: from `at` on, the schedule hurries to be over at `end`; `minutes=` writes them",
+        "pairs `[at, end]` that speed up the schedule from epoch `at`, so that it ends at epoch `end`",
         default_factory=list,
     )
 
@@ -147,13 +151,13 @@ class Config:
     """Holds every setting of a run. Past `from_settings`, no part reads them in another form."""
 
     backend: BackendName = setting("what runs the layers: `fused`, `cudnn` or `unrolled`", Role.SPEED)
-    seed: Whole = setting("for the first weights, the masks and the windows", Role.SEED, fixed=True)
+    seed: Whole = setting("seeds the first weights, the dropout masks and the order of the text", Role.SEED, fixed=True)
     resume: str | None = setting("a run or a sweep to continue, or `latest`", Role.SHOWN, path=True)
     rerun: str | None = setting(
         "a run to repeat in a new folder, with any overrides, or `latest`", Role.INDIRECT, path=True, default=None
     )
     allow_changes: StrictBool = setting(
-        "go ahead though the text or your own code has changed", Role.SHOWN, default=False
+        "go on even if the text or your own code has changed", Role.SHOWN, default=False
     )
     snapshots: Snapshots | None = setting(
         "save models at these counts of tokens, or with `log` at 1, 2 and 5 times each power of ten",
@@ -163,10 +167,10 @@ class Config:
     init_from: str | None = setting(
         "a run whose model gives the first weights, the shape and the vocabulary", Role.INDIRECT, path=True, fixed=True
     )
-    threads: Count | None = setting("for each process; by default the cores are shared out", Role.SPEED)
-    tf32: StrictBool = setting("on a GPU, float32 products use TF32 on every backend")
+    threads: Count | None = setting("the threads of each process; by default the cores are shared out", Role.SPEED)
+    tf32: StrictBool = setting("on a GPU, multiply float32 matrices in TF32, on every backend")
     cuda_graph: StrictBool = setting(
-        "on a GPU, replay a step as a graph; on a CPU, replay its passes from a recording", Role.SPEED
+        "replay each step, as a CUDA graph on a GPU or from a recording on a CPU", Role.SPEED
     )
     checkpoint_minutes: Positive = setting("the time between two checkpoints within an epoch", Role.SHOWN)
     model: Recipe
@@ -184,14 +188,12 @@ class Config:
     module: ImportPath | None = setting("a subclass of `LanguageModelModule` to train with", default=None, fixed=True)
     extra: dict[str, Any] = setting("your own settings, as in `+extra.NAME=1`", secret=True, default_factory=dict)
     minutes: Minutes | None = setting(
-        "a budget for the whole run, which chooses the width, epochs, rate and regularisers",
+        "scale the recipe so that the whole run takes this long",
         Role.INDIRECT,
         default=None,
         fixed=True,
     )
-    scale_up: StrictBool = setting(
-        "the default recipe grows with a large text; sweeps of wordlm 0.3 keep false", Role.INDIRECT, default=True
-    )
+    scale_up: StrictBool = setting("let the default recipe grow with a large text", Role.INDIRECT, default=True)
     monitor: str = setting(
         "the logged figure that chooses the best weights, stops early, steers a search and ranks runs",
         default=DEFAULT_TAG,

@@ -38,7 +38,7 @@ from lm.training.weights import checksum, trainable_weights
 
 
 class LanguageModelModule(LightningModule):
-    """Trains `config.model`. Limits, devices, precision, loggers and callbacks are the Trainer's.
+    """Trains the recipe `config.model`. Limits, devices, precision, loggers and callbacks are the Trainer's.
 
     By default the corpus is that of `config.data`, and the weights are drawn from `config.seed`.
     """
@@ -212,7 +212,7 @@ class LanguageModelModule(LightningModule):
         weights_only: bool | None = True,
         **arguments: Any,
     ) -> Self:
-        """Returns the module with the weights that validate. It needs no text, and never unpickles code.
+        """Returns the module, with the averaged weights if there are any. It needs no text, and unpickles no code.
 
         `arguments` go to the constructor, where `config=` replaces the saved settings.
         """
@@ -230,50 +230,61 @@ class LanguageModelModule(LightningModule):
         module.load_state_dict(checkpoint["state_dict"], module.strict_loading if strict is None else strict)
         return module.to(map_location or "cpu")
 
-    # What a callback can read. docs/api.md gives the meaning of each.
+    # What a callback can read
 
     @property
     def recipe(self) -> Recipe:
+        """The `model` section of `config`."""
         return self.config.model
 
     @property
     def progress(self) -> TrainingProgress:
+        """How far the run has come, in steps, tokens and epochs."""
         return self.ledger.progress
 
     @property
     def seconds(self) -> float:
+        """The run's wall time so far."""
         return self.ledger.seconds
 
     @property
     def is_within_step(self) -> bool:
+        """Whether gradients have been accumulated that the weights have yet to take."""
         return self.ledger.is_within_step
 
     @property
     def log_due(self) -> bool:
+        """Whether the callbacks log at this step."""
         return self.ledger.steps.log_due
 
     @property
     def recent(self) -> list[Step]:
+        """The steps since the callbacks last logged."""
         return self.ledger.steps.steps
 
     @property
     def recent_losses(self) -> list[float]:
+        """The mean loss of a token in each of the `recent` steps. The list is complete when `log_due` is true."""
         return self.ledger.steps.losses
 
     @property
     def train_ppl(self) -> float | None:
+        """The training perplexity over the epoch so far."""
         return self.ledger.train_ppl
 
     @property
     def valid_ppl(self) -> float | None:
+        """The validation perplexity of the present weights, or None if they have not been validated."""
         return (self.figures or {}).get("valid_ppl")
 
     @property
     def figures(self) -> dict[str, float] | None:
+        """All validation figures of the present weights, by their names in results.json, or None."""
         return self.ledger.figures
 
     @property
     def results(self) -> dict[str, Any]:
+        """What goes into results.json. A callback may add to it."""
         return self.ledger.results
 
     @results.setter
@@ -281,7 +292,7 @@ class LanguageModelModule(LightningModule):
         self.ledger.results = results
 
     def log_scalars(self, metrics: Mapping[str, float]) -> None:
-        """Sends the values to every logger at the current step, without `self.log`'s 0.3 ms for each."""
+        """Sends the values to every logger at the current step. It is quicker than Lightning's `log`."""
         self.ledger.log_scalars(metrics)
 
 

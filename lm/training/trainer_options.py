@@ -78,7 +78,7 @@ class TrainerOptions:
         "`32-true`, `bf16-mixed`, `16-mixed`, or `auto`: `bf16-mixed` where the hardware has it"
     )
     accumulate_grad_batches: Count = setting("the windows in a step", default=1, fixed=True)
-    log_every_n_steps: Natural = setting("the steps between two log points", Role.SHOWN)
+    log_every_n_steps: Natural = setting("log once in this many steps", Role.SHOWN)
     val_check_interval: Portion | ClockInterval | None = setting(
         "also validate every so many windows, or at this fraction of an epoch"
     )
