@@ -1,4 +1,7 @@
-"""Gives Hydra wordlm's sweeper, which it takes only from this package. Every Hydra program imports this file."""
+"""Registers wordlm's sweeper with Hydra, which looks for plugins only in the `hydra_plugins` package.
+
+Every Hydra program imports this file, so wordlm itself is imported only when a sweep starts.
+"""
 
 from typing import Any
 

@@ -49,7 +49,7 @@ def quote(path: str) -> str:
 
 
 def as_meant(overrides: Sequence[str]) -> list[str]:
-    """Rewrites the overrides that Hydra would take otherwise than the user means them."""
+    """Rewrites the overrides that Hydra would misread: a repeated `experiment=` or `trainer=`, and `data.name=`."""
     words = list(overrides)
     for group in _GROUPS_THAT_ADD_UP:
         given = [word for word in words if word.startswith(f"{group}=")]
@@ -57,7 +57,7 @@ def as_meant(overrides: Sequence[str]) -> list[str]:
             together = itertools.product(*map(_alternatives, given))
             lists = [f"[{','.join(itertools.chain(*choices))}]" for choices in together]
             words = [word for word in words if word not in given] + [f"{group}={','.join(lists)}"]
-    if "data" not in map(key_of, words):  # Otherwise the default text's options would stay.
+    if "data" not in map(key_of, words):  # `data.name=` alone would keep the default dataset's options.
         words = [re.sub(r"^\+*data\.name=", "data=", word) for word in words]
     return words
 
@@ -70,7 +70,7 @@ def _alternatives(override: str) -> list[list[str]]:
 
 
 def prepare(line: CommandLine) -> CommandLine:
-    """Returns the command line as Hydra must get it: with paths quoted, secrets hidden and its folder named."""
+    """Returns the command line for Hydra, with paths quoted, secrets hidden and the run's folder set."""
     protected = [_protect(override, line.multirun) for override in line.overrides]
     line = replace(line, overrides=list(map(_without_credential, protected)))
     parsed = [parse(override) for override in line.overrides]
@@ -117,7 +117,7 @@ def _check_rerun(given: dict[str, Override]) -> None:
     folder = _path_in(given["rerun"])
     check_conf_is_outside(folder)
     if not all((folder / name).is_file() for name in ("config.yaml", "results.json")):
-        raise UserError(f"rerun={folder} is not a run folder; give a run's or a sweep's")
+        raise UserError(f"rerun={folder} is not a run folder; give the folder of a run or a sweep")
 
 
 def _check_resumable(folder: Path, line: CommandLine, names_folder: bool) -> None:
@@ -143,7 +143,8 @@ def _without_credential(override: str) -> str:
     """Takes a password out before Hydra can print it, save it or name a folder after it."""
     parsed = parse(override)
     is_one_plain_value = not (parsed.is_sweep_override() or parsed.is_delete() or "${" in override)
-    if not is_one_plain_value or not key_table.may_hold_secret(parsed.key_or_group):  # `Resolution` hides the others
+    # `Resolution` hides secrets in sweeps and interpolations later.
+    if not is_one_plain_value or not key_table.may_hold_secret(parsed.key_or_group):
         return override
     value = parsed.value()
     shown = credentials.hide(parsed.key_or_group, value)

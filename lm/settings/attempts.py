@@ -14,7 +14,7 @@ from lm.runs.results import saved_position
 
 
 class Job(NamedTuple):
-    """Names a sweep's trial, or a command in a Slurm job. results.json has the name as `origin`."""
+    """Identifies a sweep's trial, or a command in a Slurm job. results.json stores the name as `origin`."""
 
     name: str
     is_trial: bool
@@ -68,8 +68,8 @@ def was_refused(earlier: Run) -> bool:
 def announce_if_over(earlier: Run, is_search: bool = False) -> bool:
     """Returns whether the earlier run is over for good, and prints a notice if it is.
 
-    A finished or pruned run is over. So is one that diverged, since it would do so again, and a search's trial that
-    failed after it began, since the search has gone on from that failure. Other failures are retried.
+    A finished or pruned run is over. A diverged run is over, since it would diverge again. A search's trial that failed
+    during training is over, since the search has already used that outcome. Other failures are retried.
     """
     has_failed_for_good = earlier.status == "failed" and is_search and not was_refused(earlier)
     if earlier.status not in ("finished", "pruned", "diverged") and not has_failed_for_good:

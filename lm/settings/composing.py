@@ -50,7 +50,7 @@ class Request(NamedTuple):
     overrides: list[str]  # without Hydra's own
     folder: Path
     config_folder: Path | None = None  # where the main configuration file is, which may be a run's
-    flags: Sequence[str] = ()  # those that have named configuration files of the user's own
+    flags: Sequence[str] = ()  # the command-line flags that name the user's own configuration files
 
 
 def compose_request(overrides: Sequence[str]) -> Request:

@@ -41,7 +41,8 @@ def adopt_architecture(settings: Settings, model: Path, given_keys: list[str]) -
     is_mark_open = "data.answer_mark" not in given_keys and get_key(settings, "data.answer_mark") is None
     if is_mark_open and get_key(settings, "data.context") == "line":
         set_key(settings, "data.answer_mark", description.data.answer_mark)
-    if "data.rules" not in given_keys and _has_same_text(settings, model):  # It then keeps that model's split.
+    # The same rules split the text as they did for that model.
+    if "data.rules" not in given_keys and _has_same_text(settings, model):
         set_key(settings, "data.rules", description.data.rules)
     take_equations(settings, source)
     _check_same_pieces(get_key(settings, "data.tokenizer_model"), description.vocabulary_hash)
@@ -56,12 +57,13 @@ def _has_same_text(settings: Settings, model: Path) -> bool:
 def _keys_that_the_preset_asks_for(
     settings: Settings, given_keys: list[str], model: Path, saved: Architecture
 ) -> list[str]:
-    """Returns the keys of the shape that the model must have as the preset writes them."""
+    """Returns the architecture keys in which the saved model must match the preset that the user named."""
     name = get_key(settings, "model.name")
     if "model" not in given_keys or name in _RETUNED_PRESETS:
         return []
     left_open = list(_IMPLIED)
-    if get_key(settings, "model.parameters") is not None:  # The width that it chooses depends on the text.
+    # `model.parameters` chooses a width that depends on the text.
+    if get_key(settings, "model.parameters") is not None:
         left_open.append(f"model.{saved.width_key}")
     if saved.head in saved.own_parts:  # A user's head decides whether it is tied.
         left_open.append("model.tied")
@@ -69,7 +71,7 @@ def _keys_that_the_preset_asks_for(
         left_open.append("model.num_layers")
     run = model_folder.run_of(model)
     if run is not None and (made := read_run(run)).settings.get("model.name") == name:
-        left_open += made.results.get("own_keys", [])  # That run began from this preset, and departed from it in these.
+        left_open += made.results.get("own_keys", [])  # That run used the same preset, and overrode these keys.
     return [key for key in _SHAPE if key not in left_open]
 
 

@@ -24,7 +24,8 @@ def rerun_settings(run: Path, composed: Settings, overridden: list[str]) -> Sett
     """Returns the run's saved settings, with the keys in `overridden` taken from `composed`."""
     saved = saved_settings(run)
     if saved_run.names_own_preset(saved, composed) and _preset_names_code(composed):
-        overridden = [key for key in overridden if key != "model"]  # The preset is given to name that code again.
+        # The user gave the preset only to allow its code to be imported.
+        overridden = [key for key in overridden if key != "model"]
     settings = saved_run.overridden_settings(saved, composed, overridden, "rerun")
     results = read_results(run)
     if not composed["allow_changes"]:
@@ -58,7 +59,7 @@ def _check_was_one_recipe(run: Path, results: Settings) -> None:
 
 
 def check_same_code(run: Path, config: Config) -> None:
-    """Refuses any difference in the user's files. A cell's saved equations serve for a file that has gone."""
+    """Refuses any change to the user's files. A cell's file may be missing if the run has saved its equations."""
     for path in config.import_paths:
         has_equations = path == config.model.cell and config.model.cell_equations is not None
         for change in provenance.changes(run, [path], strictly=True):

@@ -1,4 +1,4 @@
-"""Turns what Hydra has composed into the `Config` of one run: a new one, or one that follows an earlier run."""
+"""Turns Hydra's composed settings into the `Config` of one run, which may be new or based on an earlier run."""
 
 import json
 import os
@@ -20,7 +20,7 @@ from lm.training.config import Config
 
 
 class Resolution:
-    """Holds a request's settings, with what `resume=`, `rerun=` or `init_from=` brings, before they are checked.
+    """Merges a request's settings with those that `resume=`, `rerun=` or `init_from=` brings. `config` checks them.
 
     With `continues`, the same request has begun the run that is in its folder.
     """
@@ -45,7 +45,7 @@ class Resolution:
         self.settings: Settings = settings | {key: credentials.hide(key, settings[key]) for key in secret_keys}
 
     def config(self) -> Config:
-        """Checks the settings, and the user's code against that of the run which they follow."""
+        """Returns the checked configuration. It refuses user code that has changed since the earlier run, if any."""
         config = Config.from_settings(_with_real_extra(self.settings), [*self._request.flags, *self._request.overrides])
         self._check_nothing_given_is_overruled(config)
         if not config.allow_changes:
@@ -57,7 +57,8 @@ class Resolution:
     def _resumed(self, given: Settings) -> Settings:
         folder = self._request.folder
         keys = saved_run.keys_set_by(self._request.overrides)
-        if given["resume"] is None:  # a sweep or a job has come back to its run, which keeps its recipe
+        # A resumed sweep or a requeued job is continuing its run, so the recipe must not change.
+        if given["resume"] is None:
             given["resume"] = str(folder)
             keys = ["resume", *filter(key_table.may_change, keys)]
         given_cell = given["model"].get("cell")
@@ -92,12 +93,12 @@ class Resolution:
         for key in ("mlp", "conv"):
             if f"model.{key}" in self._given_keys and given[key] and config.model.block == "none":
                 raise UserError(
-                    f"with model.block=none a layer is its whole block, so there is no model.{key}; drop it"
+                    f"model.block=none adds nothing around a layer, so model.{key} cannot apply; drop one of the two"
                 )
         built_in = [name for name in config.model.layer_names if name != RECURRENT and "." not in name]
         if config.model.block == "none" and built_in and config.model.num_layers > 1:
             raise UserError(
-                f"{built_in[0]} has no residual of its own, so a stack learns nothing; drop model.block=none"
+                f"{built_in[0]} has no residual connection, so a stack of it would not learn; drop model.block=none"
             )
         if "model.num_layers" in self._given_keys and given["num_layers"] != config.model.num_layers:
             raise UserError(f"model.layer lists {config.model.num_layers} layers; raise model.num_layers, or drop it")
@@ -124,7 +125,7 @@ def for_worker(config: Config) -> str:
 
 
 def in_worker(text: str) -> Config:
-    """Reads what `for_worker` has written, and imports the code that the user has named to the first process."""
+    """Parses the text from `for_worker`, and imports the user's code that the first process was allowed to import."""
     settings = json.loads(text)
     model = settings["model"]
     if model.get("cell_equations") is None:

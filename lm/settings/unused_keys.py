@@ -31,7 +31,7 @@ def _unused_data_keys(values: dict[str, Any]) -> dict[str, str]:
             reasons["data.max_vocab"] = "to a SentencePiece model that is trained already; drop it"
     if values.get("data.name") not in TASKS:
         for key in ("lines", "length", "longer_length", "symbols", "seed"):
-            reasons[f"data.{key}"] = f"without a task; use one of data={', '.join(TASKS)}, or drop it"
+            reasons[f"data.{key}"] = f"without a synthetic task; use one of data={', '.join(TASKS)}, or drop it"
     if values.get("data.name") == "parity":
         reasons["data.symbols"] = "with data=parity, whose symbols are bits; drop it"
     if values.get("data.name") == "prose":

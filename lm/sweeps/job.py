@@ -29,7 +29,7 @@ from lm.system.errors import explain, one_line_errors
 
 
 def job(composed: DictConfig) -> Run:
-    """Carries out one run or trial, and returns how it has ended."""
+    """Runs one run or trial, and returns its outcome."""
     context = HydraConfig.get()
     sweeping = context.mode == RunMode.MULTIRUN
     is_searching = sweeping and context.sweeper.get("trial") is not None
@@ -71,7 +71,8 @@ def _request_and_job(
     main = next(source for source in unresolved["runtime"]["config_sources"] if source["provider"] == "main")
     flags = _config_flags(unresolved)
     request = composing.Request(composed, unresolved["overrides"]["task"], folder, Path(main["path"]), flags)
-    if sweeping and context.sweeper.get("seeds") is not None:  # A study names its folders, and not by a job's number.
+    # A study's runs are identified by their folder names, not by Hydra's job numbers.
+    if sweeping and context.sweeper.get("seeds") is not None:
         stage = "final" if context.sweeper.trial is None else study_record.TUNING
         return request, attempts.Job(f"{stage} run {folder.name}", is_trial=True)
     if sweeping:
@@ -139,7 +140,8 @@ def _record_failure(run: RunFolder, settings: Settings, error: Exception) -> Non
         traceback.print_exception(error)
         message = repr(error)
     print(f"error: trial {run.path.name}: {message}", file=sys.stderr)
-    if any(run.path.glob("*")) or not is_first_process():  # It has its own record, or the folder is the user's.
+    # A folder with files holds either the run's own record or the user's files.
+    if any(run.path.glob("*")) or not is_first_process():
         return
     run.write_config(settings)
     run.report(status="failed", error=message)

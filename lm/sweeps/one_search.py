@@ -1,4 +1,4 @@
-"""Runs `experiment=optuna`: one search, whose lists are choices for the sampler."""
+"""Runs `experiment=optuna`, a single search. A list on the command line gives choices for the sampler."""
 
 import itertools
 import re
@@ -17,7 +17,7 @@ from lm.sweeps.search import Search
 from lm.sweeps.space import Ranges, Space
 from lm.system import atomic
 
-# It runs jobs, each given by its overrides, and numbers them from the second argument on.
+# Takes the overrides of each job and the number of the first job, runs the jobs, and returns their outcomes.
 Launch = Callable[[Sequence[Sequence[str]], int], list[Run]]
 
 
@@ -28,7 +28,8 @@ def run_search(options: Options, sweep: str, overrides: Sequence[str], monitor: 
     for first in range(0, options.trials, options.side_by_side):
         numbers = range(first, min(first + options.side_by_side, options.trials))
         trials = {number: trial for number in numbers if (trial := search.begin(number, space.ranges))}
-        for is_open, neighbours in itertools.groupby(numbers, trials.__contains__):  # A launcher numbers jobs in a row.
+        # Hydra's launchers number their jobs consecutively, so each consecutive group is launched separately.
+        for is_open, neighbours in itertools.groupby(numbers, trials.__contains__):
             if is_open:
                 _run_in_a_row([trials[number] for number in neighbours], search, space, launch)
     if (best := search.best()) is not None:
@@ -37,7 +38,7 @@ def run_search(options: Options, sweep: str, overrides: Sequence[str], monitor: 
 
 
 def _run_in_a_row(trials: Sequence[FrozenTrial], search: Search, space: Space, launch: Launch) -> None:
-    """Runs trials whose numbers follow each other, and tells the search how each has ended."""
+    """Runs consecutively numbered trials, and reports each outcome to the search."""
     jobs = []
     for trial in trials:
         drawn = [f"{key}={trial.params[key]}" for key in space.ranges if key in trial.params]
@@ -47,7 +48,7 @@ def _run_in_a_row(trials: Sequence[FrozenTrial], search: Search, space: Space, l
 
 
 def _adopt_folders(search: Search, options: Options, ranges: Ranges) -> None:
-    """Gives the study the trials that only their folders record, as in a search that had no journal."""
+    """Adds to the Optuna study the trials that exist only as folders, as in an old search without a journal."""
     known = search.trials()
     found = {}
     for run in map(read_run, run_folders(options.folder)):
@@ -57,13 +58,13 @@ def _adopt_folders(search: Search, options: Options, ranges: Ranges) -> None:
     for number, (run, overrides) in sorted(found.items()):
         params = {key: _value_in(overrides, key, distribution) for key, distribution in ranges.items()}
         trial = search.begin(number, ranges, {key: value for key, value in params.items() if value is not None})
-        told = run.path / "objective.txt"  # the figure that a search of wordlm 0.3 went by
+        told = run.path / "objective.txt"  # Release 0.3 saved each trial's objective value here.
         if trial is not None and told.is_file():
             search.end(trial, run, float(told.read_text()))
 
 
 def _value_in(overrides: str, key: str, distribution: BaseDistribution) -> Any:
-    """Finds a key's value among overrides that each stand between two commas."""
+    """Returns a key's value in `overrides`, a string of the form ",a=1,b=2,", or None if it is not there."""
     if isinstance(distribution, CategoricalDistribution):
         return next((choice for choice in distribution.choices if f",{key}={choice}," in overrides), None)
     found = re.search(rf",{re.escape(key)}=([-+.\de]+),", overrides)

@@ -20,7 +20,8 @@ from lm.system.validation import convert
 
 JOURNAL = "optuna.log"
 _KEY = "hydra.sweeper"
-# A step is one percent of a run. Our schedules end at a rate of zero, so the best trial is often behind at first.
+# A pruner's step is one percent of a run. Pruning starts late because our schedules decay the learning rate to zero,
+# and so the best trial is often behind at first.
 _GENTLE = {"n_startup_trials": 3, "n_warmup_steps": 75}
 _PRUNER_ARGUMENTS: dict[str, dict[str, Any]] = {
     "MedianPruner": _GENTLE,
@@ -37,7 +38,7 @@ class Options:
     address: str | None  # of Optuna's database, without its password
     trials: int
     side_by_side: int  # how many trials of one search are started together
-    seeds: int | None  # A search without them is no study.
+    seeds: int | None  # the number of final runs per contestant in a study; None for a plain search
     params: list[str]  # as overrides
     sampler_settings: dict[str, Any]
     pruner_name: str | None
@@ -76,14 +77,14 @@ class Options:
             return optuna.storages.RDBStorage(address)
         except Exception as error:  # each database's driver has its own
             cause = credentials.without_passwords(first_line(error))
-            raise UserError(f"cannot open {self.address} ({cause}); mend or drop {_KEY}.storage") from None
+            raise UserError(f"cannot open {self.address} ({cause}); correct or drop {_KEY}.storage") from None
 
     def sampler(self, trial: int) -> optuna.samplers.BaseSampler:
-        """Returns a sampler for one trial. It has a seed of its own, so a resumed search draws as an unbroken one."""
+        """Returns a sampler seeded for this trial, so that a resumed search draws what an uninterrupted one would."""
         settings = dict(self.sampler_settings)
         kind = _class_in(optuna.samplers, "Sampler", settings.pop("name"))
         if kind in (optuna.samplers.GridSampler, optuna.samplers.BruteForceSampler):
-            raise UserError(f"{_KEY}.sampler cannot be a grid; give the lists to -m without experiment=")
+            raise UserError(f"{_KEY}.sampler cannot be a grid sampler; for a grid, use -m without experiment=")
         seed = convert(Natural, settings["seed"], f"{_KEY}.sampler.seed")
         settings["seed"] = int(np.random.SeedSequence([seed, trial]).generate_state(1)[0])
         if "n_startup_trials" not in inspect.signature(kind).parameters:
@@ -115,4 +116,4 @@ def _built(kind: type, settings: dict[str, Any], key: str) -> Any:
     try:
         return kind(**settings)
     except (TypeError, ValueError, ImportError) as error:
-        raise UserError(f"{kind.__name__} raised {first_line(error)}; mend {_KEY}.{key}") from error
+        raise UserError(f"{kind.__name__} raised {first_line(error)}; correct {_KEY}.{key}") from error

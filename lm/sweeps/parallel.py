@@ -74,7 +74,8 @@ class GentleJoblib(Callback):
                 _stop_trials(folder, list(self._workers._processes or ()))
                 super().abort_everything(ensure_ready)
 
-        warnings.filterwarnings("ignore", "A worker stopped while")  # It replaces a grown worker between two trials.
+        # joblib warns when it replaces a worker whose memory has grown. That happens between trials and is harmless.
+        warnings.filterwarnings("ignore", "A worker stopped while")
         register_parallel_backend("loky", Backend)  # the launcher accepts no other name
         if threading.current_thread() is threading.main_thread():
             heeded = [number for number in NUMBERS if signal.getsignal(number) == signal.SIG_DFL]

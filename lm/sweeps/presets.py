@@ -1,4 +1,4 @@
-"""Keeps the lab's own presets in a sweep's folder, so that the folder is enough to repeat the sweep."""
+"""Copies the user's own presets into a sweep's folder, so that the folder is enough to repeat the sweep."""
 
 import itertools
 from collections.abc import Sequence
@@ -54,7 +54,10 @@ def _has_secret(file: Path) -> bool:
 
 
 def trusted_place(sweep: Path, own_folders: Sequence[Path], prefers_saved: bool) -> Path | None:
-    """Returns the sweep's folder of presets, if it is needed. A preset that names code must be the user's own too."""
+    """Returns the sweep's folder of saved presets, or None if the user's own folders make it unnecessary.
+
+    It refuses a saved preset that could run code, unless the user's own copy stands in for it.
+    """
     saved = sweep / FOLDER
     is_needed = False
     for file in sorted(path for path in saved.rglob("*") if path.is_file() or path.is_symlink()):

@@ -37,7 +37,7 @@ _NOT_RECORDED = (  # each start sets them anew
 
 
 def expand_resume(line: CommandLine) -> CommandLine:
-    """Returns `line` with `resume=` expanded: to the command line that finishes the sweep, if it names a sweep.
+    """Expands `resume=SWEEP` into the command line that finishes that sweep. For a run, it only resolves the path.
 
     If `resume=latest` finds a trial of a sweep, the whole sweep is resumed.
     """
@@ -80,7 +80,10 @@ def expand_rerun(line: CommandLine) -> CommandLine:
 
 
 def _moved(override: str, former_folder: str | None, folder: Path) -> str:
-    """Returns the override with each path where it lies from the sweep's folder as it once did, if it is there."""
+    """Rewrites an override's paths for a sweep whose folder has moved, keeping them relative to that folder.
+
+    The override is left as it is unless all the new paths exist.
+    """
     if not former_folder or not key_table.is_path(key_of(override)) or may_name_code(override):
         return override
     paths = arguments.paths_in(override)
@@ -112,7 +115,7 @@ def _merged(saved: list[str], given: list[str], folder: Path, change: Callable[[
         if key in unused:
             merged.append(change(override, unused.pop(key)))
         elif any(key.startswith(f"{section}.") for section in unused if section not in ("model", "data")):
-            continue  # as in +callbacks.mine=null
+            continue  # The user has replaced the whole section, as in +callbacks.mine=null.
         elif may_name_code(override):
             raise UserError(f"{folder} was started with {override}, which could run code; give that override again")
         else:
@@ -165,7 +168,10 @@ def _check_unused(folder: Path) -> None:
 
 
 def _settle_search(options: DictConfig, record: dict[str, Any]) -> None:
-    """Gives the record and the sweeper one name, and one seed: the saved one, or the sampler's, or else a new one."""
+    """Sets the search's name and sampler seed in both the record and the sweeper's options.
+
+    The saved seed comes first, then the configured one. Without either, a new seed is drawn.
+    """
     seeds = (record.get("sampler_seed"), options.sampler.seed, secrets.randbelow(2**31))
     record["sampler_seed"] = next(seed for seed in seeds if seed is not None)
     record.setdefault("name", secrets.token_hex(4))

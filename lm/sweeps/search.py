@@ -1,4 +1,4 @@
-"""Keeps one search's trials in an Optuna study. All its state is there, so a resumed search just goes on."""
+"""Keeps one search's trials in an Optuna study. The study holds all the state that resuming needs."""
 
 import math
 from collections.abc import Mapping
@@ -20,7 +20,10 @@ from lm.sweeps.space import Ranges, holds
 
 
 class Search:
-    """Numbers its trials from 0. A database may hold other sweeps' trials too, so ours carry the sweep's name."""
+    """Starts and ends the trials of one search, which are numbered from 0.
+
+    A database may also hold the trials of other sweeps, so each trial is tagged with its sweep's name.
+    """
 
     def __init__(self, options: Options, name: str, sweep: str, figure: str) -> None:
         self._options = options
@@ -51,7 +54,10 @@ class Search:
         return min(finished, key=lambda trial: sign * (trial.value or 0), default=None)
 
     def begin(self, number: int, ranges: Ranges, params: Mapping[str, Any] | None = None) -> FrozenTrial | None:
-        """Returns the trial with its values, which are drawn unless `params` has them. Returns None if it is over."""
+        """Starts or continues a trial, and returns it. Returns None if the trial is already over.
+
+        Its values are sampled, unless `params` or an earlier attempt gives them.
+        """
         earlier = self.trials().get(number)
         if earlier is not None and earlier.state != TrialState.FAIL:
             return earlier if earlier.state == TrialState.RUNNING else None
@@ -64,7 +70,7 @@ class Search:
         return self.trials()[number]
 
     def ticket(self, trial: FrozenTrial) -> str:
-        """Returns the override by which the trial's process finds it, for a `Judge`."""
+        """Returns the override that lets the `Judge` in the trial's process find this trial in the study."""
         place = f"folder:{quote(str(self._options.folder.absolute()))},study:{quote(self._study.study_name)}"
         return f"hydra.sweeper.trial={{{place},number:{trial.number},figure:{self._figure}}}"
 
@@ -72,14 +78,14 @@ class Search:
         self._storage.set_trial_user_attr(self._id_of(trial), name, value)
 
     def note_values(self, trial: FrozenTrial, ranges: Ranges, settings: Mapping[str, Any]) -> None:
-        """Gives a trial that drew nothing the values that it ran with, so that the sampler learns from it."""
+        """Records the values that an unsampled trial ran with, so that the sampler can learn from it."""
         for key, distribution in ranges.items():
             if holds(distribution, value := settings.get(key_of(key))):
                 internal = distribution.to_internal_repr(value)
                 self._storage.set_trial_param(self._id_of(trial), key, internal, distribution)
 
     def end(self, trial: FrozenTrial, run: Run, figure: float | None = None) -> None:
-        """Tells Optuna the outcome. A run that diverged gets the worst figure, so that the search moves away."""
+        """Reports the outcome to Optuna. A diverged run gets the worst value, so that the search avoids that region."""
         self.note(trial, "status", run.status)
         self.note(trial, "folder", run.path.name)
         if attempts.was_refused(run):
@@ -106,11 +112,12 @@ def _trial_id(storage: BaseStorage, study: str, number: int) -> int:
 
 def _figure_in(figures: Mapping[str, Any], name: str) -> float | None:
     figure: float | None = figures.get(name)
-    return figures.get(MONITORED) if figure is None else figure  # Answers have no bits per byte.
+    # A task that is scored on its answers has no bits per byte.
+    return figures.get(MONITORED) if figure is None else figure
 
 
 class Judge:
-    """Gives Optuna a trial's curve from within the trial's process, and asks its pruner."""
+    """Reports each validation to Optuna from the trial's process, and returns whether the pruner stops the trial."""
 
     def __init__(self, sweeper: DictConfig) -> None:
         self._ticket = sweeper.trial
@@ -121,7 +128,7 @@ class Judge:
         study = optuna.load_study(study_name=self._ticket.study, storage=storage, pruner=self._options.pruner())
         trial_id = _trial_id(storage, self._ticket.study, self._ticket.number)
         last = storage.get_trial(trial_id).last_step
-        if last is not None and percent < last:  # A resumed trial has been here before, and was let pass.
+        if last is not None and percent < last:  # A resumed trial has already passed this point without being pruned.
             return False
         trial = optuna.Trial(study, trial_id)
         if percent != last:

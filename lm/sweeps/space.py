@@ -1,4 +1,4 @@
-"""Turns overrides into what a search draws from, and gives a study its default ranges."""
+"""Turns overrides into a search space, and gives a study its default ranges."""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,8 +16,8 @@ from lm.system.errors import UserError
 Ranges = dict[str, BaseDistribution]  # by the override's key, with any + that it needs
 
 _SCALED_KEYS = ("model.lr", "model.weight_decay")
-_FACTOR = 4  # by which a study's default ranges reach below and above the recipe's value
-# For an optimizer that the recipe was not made for, the recipe's values say nothing.
+_FACTOR = 4  # A study's default ranges extend by this factor below and above the recipe's value.
+# These ranges apply when the optimizer is not the preset's own, since the preset's values are then no guide.
 _RANGES_FOR_SGD = {"model.lr": (0.1, 30.0), "model.weight_decay": (1e-7, 1e-3)}
 _RANGES_FOR_ADAPTIVE = {"model.lr": (3e-4, 3e-2), "model.weight_decay": (1e-6, 0.5)}
 PRESETS_OPTIMIZER = "preset's optimizer"
@@ -68,7 +68,7 @@ class Space(NamedTuple):
 def check_one_monitor(varied_keys: Iterable[str]) -> None:
     for key in varied_keys:
         if key in _KEYS_OF_THE_JUDGE:
-            raise UserError(f"a search goes by one figure; give {key} one value")
+            raise UserError(f"a search ranks all its trials by one metric; give {key} one value")
 
 
 def _values(override: Override) -> list[Any]:
@@ -89,11 +89,11 @@ def _distribution(override: Override) -> BaseDistribution:
             return steps
         return CategoricalDistribution(_values(override))
     except ValueError as error:
-        raise UserError(f"{override.input_line} is no range to search ({error}); mend it") from error
+        raise UserError(f"{override.input_line} is not a valid search range ({error}); correct it") from error
 
 
 def contestants_in(overrides: Sequence[str]) -> tuple[list[list[str]], list[str]]:
-    """Returns each combination of the overrides' lists, and the overrides that are no lists."""
+    """Returns every combination of the list-valued overrides (one for each contestant), and the other overrides."""
     lists = []
     others = []
     for override in overrides:

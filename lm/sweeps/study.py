@@ -1,4 +1,7 @@
-"""Runs `experiment=study`: a search for each contestant, and then new seeds of each one's best trial."""
+"""Runs `experiment=study`: it tunes each contestant, and then trains its best setting with new seeds.
+
+A contestant is one combination of the values that the command line lists, such as one of `model=quick,gru`.
+"""
 
 import math
 import sys
@@ -39,7 +42,7 @@ class _Contestant:
     overrides: list[str]  # those that tell it from the others
     space: Space
     search: Search
-    final_runs: list[str] = field(default_factory=list)  # their folders; once it has them, it is tuned no further
+    final_runs: list[str] = field(default_factory=list)  # folder names; a contestant that has them is no longer tuned
 
 
 def check_contestants(options: Options, overrides: Sequence[str]) -> list[str]:
@@ -48,15 +51,20 @@ def check_contestants(options: Options, overrides: Sequence[str]) -> list[str]:
     varied = list(map(key_of, [*of_each[0], *Space.of([*options.params, *shared]).ranges]))
     check_one_monitor(varied)
     if "seed" in varied:
-        raise UserError("a study tunes on one seed, and chooses new ones for the test; use hydra.sweeper.seeds=")
+        raise UserError(
+            "a study chooses its own seeds, so seed cannot vary; set their number with hydra.sweeper.seeds="
+        )
     saved = study_record.read(options.folder)
     if saved and (saved.trials, len(saved.seeds), saved.params) != (options.trials, options.seeds, options.params):
-        raise UserError("a study keeps its trials, seeds and ranges; give the old ones again, or use rerun=")
+        raise UserError("a resumed study keeps its trials, seeds and ranges; give the original values, or use rerun=")
     return shared
 
 
 class Study:
-    """Tunes in rounds, in which every contestant gets its next trials. So no search depends on the launcher."""
+    """Tunes all contestants in rounds, and then runs the final seeds.
+
+    Each round's values are sampled before it is launched, so the results do not depend on the launcher.
+    """
 
     def __init__(
         self, options: Options, sweep: str, overrides: Sequence[str], monitor: Monitor, seed: int, launch: Launch
@@ -88,10 +96,11 @@ class Study:
         total = count * (trials + len(self._seeds))
         _say(f"This study makes {total} runs: {trials} trials and {len(self._seeds)} seeds for each contestant")
         self._save()
-        starts = [0, *range(1, trials, self._options.side_by_side)]  # The default ranges wait for the first trial.
+        # Trial 0 runs alone, because the default ranges are centred on the values that it used.
+        starts = [0, *range(1, trials, self._options.side_by_side)]
         for first, end in zip(starts, [*starts[1:], trials], strict=True):
             if self._tune(range(first, end)):
-                _say(f"Study: {count * end} of {total} runs are done, with {end} of each contestant's {trials} trials")
+                _say(f"Study: {count * end} of {total} runs are done ({end} of {trials} trials for each contestant)")
         self._test()
 
     def _ranges(self, contestant: _Contestant) -> Ranges:
@@ -180,7 +189,7 @@ def _values_of(trial: FrozenTrial) -> dict[str, object]:
 
 
 def _rounded(value: Any, distribution: BaseDistribution) -> object:
-    """Shortens a drawn value to as few digits as its range allows, so that the table has the very value that ran."""
+    """Rounds a sampled value to a few significant digits, so that the table can show exactly the value that ran."""
     if not isinstance(distribution, FloatDistribution) or distribution.step is not None:
         return value
     for digits in range(3, 17):
@@ -207,5 +216,6 @@ def _searched(distribution: object, value: object) -> study_record.Tuned:
         place = math.log(value / low) / math.log(high / low)
     else:
         place = (value - low) / (high - low)
-    is_at_edge = place >= 1 - _EDGE or (place <= _EDGE and low != 0)  # Nothing lies below a range from zero.
+    # A range that starts at zero cannot be extended downwards.
+    is_at_edge = place >= 1 - _EDGE or (place <= _EDGE and low != 0)
     return study_record.Tuned(value, low, high, is_at_edge)

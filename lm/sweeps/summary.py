@@ -29,7 +29,7 @@ class SweepSummary(Callback):
         self._original = original
 
     def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
-        """Ends a repeated sweep at its first trial that has read another text than the original did."""
+        """Stops a repeated sweep as soon as a trial has read different text from the original trial."""
         if self._original is None or job_return.status != JobStatus.COMPLETED:
             return
         run: Run = job_return.return_value

@@ -1,4 +1,4 @@
-"""Carries out `experiment=optuna` and `experiment=study`, on any of Hydra's launchers."""
+"""Runs `experiment=optuna` and `experiment=study` on any of Hydra's launchers."""
 
 import importlib.util
 from collections.abc import Sequence
@@ -18,7 +18,9 @@ def check(config: DictConfig, overrides: Sequence[str]) -> None:
     if importlib.util.find_spec("optuna") is None:
         raise UserError("a search needs Optuna; install the `sweeps` extra")
     if slurm.tasks() > 1 or not slurm.is_first_process():
-        raise UserError("one process leads a search; start it once, with trainer.devices or experiment=slurm")
+        raise UserError(
+            "a search must be started by a single process; start it once, and use trainer.devices or experiment=slurm"
+        )
     from lm.sweeps.options import Options
     from lm.sweeps.space import Space
     from lm.sweeps.study import check_contestants
@@ -26,7 +28,9 @@ def check(config: DictConfig, overrides: Sequence[str]) -> None:
     options = Options.of(config.hydra.sweeper, Path(config.hydra.sweep.dir))
     monitor = _monitor_of(config)
     if not options.direction.startswith(monitor.mode):
-        raise UserError(f"hydra.sweeper.direction would seek the worst {monitor.tag}; drop it, or give monitor_mode=")
+        raise UserError(
+            f"hydra.sweeper.direction would search for the worst {monitor.tag}; drop it, or give monitor_mode="
+        )
     options.sampler(0)
     options.pruner()
     if options.address is not None:

@@ -1,4 +1,4 @@
-"""Tells whether what a sweep's folder holds could run code. Like a run's, that folder is trusted only as data."""
+"""Detects saved overrides and presets that could run code. A sweep's folder is trusted only as data."""
 
 import re
 
@@ -31,7 +31,10 @@ def may_name_code(override: str) -> bool:
 
 
 def preset_may_name_code(content: bytes) -> bool:
-    """Judges a configuration file. Another file may place its keys at the top or under `model`, so both are tried."""
+    """Returns whether a configuration file could run code.
+
+    Its keys may be merged at the top level or under `model`, so both places are checked.
+    """
     try:
         settings = dict(yaml.safe_load(content) or {})
         defaults = list(settings.pop("defaults", []))

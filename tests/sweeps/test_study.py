@@ -196,13 +196,13 @@ def test_a_trial_is_not_pruned_at_its_end(text, tmp_path):
     ("overrides", "cause"),
     [
         (["seed=1,2"], "hydra.sweeper.seeds"),
-        (["monitor_mode=min,max"], "one figure"),
+        (["monitor_mode=min,max"], "one metric"),
         (["data.length=interval(3,9)"], "one text"),
         (["data.min_count=interval(1,9)", "monitor=perplexity/other"], "cannot rank"),
-        (["model.lr=tag(log,interval(0.0,1.0))"], "no range"),
+        (["model.lr=tag(log,interval(0.0,1.0))"], "not a valid search range"),
         (["hydra.sweeper.pruner=medium"], "use one of"),
         (["hydra.sweeper.pruner=median", "hydra.sweeper.pruner_args.x=1"], "pruner_args"),
-        (["hydra.sweeper.direction=maximize"], "seek the worst"),
+        (["hydra.sweeper.direction=maximize"], "search for the worst"),
         (["hydra.sweeper.n_trials=0"], "n_trials"),
     ],
 )
