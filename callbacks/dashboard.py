@@ -12,7 +12,7 @@ from lm.training.built_in_callback import BuiltInCallback
 
 
 def _chart(tag: str) -> list[object]:
-    """Returns the layout of a chart with one tag. Colours go by run, so a second tag would look like the first."""
+    """Returns the layout of a chart with one tag. TensorBoard colours lines by run, so two tags would look alike."""
     return ["Multiline", [tag]]
 
 

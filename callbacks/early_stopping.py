@@ -1,4 +1,4 @@
-"""Stops a run whose monitored figure no longer improves."""
+"""Stops a run whose monitored metric no longer improves."""
 
 from pytorch_lightning import Trainer
 
@@ -10,7 +10,7 @@ from lm.training.built_in_callback import BuiltInCallback
 
 
 class EarlyStopping(BuiltInCallback):
-    """Stops training after `patience` validations without a new best figure.
+    """Stops training after `patience` validations in which the monitored metric has not improved.
 
     It reads the module's history of the validations that the schedule has acted on, so it has no state of its own to
     lose on resuming.

@@ -21,9 +21,10 @@ from lm.training.weights import network_of
 
 
 class PartialValidation(BuiltInCallback):
-    """Logs perplexity/valid_part, from the first `windows` of a validation. It changes nothing in the run.
+    """Logs perplexity/valid_part, measured on the first `windows` validation windows. It does not affect training.
 
-    It does nothing on a training text of under twice `every_n_tokens`, or if the Trainer validates within an epoch.
+    It is skipped if the training text is shorter than twice `every_n_tokens`. It is also skipped if the Trainer already
+    validates within an epoch.
     """
 
     def __init__(self, every_n_tokens: int = 2_000_000, windows: int = 5) -> None:
@@ -51,7 +52,7 @@ class PartialValidation(BuiltInCallback):
             module.ledger.seconds_in_partial_validations += time.perf_counter() - start
 
     def _validate(self, trainer: Trainer, module: LanguageModelModule) -> Sums:
-        module.ledger.read_losses()  # It stops a run that has diverged.
+        module.ledger.read_losses()  # This raises an error if the run has diverged.
         text = module.corpus.text("valid")
         windows = validation_windows(text, module.config.data.by_line, trainer.global_rank, trainer.world_size)
         network = network_of(module)

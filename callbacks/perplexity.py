@@ -56,6 +56,6 @@ class Perplexity(BuiltInCallback):
 
 
 def _recent_loss(module: LanguageModelModule) -> float | None:
-    """Returns the mean loss of a token since the last log point. A subclass that computes its own has none."""
+    """Returns the mean loss per token since the last log point, or None if a subclass computes its own loss."""
     total = sum(loss * step.counted for loss, step in zip(module.recent_losses, module.recent, strict=True))
     return None if math.isnan(total) else total / sum(step.counted for step in module.recent)

@@ -1,4 +1,4 @@
-"""Shows how far training, a validation or the test has come: as a bar on a terminal, and as plain lines elsewhere."""
+"""Shows the progress of training, validation and testing: as a bar on a terminal, and as plain lines elsewhere."""
 
 import contextlib
 import math

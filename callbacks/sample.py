@@ -28,7 +28,7 @@ class Sample(BuiltInCallback):
             or module.corpus.answers
         ):
             return
-        # The seed leaves training's random state alone.
+        # Sampling has its own seed, so it does not disturb training's random state.
         ids = generate(module.model, [], self._words, Sampling(seed=0), module.config.data.by_line)
         vocabulary = module.corpus.vocabulary
         text = "".join(Tokenizer(module.config.data, vocabulary.tokenizer_model).join(vocabulary.words[i] for i in ids))

@@ -19,7 +19,7 @@ NUMBERS = (signal.SIGINT, signal.SIGTERM, *_HANG_UPS, *_WARNINGS)
 
 
 class Pruned(Exception):
-    """Ends a trial in all its processes, since the search has given it up."""
+    """Raised in every process of a trial that the search has pruned."""
 
 
 class Interrupted(Exception):

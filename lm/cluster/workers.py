@@ -33,10 +33,10 @@ def is_lost_peer(error: BaseException) -> bool:
 
 
 class Work(NamedTuple):
-    """Describes the call that each worker makes: `function(config, folder)`."""
+    """Describes the call that each worker makes: `function(config, folder)`. `config` is serialised."""
 
     function: Callable[[str, Path], object]
-    config: str  # as text
+    config: str
     folder: Path
 
 

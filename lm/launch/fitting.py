@@ -1,4 +1,4 @@
-"""Fits a recipe to its layers and head. A key that they cannot honour is dropped, or if the user gave it, refused."""
+"""Removes the settings that a recipe's layers and head do not support. One that the user gave is an error."""
 
 import sys
 from collections.abc import Collection
@@ -21,7 +21,7 @@ class _Change(NamedTuple):
 
 
 def fit_to_parts(recipe: Recipe, given: Collection[str]) -> Recipe:
-    """Returns the recipe without the settings that its parts cannot honour. `given` has the keys that the user gave."""
+    """Returns the recipe without the settings that its layers and head do not support. `given` has the user's keys."""
     layers = [name for name in dict.fromkeys(recipe.layer_names) if name != RECURRENT]
     recipe = replace(
         recipe,

@@ -1,6 +1,6 @@
 """Before training on a GPU, checks two steps against `unrolled` on the CPU.
 
-There are two cases: a small one in float32, and the run's own layers.
+It checks a small model in float32, and then a model with the run's own layer sizes and precision.
 """
 
 import dataclasses
@@ -27,9 +27,10 @@ from lm.training.step.graphed import GraphedPasses
 from lm.training.weights import trainable_weights
 
 _TOLERANCE = 1e-3  # in float32
-# At full size, rounding puts some values on the other side of a cell's kink, and each of those changes a gradient.
+# In a large model, rounding moves some values across a point where the cell is not differentiable. Each of those
+# changes a gradient, so gradients need a loose tolerance.
 _TOLERANCE_OF_A_LARGE_GRADIENT = 0.25
-_LEAST_SHARE = 0.01  # A gradient that is less of its step's whole is judged as if it were that much.
+_LEAST_SHARE = 0.01  # A weight's gradient error is relative to at least this share of the total gradient norm.
 _WORDS = 53
 _STEPS = 8
 _PLAIN_TRAINING: dict[str, Any] = {
@@ -68,7 +69,7 @@ class _Outcome(NamedTuple):
 
 
 class _GraphWithGradients(GraphedPasses):
-    """Keeps the gradients, which a graph that holds the update would let go of."""
+    """Keeps the gradients for the check. A CUDA graph that includes the optimizer's step would discard them."""
 
     def _passes(self) -> Sequence[Tensor]:
         self.gradients = super()._passes()
@@ -77,7 +78,7 @@ class _GraphWithGradients(GraphedPasses):
 
 @torch.no_grad()
 def _drawn_model(recipe: Recipe, counts: np.ndarray, backend: str) -> LanguageModel:
-    """Draws also the weights that start as constants, since a matrix of zeros would hide every gradient before it."""
+    """Builds a model with noise added to its constant weights. A zero matrix would block the gradients below it."""
     model = initial_model(recipe, counts, backend)
     assert recipe.init_range is not None
     for weight in trainable_weights(model):
@@ -98,7 +99,8 @@ def _two_steps(recipe: Recipe, backend: str, device: torch.device, graph: bool, 
     optimizer = Optimizer(weights, recipe, model.fused)
     state = model.initial_state(recipe.batch_size)
     outcome = _Outcome([], [])
-    texts = torch.rand(2, _STEPS, recipe.batch_size).pow(3).mul(_WORDS).long()  # Words recur, so that a pointer counts.
+    # The ids are skewed so that words repeat, which exercises a pointer head.
+    texts = torch.rand(2, _STEPS, recipe.batch_size).pow(3).mul(_WORDS).long()
     windows = [Window(ids[:-1], ids[1:]) for ids in texts.to(device)]
     replay = None
     if graph:

@@ -25,9 +25,11 @@ from lm.training.built_in_callback import only_watches
 
 
 def as_used(config: Config, device: torch.device, named: Mapping[str, Callback], given: Sequence[Callback]) -> Flat:
-    """Returns what the experiment's record has beside the settings, or in their place.
+    """Returns the entries that the experiment's record adds to the settings, or overrides in them.
 
-    `named` has the callbacks of the configuration, and `given` those that came as objects, before any has run.
+    These are the hardware and precision in use, the callbacks that affect training, and hashes of the user's code.
+    `named` has the configuration's callbacks. `given` has those that were passed as objects, which must not have run
+    yet.
     """
     used: Flat = {
         "threads": hardware.thread_count(),
@@ -47,7 +49,8 @@ def as_used(config: Config, device: torch.device, named: Mapping[str, Callback],
             used[key] = used.get(key, "") + hash_of_object(callback)
 
     equations = config.model.cell_equations
-    is_cell_all_equations = equations is not None and not equations["vectors"]  # Their first values are in its code.
+    # The initial values of a cell's vectors are in its code, not in its equations.
+    is_cell_all_equations = equations is not None and not equations["vectors"]
     for path in config.import_paths:
         is_left_out = (path in watching and path not in used.values()) or (
             path == config.model.cell and is_cell_all_equations
@@ -58,8 +61,11 @@ def as_used(config: Config, device: torch.device, named: Mapping[str, Callback],
 
 
 def record(config: Config, folder: RunFolder, used: Flat, resumed: Checkpoint | None) -> None:
-    """Gives the run's results this command and what it changes, and writes source/. `used` is from `as_used`."""
-    command = list(map(credentials.without_passwords, config.command))  # a sweep's values come as they were given
+    """Adds this command and the settings that it changes to the results, and writes source/.
+
+    `used` is the result of `as_used`.
+    """
+    command = list(map(credentials.without_passwords, config.command))  # A sweep's values may still hold passwords.
     folder.results["commands"] = [*folder.results.get("commands", []), command]
     if resumed is None:
         weights = None if config.init_from is None else model_folder.locate(config.init_from) / model_folder.WEIGHTS
@@ -88,10 +94,10 @@ def record(config: Config, folder: RunFolder, used: Flat, resumed: Checkpoint | 
 
 
 def _changes(before: Flat, now: Flat, step: int) -> list[dict[str, Any]]:
-    """Returns the changes with which the run leaves the course that an unbroken run of its settings would take."""
+    """Returns the changed settings that make a resumed run differ from an uninterrupted run with the new settings."""
     old = experiment.learnt_from(experiment.FORMER_VALUES | before)
     new = experiment.learnt_from(now)
-    harmless = [TEXT, CHANGES, OVERLAP, "trainer.max_steps"]  # The last only moves the place at which a run stops.
+    harmless = [TEXT, CHANGES, OVERLAP, "trainer.max_steps"]  # `max_steps` only changes where the run stops.
     if old["model.schedule"] not in ("linear", "cosine"):
         harmless += ["model.epochs", "trainer.max_epochs"]
     keys = [key for key in old | new if key not in harmless and repr(old.get(key)) != repr(new.get(key))]
@@ -106,7 +112,7 @@ def check_repeated_callbacks(config: Config, used: Flat) -> None:
     for key in filter(experiment.is_callback_object, read_results(Path(config.rerun))["settings"]):
         if key not in used:
             name = key.removeprefix("callbacks.")
-            raise UserError(f"{config.rerun} had the callback {name}; give it to lm.fit again, or add {ALLOW_CHANGES}")
+            raise UserError(f"{config.rerun} had the callback {name}; pass it to lm.fit again, or add {ALLOW_CHANGES}")
 
 
 def keep_to_time_loops(config: Config, folder: RunFolder) -> None:

@@ -26,7 +26,7 @@ def has_timed_out(callbacks: Iterable[Callback]) -> bool:
 
 
 class ValidateAtEpochEnd(BuiltInCallback):
-    """Validates at each epoch's end too, a validation that `val_check_interval` would otherwise replace."""
+    """Adds a validation at the end of each epoch, which Lightning may skip when `val_check_interval` is set."""
 
     def __init__(self) -> None:
         self._interval: int | float | None = None
@@ -43,7 +43,7 @@ class ValidateAtEpochEnd(BuiltInCallback):
 
 
 class SaveTriggers(BuiltInCallback):
-    """Watches the signals and the clock for a reason to save a checkpoint. All processes decide alike."""
+    """Decides when a signal or the clock calls for a checkpoint. All processes reach the same decision."""
 
     def __init__(self, trap: SignalTrap, checkpoint_minutes: float) -> None:
         self.signal = 0  # one that any process has received

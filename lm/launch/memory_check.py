@@ -54,7 +54,7 @@ def check_memory(
 
 
 def _longest_line(config: Config) -> str:
-    """Names the longest line of the files that are trained on."""
+    """Returns the line number and file name of the longest line in the training files, for an error message."""
     sources, _ = find_sources(config.data)
     files = [
         TextFile(file, config.data.encoding, as_written=config.data.as_written)
@@ -66,7 +66,7 @@ def _longest_line(config: Config) -> str:
 
 
 def _largest_size(recipe: Recipe) -> str:
-    """Names the largest of the settings that memory grows with: the width, a window's steps, or a part's argument."""
+    """Returns the key of the largest setting that memory grows with, such as a width or the window's length."""
     candidates = {key: getattr(recipe, key) or 0 for key in (recipe.width_key, "embedding_size", "bptt", "conv")}
     candidates["mlp"] = recipe.mlp * recipe.input_width / _USUAL_MLP
     arguments = flatten({"layer_args": recipe.layer_args, "head_args": recipe.head_args})

@@ -9,12 +9,12 @@ from lm.runs.monitor import MONITORED
 from lm.training import LanguageModelModule, loop_state
 from lm.training.built_in_callback import BuiltInCallback
 
-# It gets how many percent of the run are done, and the validation's figures. It returns whether to prune the run.
+# Takes the percentage of the run that is done and the validation metrics, and returns whether to prune the run.
 Judge = Callable[[int, Mapping[str, float]], bool]
 
 
 class Pruning(BuiltInCallback):
-    """Asks the judge after each validation. Every process has this callback, so that all of them stop together."""
+    """Asks the judge after each validation whether to prune. Every process runs this callback, so all stop together."""
 
     def __init__(self, judge: Judge | None) -> None:
         self._judge = judge

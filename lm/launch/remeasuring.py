@@ -1,4 +1,4 @@
-"""Keeps a resumed run's validations to one measure, when `trainer.limit_val_batches` has changed."""
+"""Keeps validation metrics comparable when a run resumes with a different `trainer.limit_val_batches`."""
 
 import copy
 import itertools
@@ -17,7 +17,7 @@ from lm.training.trainer_options import portion
 
 
 class Validation:
-    """Validates any weights as the run does from now on. `limit` is the Trainer's `limit_val_batches`."""
+    """Validates given weights under the run's current settings. `limit` is the Trainer's `limit_val_batches`."""
 
     def __init__(self, module: LanguageModelModule, limit: int | float) -> None:
         self._module = module
@@ -26,7 +26,10 @@ class Validation:
         self._count = portion(limit, len(self._windows))
 
     def differs_from(self, checkpoint: Checkpoint) -> bool:
-        """Whether the checkpoint's figures are from other tokens. A run that no longer validates keeps its figures."""
+        """Returns whether the checkpoint was validated on a different number of tokens than the run now uses.
+
+        It returns False if the run no longer validates, so that the run keeps its old metrics.
+        """
         before = checkpoint["wordlm"]["results"].get("valid_tokens")
         return before is not None and self._count > 0 and before != self._windows.tokens_in(self._count)
 
@@ -39,7 +42,8 @@ class Validation:
         tag = self._module.config.monitor
         if tag not in by_tag:
             raise UserError(
-                f"the best weights' {tag} cannot be measured again; leave trainer.limit_val_batches as it was"
+                f"trainer.limit_val_batches has changed, and {tag} cannot be measured again for the best weights; "
+                "restore the earlier limit"
             )
         return figures | {MONITORED: by_tag[tag]}
 
@@ -51,7 +55,7 @@ class Validation:
 
 
 def forget_validations(checkpoint: Checkpoint) -> None:
-    """Drops the checkpoint's validations, so that no plateau, early stop or curve compares them with later ones."""
+    """Drops the checkpoint's validation history, which is not comparable with the validations to come."""
     saved = checkpoint["wordlm"]
     saved["figures"] = None
     saved["progress"] |= {"history": [], "curve": [], "stale_epochs": 0, "epoch_monitored": None}

@@ -93,7 +93,7 @@ def report_test(folder: RunFolder, module: LanguageModelModule) -> None:
         log.info(f"That is {bits:.3f} bits per character")
     elif (bits := results.get("test_bits_per_byte")) is not None and not module.config.data.is_published:
         unknown = module.corpus.unknown_rates()["test"]
-        log.info(f"That is {bits:.3f} bits per byte, with unknown words ({unknown:.1%} of the tokens) spelled")
+        log.info(f"That is {bits:.3f} bits per byte, with unknown words ({unknown:.1%} of the tokens) spelled out")
 
 
 def report_end(folder: RunFolder, module: LanguageModelModule) -> None:

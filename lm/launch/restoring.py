@@ -1,4 +1,4 @@
-"""Reads the checkpoint that a resumed run goes on from, and checks it against the run's model and text."""
+"""Reads the checkpoint that a run resumes from, and checks it against the run's model and text."""
 
 from dataclasses import replace
 
@@ -37,7 +37,10 @@ def checkpoint_to_resume(config: Config, folder: RunFolder) -> Checkpoint | None
 
 
 def _check_reaches_model(config: Config, folder: RunFolder, checkpoint: Checkpoint) -> None:
-    """Refuses to replace a model that is ahead of last.ckpt, as it is after training without checkpoints."""
+    """Refuses a resumed run that could replace the saved model with a less trained one.
+
+    The saved model is ahead of last.ckpt if the run has trained with checkpoints turned off.
+    """
     position = saved_position(folder.results)
     steps = position["steps"]
     if not folder.model.exists() or steps <= checkpoint["wordlm"]["progress"]["step"]:
@@ -47,12 +50,12 @@ def _check_reaches_model(config: Config, folder: RunFolder, checkpoint: Checkpoi
     if fewer_steps or fewer_epochs or (config.trainer.seconds and folder.results["status"] == "finished"):
         raise UserError(
             f"{folder.path} reached step {steps} without checkpoints, and this run could replace its model with an "
-            f"earlier one; lift the trainer's limits, or use init_from={folder.path}"
+            f"earlier one; raise the trainer's limits, or use init_from={folder.path}"
         )
 
 
 def restore_best(config: Config, folder: RunFolder, checkpoint: Checkpoint, validation: Validation) -> None:
-    """Gives the checkpoint the figure that later validations must beat.
+    """Restores the best value of the monitored metric, which later validations must beat.
 
     It refuses to resume without the best weights, since the run would replace its model with a worse one.
     """
@@ -68,7 +71,7 @@ def restore_best(config: Config, folder: RunFolder, checkpoint: Checkpoint, vali
     path = folder.checkpoints / "best.ckpt"
     best = BestWeights.read(path, validation) if path.exists() else None
     if best is not None:
-        # It is newer than last.ckpt if the run was killed between the two.
+        # best.ckpt is newer than last.ckpt if the run was killed between writing the two.
         progress["best_monitored"] = best.figures[MONITORED]
     elif had_best:
         raise UserError(
@@ -77,11 +80,11 @@ def restore_best(config: Config, folder: RunFolder, checkpoint: Checkpoint, vali
 
 
 def resumed_corpus(config: Config, checkpoint: Checkpoint) -> Corpus:
-    """Loads a resumed run's text. It needs neither the first model nor the file that gave the vocabulary."""
+    """Loads a resumed run's text with the checkpoint's vocabulary, so the `init_from` model need not exist any more."""
     corpus = load_corpus(config.data, saved_vocabulary(checkpoint))
     if config.init_from is None:
         return corpus
-    overlap = checkpoint["wordlm"]["results"]["overlap"]  # It counts the first model's text too.
+    overlap = checkpoint["wordlm"]["results"]["overlap"]  # This includes the `init_from` model's training text.
     if None in overlap.values():
         return replace(corpus, has_unseen_past=True)
     return replace(corpus, overlap=overlap)
@@ -95,8 +98,8 @@ def check_resumed_text(config: Config, corpus: Corpus, checkpoint: Checkpoint) -
     for name, digest in saved.get("further_hashes", {}).items():
         if name not in corpus.further or hash_of(corpus.further[name]) != digest:
             raise UserError(
-                f"the further text {name} has changed or gone since this run began, and its curve would mix the two; "
-                f"point data.also.{name} at the original, and give another text another name"
+                f"the further text {name} has changed or is missing since this run began; "
+                f"point data.also.{name} at the original, and give any new text a new name"
             )
     if changed:
         raise UserError(

@@ -51,8 +51,8 @@ def train(
 ) -> dict[str, Any]:
     """Runs `config` in the folder `path`, and returns what results.json holds.
 
-    By `job_name`, the sweep or the job that asks for the run will know it again. `corpus` gives the text, if
-    that may have been loaded already. `judge` may prune the run.
+    `job_name` is saved in the results, so that a resumed sweep or a requeued job can recognise the run. `corpus`
+    returns the text, which the caller may already have loaded. `judge` decides whether a search prunes the run.
     """
     started = time.monotonic() if started is None else started
     corpus = corpus or functools.partial(training_corpus, config)
@@ -248,12 +248,13 @@ class _AssembledRun:
             figures = best.figures
             keeps_first = best.step == 0
         if keeps_first:
-            log.info("No validation was better than the first model's, so that is saved; try a lower model.lr")
+            log.info("No validation was better than the init_from model's, so its weights are saved; lower model.lr")
         self._copy_changed_model()
         with module.validated_weights():
             corpus = module.corpus
             model_folder.save(self.folder.model, module.model, corpus.vocabulary, self.config.data, corpus.token_hashes)
-            if any(f"{name}_ppl" not in figures for name in corpus.further):  # Such a text came on resuming.
+            # The text was added when the run was resumed.
+            if any(f"{name}_ppl" not in figures for name in corpus.further):
                 figures = figures | self.validation.further_figures(copy.deepcopy(module.model).eval())
         self.folder.results["weights_hash"] = model_folder.describe(self.folder.model).weights_hash
         if self.config.init_from is not None:
@@ -268,12 +269,12 @@ class _AssembledRun:
         if saved and weights.is_file() and (found := hash_of_file(weights)) != saved:
             kept = self.folder.path / f"model-changed-{found[:8]}"
             shutil.copytree(self.folder.model, kept, dirs_exist_ok=True)
-            log.info(f"{self.folder.model} had been changed; it is kept as {kept}")
+            log.info(f"{self.folder.model} was modified after the run saved it, so a copy is kept in {kept}")
 
     def _test(self, trainer: Trainer) -> None:
         module = self.module
         trainer.test(module, self.data, verbose=False)
-        if module.ledger.test_figures:  # A `test_step` of the user's own may give none.
+        if module.ledger.test_figures:  # A user's own `test_step` may report no metrics.
             self._report(**module.ledger.test_figures)
             if trainer.is_global_zero:
                 reporting.report_test(self.folder, module)

@@ -66,7 +66,7 @@ class RunCheckpoints(Checkpoint, BuiltInCallback):
         return self._unwritten_best
 
     def enter_first_weights(self, trainer: Trainer, module: LanguageModelModule) -> None:
-        """Makes the weights that have been validated before training the ones to beat."""
+        """Saves the initial weights as the best so far, if their validation gave a usable value."""
         if MONITORED in (module.figures or {}) and not is_blown_up(module.valid_ppl, module.model.vocab_size):
             self._save_best(trainer, module)
 

@@ -1,4 +1,4 @@
-"""Settles what a configuration leaves to this machine, to its parts, to its text and to the clock."""
+"""Fills in the settings that depend on the machine, the model's parts, the text or the time budget."""
 
 import functools
 import time
@@ -22,7 +22,7 @@ class Settled(NamedTuple):
 
 
 def settle(config: Config, started: float) -> Settled:
-    """Returns the configuration as the run will use it. A time budget runs from `started`, by `time.monotonic`."""
+    """Returns the configuration as the run will use it. A time budget counts from `started`, a `time.monotonic()`."""
     corpus = functools.cache(functools.partial(training_corpus, config))
     trainer = config.trainer.for_this_machine()
     config = replace(config, trainer=trainer, model=fit_to_parts(config.model, config.given_keys))

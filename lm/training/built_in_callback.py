@@ -1,4 +1,8 @@
-"""The base of wordlm's own callbacks, and the two promises that any callback can make."""
+"""The base class of wordlm's own callbacks, and two attributes that any callback can set.
+
+`only_watches = True` declares that the callback does not affect training. `reads_weights_between_steps = False`
+declares that it does not read the weights between two steps, which allows a faster sparse update.
+"""
 
 from typing import Any
 
@@ -13,7 +17,7 @@ from pytorch_lightning.callbacks import (
     TQDMProgressBar,
 )
 
-# Lightning's callbacks cannot say so themselves.
+# These callbacks of Lightning do not affect training, but they have no `only_watches` attribute to say so.
 LIGHTNINGS_WATCHERS = (
     DeviceStatsMonitor,
     LearningRateMonitor,
@@ -26,13 +30,13 @@ LIGHTNINGS_WATCHERS = (
 
 
 class BuiltInCallback(Callback):
-    """Leaves the weights alone between two steps, and changes nothing that a run's settings do not say."""
+    """A callback that by default neither reads the weights between steps nor affects training."""
 
     reads_weights_between_steps = False
     only_watches = True
 
     def __init_subclass__(cls, **arguments: Any) -> None:
-        """Takes both promises back for a subclass of one of our callbacks, unless it makes them itself."""
+        """Resets both attributes to their cautious values in a subclass of a built-in callback, unless it sets them."""
         super().__init_subclass__(**arguments)
         if BuiltInCallback not in cls.__bases__:
             cls.reads_weights_between_steps = vars(cls).get("reads_weights_between_steps", True)

@@ -1,4 +1,4 @@
-"""Cuts each epoch of the training split into windows: of streams that lie side by side, or of lines."""
+"""Cuts each training epoch into windows, either from parallel streams of tokens or from batches of lines."""
 
 import functools
 
@@ -33,7 +33,10 @@ class StreamEpochs:
         return self._edges(epoch)[windows] * self._recipe.batch_size
 
     def windows(self, epoch: int, place: tuple[int, int], device: torch.device, limit: int | float) -> TrainingWindows:
-        """Returns an epoch's windows for the process at `place`. `limit` is the Trainer's `limit_train_batches`."""
+        """Returns an epoch's windows for one process.
+
+        `place` is its rank and the world size. `limit` is the Trainer's `limit_train_batches`.
+        """
         if self._streams is None or self._recipe.rotate:
             self._streams = Streams(self._ids, self._recipe.batch_size, *place, offsets=self._offsets(epoch, limit))
             self._streams.keep_on(device)
@@ -52,7 +55,7 @@ def _between(streams: Streams, edges: list[int], number: int) -> Window:
 
 
 class LineEpochs:
-    """Has the methods of `StreamEpochs`."""
+    """Cuts each epoch into batches of whole lines. It has the same methods as `StreamEpochs`."""
 
     differ = True
 
@@ -89,7 +92,7 @@ def check_batches(config: Config, corpus: Corpus, processes: int) -> None:
     more = "add text" if config.data.fraction == 1 else "raise data.fraction"
     if config.data.by_line:
         if not all(sizes.values()) or not all(answers.any() for answers in corpus.answers.values()):
-            raise UserError(f"too little text ({found} tokens): each split needs a line that counts; {more}")
+            raise UserError(f"too little text ({found} tokens): each split needs a line to score; {more}")
     elif sizes["train"] < (needed := batches.batch_size * batches.bptt) or not all(sizes.values()):
         raise UserError(
             f"too little text ({found} tokens): training needs at least {needed:,} tokens "

@@ -1,4 +1,4 @@
-"""The callback that turns the losses of a validation or a test into figures, and finds the monitored one."""
+"""The callback that turns validation and test losses into metrics, and picks out the monitored metric."""
 
 import functools
 import math
@@ -28,12 +28,12 @@ def _ends_one_of_several(lengths: list[int | float], loader: int, index: int) ->
 
 
 class EvaluationKeeper(Keeper):
-    """Validates and tests on the averaged weights, if there are any. It reads the further texts itself."""
+    """Validates and tests on the averaged weights, if there are any. It also evaluates the `data.also` texts."""
 
     _figures: dict[str, float]  # of the latest validation
-    _logged_tags: list[str]  # by its end
-    _not_new: tuple[object, ...] = ()  # the entries of `callback_metrics` that are ours, or have been taken already
-    _has_own_perplexity = False  # The module logs perplexity/valid itself.
+    _logged_tags: list[str]  # the tags that had been logged when the latest validation ended
+    _not_new: tuple[object, ...] = ()  # the values in `callback_metrics` that we wrote or have already read
+    _has_own_perplexity = False  # This is true if the user's module logs perplexity/valid itself.
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._ledger.read_losses()
@@ -67,7 +67,10 @@ class EvaluationKeeper(Keeper):
             self._log_loader(module, "test", dataloader_idx)
 
     def _log_loader(self, module: LightningModule, split: str, loader: int) -> None:
-        """Logs one loader's figures, to whose tags Lightning adds its number. The first also gets plain tags later."""
+        """Logs one loader's metrics. Lightning appends the loader's index to their tags.
+
+        The first loader's metrics are also logged under the plain tags, when the whole evaluation ends.
+        """
         if loader in self._ledger.totals:
             for name, value in self._sums(self._ledger.totals[loader].sums).figures(split).items():
                 module.log(tag_of(name), value, batch_size=1, **_ALIKE_IN_ALL_PROCESSES)
@@ -99,12 +102,15 @@ class EvaluationKeeper(Keeper):
             module.log(tag_of(name), value, logger=to_logger, **_ALIKE_IN_ALL_PROCESSES)
 
     def _is_off_the_chart(self, figures: Mapping[str, float]) -> bool:
-        """Whether these are the figures of a model that has diverged, or of first weights that do not suit the text."""
+        """Returns whether the perplexity is too high to chart, as after divergence or a poor `init_from`."""
         is_judged = not self._ledger.results["answers"] and not self._ledger.progress.has_own_loss
         return is_judged and is_blown_up(figures.get("valid_ppl"), self._ledger.results["vocab_size"])
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
-        """Adds what a subclass has logged. A callback may yet give the monitored figure to `log_scalars`."""
+        """Logs the validation's metrics, and merges in those that a subclass has logged.
+
+        If the monitored metric is not among them, a later callback can still pass it to `log_scalars`.
+        """
         if trainer.sanity_checking:
             return
         ledger = self._ledger
@@ -135,7 +141,11 @@ class EvaluationKeeper(Keeper):
             ledger.on_monitored(float(logged[ledger.monitor.tag]))
 
     def _take(self, trainer: Trainer, point: dict[str, float], is_scheduled: bool, value: float) -> None:
-        """Notes the monitored figure. The schedule gets each epoch's last, or each one if epochs do not count."""
+        """Records the monitored metric, and passes it on to the learning rate schedule.
+
+        The schedule sees only the last value of each epoch. With `check_val_every_n_epoch=None` it sees every scheduled
+        validation.
+        """
         ledger = self._ledger
         ledger.on_monitored = None
         ledger.scalars = {}
@@ -156,7 +166,7 @@ class EvaluationKeeper(Keeper):
         self._stop_waiting(trainer)
 
     def _stop_waiting(self, trainer: Trainer) -> None:
-        """Refuses a run whose validations have never given the figure that it needs."""
+        """Stops waiting for the monitored metric. It is an error if the run needs it and it was never logged."""
         ledger = self._ledger
         was_waiting = ledger.on_monitored is not None
         ledger.on_monitored = None
@@ -169,7 +179,7 @@ class EvaluationKeeper(Keeper):
             )
         recipe = ledger.recipe
         if self._updates.follows_schedule(trainer) and (recipe.schedule == "plateau" or recipe.average == "triggered"):
-            raise UserError(f"the recipe follows the validations, so your validation_step must log {DEFAULT_TAG}")
+            raise UserError(f"the recipe's schedule or averaging needs {DEFAULT_TAG}; log it in your validation_step")
 
     def on_test_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         ledger = self._ledger

@@ -1,4 +1,4 @@
-"""The corpus of a run, which with `init_from` has that model's ids and knows what the model has learnt from."""
+"""Loads a run's corpus. With `init_from`, it uses that model's vocabulary and checks for overlap with its text."""
 
 import contextlib
 import dataclasses
@@ -27,7 +27,7 @@ class _Past(NamedTuple):
 def training_corpus(config: Config) -> Corpus:
     """Loads the corpus.
 
-    With `init_from` its words get that model's ids, and with `grow_vocab` the rest get new ones.
+    With `init_from`, words keep the ids that they have in that model. With `grow_vocab`, other words get new ids.
     """
     if config.init_from is None:
         return load_corpus(config.data)
@@ -46,9 +46,9 @@ def training_corpus(config: Config) -> Corpus:
 
 
 def _past_of(folder: Path, corpus: Corpus) -> _Past:
-    """Finds what the model in `folder` has trained on, then what its own first model has, and so on.
+    """Finds the training texts of the model in `folder` and of its ancestors, by following `init_from`.
 
-    Only a model's run can tell that there was no model before it.
+    Only a run folder records `init_from`, so the result is incomplete if the chain reaches a model without its run.
     """
     texts = []
     known_words = len(corpus.vocabulary)
@@ -60,7 +60,7 @@ def _past_of(folder: Path, corpus: Corpus) -> _Past:
             description = model_folder.describe(folder)
             vocabulary = model_folder.load_vocabulary(folder, description)
             if vocabulary.words != corpus.vocabulary.words[: len(vocabulary)]:
-                break  # Another model has taken that one's place.
+                break  # The folder now holds a different model, since its vocabulary does not match.
             if description.token_hashes.get("train") != corpus.token_hashes["train"]:
                 try:
                     texts.append(ModelCorpus(description, vocabulary, folder).ids("train"))

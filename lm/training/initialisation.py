@@ -16,7 +16,7 @@ from lm.runs import model_folder
 from lm.system.errors import UserError
 from lm.training.config import Config, Recipe
 
-_NEVER_LEARNT = 100  # A model expects such a word so many times more rarely than it comes.
+_NEVER_LEARNT = 100  # <unk> counts as unlearnt if the model underestimates its frequency by this factor.
 
 
 def check_parts(config: Config, corpus: Corpus, device: torch.device) -> None:
@@ -46,7 +46,7 @@ def first_model(config: Config, corpus: Corpus) -> LanguageModel:
 
 @torch.no_grad()
 def _wake_unknown_word(old: LanguageModel, corpus: Corpus) -> None:
-    """Makes <unk> as likely as the words that it stands for, in a model that has never learnt to predict it."""
+    """Raises the bias of <unk> to match its frequency in the new text, if the old model never learnt to predict it."""
     bias = words_bias(old.head, old.vocab_size)
     unknown = corpus.counts[UNK_ID] + corpus.counts[old.vocab_size :].sum()
     if bias is None or not unknown:

@@ -1,7 +1,7 @@
 """The callback that a `LanguageModelModule` brings to its Trainer, to keep its ledger and apply its recipe.
 
-Like that in evaluation.py, it is a callback and not hooks of the module, so that a subclass can override a hook
-without calling `super()`.
+This logic is in a callback so that a subclass of the module can override any hook without calling `super()`. The same
+goes for evaluation.py.
 """
 
 import math
@@ -75,9 +75,8 @@ class TrainingKeeper(Keeper):
         if trainer.strategy.root_device.type == "mps":  # a Trainer's own choice on a Mac
             raise hardware.no_mac_gpu('Trainer(accelerator="cpu")')
         if trainer.strategy.root_device.type == "cuda":
-            hardware.set_tf32(
-                self._config.tf32 and stage not in ("test", "predict")
-            )  # the test is as `evaluate` has it
+            # Testing runs without TF32, so that its result matches the `evaluate` command's.
+            hardware.set_tf32(self._config.tf32 and stage not in ("test", "predict"))
         if stage != "fit":
             return
         network_of(module).use_masks(Masks(trainer.global_rank, trainer.world_size))
@@ -167,7 +166,8 @@ class TrainingKeeper(Keeper):
         if ends_last_epoch or 0 <= trainer.max_steps <= progress.step:
             return True
         validates_next = self._ledger.epoch_finished or loop_state.validation_is_scheduled(trainer)
-        if validates_next and not self._ledger.monitor.is_default:  # It may be a figure of training.
+        # The monitored metric may be a training metric, which must be logged before the validation.
+        if validates_next and not self._ledger.monitor.is_default:
             return True
         interval: int = trainer.log_every_n_steps or _STEPS_KEPT_WITHOUT_LOGGING  # type: ignore[attr-defined]
         return progress.step // interval > previous_step // interval

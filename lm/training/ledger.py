@@ -34,7 +34,7 @@ class Ledger:
         self.random_state: RandomState | None = random_state
         self.attached_trainer: Trainer | None = None
         self.totals: dict[int, LossTotal] = {}  # of the validation, test or prediction that is running, by loader
-        self.seconds_in_partial_validations = 0.0  # They fall between two steps, and are no part of the throughput.
+        self.seconds_in_partial_validations = 0.0  # The throughput leaves this time out.
         self._training_since: float | None = None
         self._corpus_results: dict[str, Any] = {}
         self.start_afresh()
@@ -43,18 +43,19 @@ class Ledger:
         """Forgets how the present weights were reached."""
         self.progress = TrainingProgress()
         self.steps = RecentSteps()
-        # Those of the present weights, by their names in results.json. It is None until they have been validated.
+        # The current weights' validation metrics, by their names in results.json. It is None until they are validated.
         self.figures: dict[str, float] | None = None
         self.validated_checksum: int | None = None  # of the weights that `figures` were measured on
         self.test_figures: dict[str, float] = {}
-        self.scalars: dict[str, float] = {}  # what `log_scalars` has got since the last validation
-        self.on_monitored: Callable[[float], None] | None = None  # is set while a validation waits for that figure
+        self.scalars: dict[str, float] = {}  # the values passed to `log_scalars` since the last validation
+        # This is set while a validation waits for the monitored metric to be logged.
+        self.on_monitored: Callable[[float], None] | None = None
         self.resumed_gradients: list[Tensor | None] = []  # from a checkpoint saved between two steps
         self._step_with_position: int | None = None
         self.restore_results({})
 
     def describe_corpus(self, corpus: Corpus, parameters: int, of_words: int) -> None:
-        """Adds the results that are known before training. `of_words` counts the parameters in the words' rows."""
+        """Adds the results that are known before training. `of_words` counts the embedding and softmax weights."""
         self._corpus_results = {
             "vocab_size": len(corpus.vocabulary),
             "parameters": parameters,
@@ -161,9 +162,10 @@ class Ledger:
         return self.progress.train_ppl
 
     def check_perplexity(self, valid_ppl: float | None) -> None:
-        """Raises `Diverged` if the perplexity that is trained is far above that of a blind guess.
+        """Raises `Diverged` if the perplexity is far above that of a uniform guess.
 
-        A sound model may be very sure of wrong answers, so with answers it is the training perplexity that tells.
+        A task with answers is judged by its training perplexity, since a healthy model can be confidently wrong on
+        held-out answers.
         """
         is_valid = valid_ppl is not None and not self.results["answers"]
         kind, value = ("validation", valid_ppl) if is_valid else ("training", self.train_ppl)

@@ -66,12 +66,16 @@ class Objective(nn.Module):
 
 
 class _Shares(NamedTuple):
-    scale: float  # times the summed loss gives the value to differentiate
-    weight: float  # times the mean loss gives the same
+    scale: float  # The value to differentiate is `scale` times the summed loss.
+    weight: float  # It also equals `weight` times the mean loss.
 
 
 def _shares_of(window: Window, recipe: LossSettings) -> _Shares:
-    """Every token of a batch of lines weighs alike, so a batch of long lines weighs more than one of short lines."""
+    """Returns the factors that scale a window's loss.
+
+    In batches of lines every scored token has the same weight, so a batch of long lines weighs more than one of short
+    lines.
+    """
     steps, batch = window.inputs.shape
     counts = window.counts
     if counts is None:

@@ -13,7 +13,7 @@ from lm.training.guard import Step, check_finite
 @dataclass
 class WindowLoss:
     tokens: int  # of all processes
-    counted: int  # those that are in the loss
+    counted: int  # the tokens that count towards the loss
     loss: Tensor | None = None  # the mean over this process's tokens; None unless wordlm's `training_step` has run
 
 

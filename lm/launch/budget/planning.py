@@ -29,7 +29,7 @@ _WIDTH_FOR_AN_EPOCH = 0.8  # one more epoch is worth narrowing a model to this s
 _USED_SHARE = 0.95  # the rest is for logging, saving the model and exiting
 _SLACK = 0.02  # of the budget, since widths and epochs come in steps
 _TOLERATED_OVERRUN = 0.05
-_FEWEST_WINDOWS = 200  # A shorter part of an epoch would be little more than the warm-up.
+_FEWEST_WINDOWS = 200  # A run with fewer windows would be little more than its warm-up.
 # A step's other costs, as the floating-point operations that take as long. They only scale a timing to another width.
 _WORK_OF_AN_UPDATE = 250  # for each weight
 _WORK_OF_PYTHON = 1.5e9
@@ -137,7 +137,8 @@ class _Planner:
         """Returns the widest plan that fits the time left, as estimated from one timing.
 
         The widest model that has time for all the epochs it should train for decides the number of epochs. The width is
-        then chosen to fill the time. A model may read only a part of a large text, since that beats a narrower one.
+        then chosen to fill the time. On a large text the plan may cover only part of an epoch, because a wide model
+        that reads part of the text beats a narrow one that reads all of it.
         """
 
         def fits(width: int, epochs: int) -> bool:

@@ -1,6 +1,6 @@
 """Scales the `quick` preset's recipe to any width, length and text.
 
-The formulas are fitted through `quick` and `strong` on Penn Treebank, and through runs on 17 million tokens of novels.
+The formulas are fitted to `quick` and `strong` on Penn Treebank, and to runs on 17 million tokens of novels.
 """
 
 import math
@@ -25,16 +25,16 @@ _QUICK_MEMORY = 0.6  # the epochs over which weight decay forgets: 1 / (rate x d
 _FEWEST_REMEMBERED_STEPS = 120
 _MOST_EPOCHS = 50  # after this many, a model of any width has no more to learn from a text
 _EPOCHS_OF_A_TINY_TEXT = 10
-# The regularisers for each of these numbers of epochs, on a text of Penn Treebank's size. More epochs need more.
+# The value of each regulariser at each of these epoch counts, on a text of Penn Treebank's size.
 _EPOCHS = (1, 4, 14, 25, _MOST_EPOCHS)
 _REGULARISERS = {
     "dropout": (0.0, 0.03, 0.2, 0.27, 0.4),
     "weight_drop": (0.0, 0.0, 0.2, 0.3, 0.45),
     "word_dropout": (0.0, 0.0, 0.04, 0.06, 0.1),
 }
-_ADVERSARIAL = (0.0, 0.02, 0.02, 0.02, 0.02)  # It is scaled on a large text only, where it was measured.
+_ADVERSARIAL = (0.0, 0.02, 0.02, 0.02, 0.02)  # These were measured only on large texts, so only those use them.
 
-# All that is scaled.
+# The `model` keys that this file chooses.
 KEYS = (
     *("hidden_size", "embedding_size", "epochs", "batch_size", "sampled_words"),
     *("lr", "weight_decay", *_REGULARISERS, "adversarial"),
@@ -42,14 +42,14 @@ KEYS = (
 
 
 def _growth(text_tokens: int) -> float:
-    """Returns how many times as large as Penn Treebank a text is, or 1 if it is smaller."""
+    """Returns the text's size as a multiple of Penn Treebank's, or 1 if the text is smaller."""
     return max(1.0, text_tokens / _PENN_TREEBANK_TOKENS)
 
 
 def wanted_tokens(width: int, text_tokens: int) -> float:
     """Returns how many tokens a model of this width should train on before a wider one is a better use of time.
 
-    On a large text they are more, since they are new to the model.
+    The number is higher on a large text, where more of the tokens are new to the model.
     """
     return _QUICK_TOKENS * _growth(text_tokens) ** 0.385 * (width / QUICK_WIDTH) ** 2.25
 
@@ -83,16 +83,16 @@ def is_large(text_tokens: int) -> bool:
 
 
 def batches(text_tokens: int) -> dict[str, int]:
-    """Returns the batch and the sampled words, where `quick`'s do not suit a text of this size."""
+    """Returns the batch size and the number of sampled words, if `quick`'s values do not suit a text of this size."""
     if text_tokens < _TINY_TEXT_TOKENS:
-        return {"batch_size": _QUICK_BATCH // 2}  # or else it would give too few steps
+        return {"batch_size": _QUICK_BATCH // 2}  # A larger batch would give too few steps.
     if text_tokens >= _TOKENS_FOR_LARGE_STEPS:
         return {"batch_size": _QUICK_BATCH * 2, "sampled_words": _QUICK_SAMPLED_WORDS * 2}
     return {}
 
 
 def presets(text_tokens: int) -> list[tuple[int, int]]:
-    """Returns the width and the epochs of `quick` and `strong`, unless the text is too large for them to suit it."""
+    """Returns the width and the epochs of `quick` and `strong`, or an empty list for a large text."""
     if is_large(text_tokens):
         return []
     share = 1 / _growth(text_tokens)

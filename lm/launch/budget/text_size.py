@@ -1,4 +1,4 @@
-"""Carries out `model=auto`, the default, which is `quick` scaled to a small or a large text."""
+"""Implements the default, `model=auto`, which scales the `quick` preset to the size of the text."""
 
 import sys
 from collections.abc import Callable

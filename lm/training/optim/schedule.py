@@ -15,7 +15,7 @@ class TrainingProgress:
     step: int = 0  # updates of the weights
     epoch: int = 0  # finished epochs
     window: int = 0  # finished windows of the current epoch
-    history: list[float] = field(default_factory=list)  # the monitored figures that the schedule has answered
+    history: list[float] = field(default_factory=list)  # the monitored values that the schedule has acted on
     curve: list[dict[str, float]] = field(default_factory=list)  # every validation
     best_monitored: float | None = None
     train_ppl: float | None = None  # of the last finished epoch
@@ -26,8 +26,8 @@ class TrainingProgress:
     total_windows: int = 0  # of all epochs
     tokens: int = 0  # trained on, by all processes
     training_seconds: float = 0.0  # `seconds` without start-up and the test
-    epoch_monitored: float | None = None  # the validation that the end of the current epoch will answer
-    has_own_loss: bool = False  # The latest step's loss was not wordlm's.
+    epoch_monitored: float | None = None  # the value that the schedule will act on when this epoch ends
+    has_own_loss: bool = False  # whether the user's own `training_step` computed the latest loss
 
     @property
     def begun_epochs(self) -> int:

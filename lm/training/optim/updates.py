@@ -49,7 +49,8 @@ class Updates:
     def recipes_optimizer(self, weights: list[Tensor], fused: bool) -> torch.optim.Optimizer:
         """Builds the optimizer at the first call. A second `fit` gets the same one, with its state.
 
-        It then has one group again until `restore_groups`, so that a subclass can add its others as it did before.
+        In a second `fit` it has only its first parameter group until `restore_groups` is called. A subclass can
+        therefore add its own groups again, as it did in the first.
         """
         if self.optimizer is not None and len(self.optimizer.param_groups) > 1:
             self._groups_of_last_fit = self._groups_of_last_fit or self.optimizer.param_groups
@@ -79,7 +80,7 @@ class Updates:
         optimizer.param_groups[0]["params"] += new
 
     def restore_groups(self, trainer: Trainer) -> None:
-        """Gives the recipe's optimizer the groups that it last had, or was saved with, which its state belongs to."""
+        """Restores the parameter groups of the last `fit` or of the checkpoint, to match the optimizer's state."""
         if self.optimizer is not None and self._groups_of_last_fit:
             self.optimizer.param_groups, self._groups_of_last_fit = self._groups_of_last_fit, []
         saved, self.resumed_groups = self.resumed_groups, []

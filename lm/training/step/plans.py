@@ -87,8 +87,8 @@ def choose_plan(
         module.print(f"Training without a CUDA graph, which is slower, because {obstacle}.")
         return Plan()
     if not alone:
-        # Lightning builds DDP on another stream, and torch warns that this may break a capture. Ours runs on other
-        # names for the weights, so DDP's accumulators take no part in it.
+        # Lightning builds DDP on another stream, and torch warns that this may break a capture. Our graph uses
+        # detached aliases of the weights, so DDP's gradient accumulators are not captured.
         torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
     scaler = loop_state.loss_scaler(trainer)
     has_fixed_options = not trainer.lr_scheduler_configs  # a scheduler may change the betas, which a graph holds
@@ -133,7 +133,7 @@ def _may_read_weights(callback: Callback) -> bool:
 
 
 def _recorded_lengths(config: Config, network: LanguageModel) -> Container[int]:
-    """Returns the lengths of window for which a recording pays."""
+    """Returns the window lengths for which recording and replaying a step is worthwhile."""
     recipe = config.model
     flops_per_word = training_flops(network, recipe.output_words(network.vocab_size))
     longest = int(_MOST_RECORDED_FLOPS / (flops_per_word * recipe.batch_size))

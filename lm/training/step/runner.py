@@ -33,19 +33,19 @@ class StepRunner:
     def __init__(self, config: Config, ledger: Ledger, updates: Updates, base: type[LightningModule]) -> None:
         """`base` is wordlm's module class, against which a subclass's overridden hooks are found."""
         self.state: State = []  # after the latest window
-        self.state_before: State = []  # before it
+        self.state_before: State = []  # before the latest window
         self._config = config
         self._ledger = ledger
         self._updates = updates
         self._base = base
         self._plan: Plan | None = None  # chosen at the first window of each `fit`
         self._replays: dict[object, ReplayedPasses] = {}  # by the window's shape
-        self._seen: Counter[object] = Counter()  # how often each shape of a batch of lines has come in this epoch
-        self._arena: Arena | None = None  # of the recordings of lines
+        self._seen: Counter[object] = Counter()  # how often each shape of line batch has occurred in this epoch
+        self._arena: Arena | None = None  # memory that the recordings of line batches share
         self._replayed: ReplayedPasses | None = None  # if its gradients are waiting
 
     def begin_window(self, module: LightningModule, window: Window, starts_epoch: bool) -> None:
-        """Fixes the state that the step starts from, however often an optimizer asks for this window."""
+        """Saves the state that this window starts from, since an optimizer may evaluate the window several times."""
         model = network_of(module)
         if starts_epoch:
             self._seen.clear()
@@ -70,8 +70,8 @@ class StepRunner:
         return is_overridden(hook, module, self._base)
 
     def replay(self, model: LanguageModel, objective: Objective, window: Window) -> Tensor | None:
-        """Repeats the module's plain step, and returns the value to pass to `backward`, or None if it cannot."""
-        trainer = self._ledger.trainer  # It refuses a module whose own callbacks are not running.
+        """Replays the standard training step. Returns the value to pass to `backward`, or None if it cannot replay."""
+        trainer = self._ledger.trainer  # This raises an error if the module's own callbacks are not running.
         if self._plan is not None and not self._plan.still_suits(trainer):
             self._stop_replaying()
         self._replayed = None
@@ -107,7 +107,10 @@ class StepRunner:
         return passes if passes.fits(window) else None
 
     def _is_common(self, shape: object) -> bool:
-        """Counts a shape of a batch of lines. To record it costs several steps, so that waits until it has recurred."""
+        """Counts one more line batch of this shape, and returns whether the shape is now worth recording.
+
+        A recording costs several steps, so only shapes that recur get one.
+        """
         self._seen[shape] += 1
         return self._seen[shape] >= _TIMES_BEFORE_A_REPLAY and len(self._replays) < _MOST_REPLAYS
 
