@@ -16,7 +16,8 @@ from lm.runs.migrations import checkpoints as migrations
 from lm.system.errors import UserError, newer_format
 
 FORMAT_VERSION = 7
-RECORD_IN_CHECKPOINT = "wordlm_experiment"  # A run adds the settings and the changes that have led to these weights.
+# This entry holds the run's settings, and any changes made to them on resuming.
+RECORD_IN_CHECKPOINT = "wordlm_experiment"
 
 Checkpoint = dict[str, Any]
 
@@ -46,7 +47,7 @@ def upgrade(checkpoint: Checkpoint, path: Path | None = None) -> None:
 
 
 def saved_vocabulary(checkpoint: Checkpoint) -> Vocabulary | None:
-    """Returns the vocabulary in a checkpoint, or None if only its text can give that."""
+    """Returns the checkpoint's vocabulary, or None if it has none and the text must be read to rebuild it."""
     saved = checkpoint["wordlm"]
     if saved["words"] is None:
         return None

@@ -1,8 +1,10 @@
-"""Says which experiment a run is, and how its figures were measured. results.json holds both.
+"""Builds the record in results.json that identifies a run's experiment and says how its metrics were measured.
 
-The record's `settings` are by dotted key. They are those of config.yaml as the run really used them, without those that
-are only shown. Beside them stand hashes of the tokens, the first weights and the user's code. `experiment` is a digest
-of these, so two experiments always differ in a key that a table can show.
+The record's `settings` are the values that the run really used, by dotted key. They leave out keys that affect only
+what is shown or stored. They add hashes of the tokens, the initial weights and the user's code.
+
+`experiment` is a digest of the entries that affect training. Two different experiments therefore always differ in a key
+that a table can show.
 """
 
 from collections import defaultdict
@@ -20,13 +22,13 @@ from lm.system.fields import Role
 
 Flat = dict[str, Any]  # by dotted key
 
-# The keys of the record that are no settings.
+# These keys of the record are not settings.
 TEXT = "text_hash"
 FIRST_WEIGHTS = "init_from_hash"
-MONITORED_TEXT = "monitored_text_hash"  # of a further text that chooses the weights
-CODE = "code."  # and then an import path
+MONITORED_TEXT = "monitored_text_hash"  # the hash of the `data.also` text that `monitor` is measured on
+CODE = "code."  # a prefix, which is followed by an import path
 CHANGES = "changed_on_resuming"
-OVERLAP = "also_in_train"  # of a run that went on from a model; it is no part of the digest
+OVERLAP = "also_in_train"  # Only runs with `init_from` have this key. It is not part of the digest.
 
 _DIGITS = 16
 PLACES_OF_DROPOUT = ("model.input_dropout", "model.hidden_dropout", "model.output_dropout")
@@ -35,22 +37,22 @@ _SHARES_OF_AN_EPOCH = ("trainer.limit_train_batches", "trainer.limit_val_batches
 
 
 def comparable(settings: Settings) -> Flat:
-    """Returns the settings that can tell runs apart. The launcher adds the callbacks that do more than watch."""
+    """Returns the settings that can tell runs apart. The launcher later adds the callbacks that affect training."""
     flat = for_tables({key: value for key, value in settings.items() if key not in ("callbacks", "rerun")})
     return {key: value for key, value in flat.items() if role_of(key) != Role.SHOWN}
 
 
-# What each key did before it was added, so that adding it changes no digest.
+# The value that each key implicitly had before it existed. The digest omits these, so a new key changes no digest.
 FORMER_VALUES = comparable(BEFORE_THE_KEY)
 
 
 def is_callback_object(key: str) -> bool:
-    """Returns whether the key is that of the hash of a callback which `lm.fit` was given."""
+    """Returns whether the key holds the hash of a callback object that was passed to `lm.fit`."""
     return key.startswith("callbacks.") and key.count(".") == 1
 
 
 def own_keys(settings: Flat, commands: Collection[Collection[str]]) -> list[str]:
-    """Returns the keys that the user has given, and the `model.` keys that are not as the run's preset has them."""
+    """Returns the keys that the user gave, and the `model.` keys whose values differ from the run's preset."""
     try:
         of_preset = flatten(preset(settings.get("model.name")), "model.")
     except UserError:
@@ -62,7 +64,7 @@ def own_keys(settings: Flat, commands: Collection[Collection[str]]) -> list[str]
 
 
 def record(settings: Flat, results: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns what results.json says of the experiment. A run that has not read its text has no digest."""
+    """Returns the experiment's entries for results.json. The digest is None until the run has read its text."""
     if "token_hashes" not in results:
         return {"experiment": None, "measured": {}, "settings": settings}
     used = settings | {TEXT: short_hash([results["token_hashes"], results.get("vocabulary_hash")])}
@@ -86,7 +88,7 @@ def overlap_as_text(overlap: Mapping[str, float | None]) -> str:
 
 
 def learnt_from(settings: Flat) -> Flat:
-    """Returns the settings that decide what is learnt, with one spelling for those that mean the same."""
+    """Returns the settings that affect training, normalised so that equivalent settings compare equal."""
     learnt = {key: value for key, value in settings.items() if role_of(key) in (Role.LEARNT, Role.SHOWN)}
     if (learnt.get("trainer.max_epochs") or -1) > 0:
         learnt["model.epochs"] = learnt["trainer.max_epochs"]
@@ -94,7 +96,8 @@ def learnt_from(settings: Flat) -> Flat:
     learnt["model.embedding_size"] = learnt.get("model.embedding_size") or learnt.get("model.hidden_size")
     dropout = learnt.pop("model.dropout", None)
     learnt |= {key: dropout for key in PLACES_OF_DROPOUT if learnt.get(key) is None}
-    learnt |= {key: None for key in _SHARES_OF_AN_EPOCH if repr(learnt.get(key)) == "1.0"}  # 1 is one window.
+    # The float 1.0 means a whole epoch, but the integer 1 means one window.
+    learnt |= {key: None for key in _SHARES_OF_AN_EPOCH if repr(learnt.get(key)) == "1.0"}
     learnt |= {key: learnt.get(key) or None for key in _OFF_IF_ZERO}
     monitor = Monitor.of(learnt)
     learnt["monitor_mode"] = None if monitor.mode == Monitor(monitor.tag).mode else monitor.mode
@@ -119,7 +122,7 @@ def _digest(used: Flat, results: Mapping[str, Any]) -> str:
 
 
 def _is_beyond_an_epoch(windows: object, settings: Flat, results: Mapping[str, Any]) -> bool:
-    """Returns whether the run's epochs are well short of this limit. Their length is known only roughly."""
+    """Returns whether a limit of `windows` clearly exceeds an epoch. An epoch's length is known only roughly."""
     if not isinstance(windows, int) or not results.get("epochs"):
         return False
     steps_in_an_epoch = results["steps"] / results["epochs"]
@@ -127,14 +130,15 @@ def _is_beyond_an_epoch(windows: object, settings: Flat, results: Mapping[str, A
 
 
 def _step_limit(settings: Flat, results: Mapping[str, Any]) -> int | None:
-    """Returns the `trainer.max_steps` that would end the run where its limits did, or None if its epochs ended it."""
+    """Returns the step limit that is equivalent to the run's limits, or None if it finished all its epochs."""
     given = max(settings.get("trainer.max_steps") or 0, 0) or None
     epochs = settings.get("trainer.max_epochs") or settings.get("model.epochs") or -1
     if results["status"] != "finished" or not results["epochs"]:
         return given
     has_passed_a_limit = 0 < epochs < results["epochs"] or (given is not None and given < results["steps"])
     limit = results["steps"] if results.get("timed_out") or has_passed_a_limit else given
-    last_step = epochs * results["steps"] / results["epochs"]  # if nothing else, such as early stopping, ended the run
+    # This is the step at which the run would have finished all its epochs.
+    last_step = epochs * results["steps"] / results["epochs"]
     return None if limit is None or (0 < round(last_step) <= limit and results["epochs"] <= epochs) else int(limit)
 
 
@@ -172,12 +176,12 @@ def _measured(split: str, settings: Flat, results: Mapping[str, Any]) -> dict[st
 
 
 def _way(settings: Flat) -> list[str]:
-    """Returns how a held-out text is read, unless that is as one stream."""
+    """Returns the hash input that marks a text read line by line. It is empty for a text read as one stream."""
     return ["line"] if settings.get("data.context") == "line" else []
 
 
 def _measured_further(of_splits: Mapping[str, str], settings: Flat, results: Mapping[str, Any]) -> dict[str, str]:
-    """Returns the hashes of the `further_figures`, and of a monitored figure other than the usual one."""
+    """Returns the measurement hashes of the `further_figures`, and of the monitored metric if it is not the default."""
     of_texts = {split: of_splits.get(f"{split}_ppl") for split in ("valid", "test")}
     for name, tokens in results.get("further_hashes", {}).items():
         of_texts[name] = short_hash([results.get("vocabulary_hash"), tokens, *_way(settings)])

@@ -1,4 +1,4 @@
-"""Tells which of a run's figures are fit to be shown, and under which tags."""
+"""Chooses which of a run's metrics are shown, and under which tags."""
 
 import sys
 from collections.abc import Mapping
@@ -7,7 +7,8 @@ from typing import Any
 from lm.runs.monitor import MONITORED, Monitor
 
 _WORST_TIMES_A_GUESS = 10
-# What loggers get of results.json. HParams opens on the first five tags, and there "Run-" sorts before "Run/".
+# These tags carry the metrics of results.json to the loggers. TensorBoard's HParams tab shows the first five tags by
+# default, and it sorts "Run-" before "Run/".
 FIGURE_TAG_START = "Run-"
 FIGURE_TAGS = (
     "Run-result/valid_bits_per_byte",
@@ -22,7 +23,7 @@ FIGURE_TAGS = (
 
 
 def is_blown_up(perplexity: float | None, vocab_size: int | None) -> bool:
-    """Returns whether a perplexity is over ten times that of a blind guess, or is not a number."""
+    """Returns whether a perplexity is NaN, or over ten times that of a uniform guess."""
     limit = _WORST_TIMES_A_GUESS * vocab_size if vocab_size else sys.float_info.max
     return perplexity is not None and not perplexity <= limit
 
@@ -39,7 +40,7 @@ def further_figures(results: Mapping[str, Any]) -> list[str]:
 
 
 def tagged_figures(results: Mapping[str, Any]) -> dict[str, float]:
-    """Returns the figures for a logger. A run that diverged has none of quality, since its model is of no use."""
+    """Returns the metrics for a logger, by tag. For a diverged run, those that measure quality are left out."""
     added = further_figures(results) + ([] if Monitor.of(results.get("settings", {})).is_default else [MONITORED])
     tags = [*FIGURE_TAGS, *(f"Run-{'test' if name == 'test_accuracy' else 'result'}/{name}" for name in added)]
     if results.get("diverged"):
@@ -55,7 +56,7 @@ def size_of(results: Mapping[str, Any], split: str) -> int | None:
 
 
 def part_read(results: Mapping[str, Any], split: str) -> str | None:
-    """Says how much of a held-out split a run has read, or returns None if that is all of it, or none."""
+    """Describes how much of a held-out split the run has read. Returns None if all of it, or if unknown."""
     read = results.get(f"{split}_tokens")
     whole = size_of(results, split)
     return None if read is None or whole in (None, read) else f"only {read:,} of {whole:,} tokens"

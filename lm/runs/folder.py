@@ -58,16 +58,17 @@ class RunFolder:
         }
         if job_name is not None:
             self.results["origin"] = job_name
-        self.as_used: Flat = {}  # what the experiment's record has beside the settings, or in their place
+        self.as_used: Flat = {}  # entries that the experiment's record adds to the settings, or overrides
         self._settings: Flat = {}
         self.on_report: Callable[[dict[str, Any]], None] | None = None
 
     def check_unused(self, loggers: Iterable[str] = ()) -> None:
-        """Refuses a folder that has anything which a new run with these loggers would replace, or mix with its own."""
+        """Refuses a folder with files that a new run with these loggers would overwrite or mix with its own."""
         if any((self.path / name).exists() for name in ("config.yaml", "model", "checkpoints")):
             raise UserError(f"{self.path} already holds a run; use resume={self.path}, or another hydra.run.dir")
         names = ["results.json", "snapshots"]
-        if not (self.path / LOCK).exists():  # Otherwise these are from a run that was killed as it started.
+        # If there is a lock file, source/ and the logs are leftovers of a run that was killed as it started.
+        if not (self.path / LOCK).exists():
             names += ["source", *loggers]
         for name in names:
             if (self.path / name).exists():

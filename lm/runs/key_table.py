@@ -1,7 +1,7 @@
-"""Tells what each key of the configuration is.
+"""Looks up facts about configuration keys, such as a key's role or whether it is a path.
 
-The fields say so, but importing them takes seconds, for torch and Lightning. So `make docs` writes what they say to
-key_table.yaml, and a test holds that file to them.
+The facts are declared on the fields of `Config`, but importing that takes seconds because it needs torch and Lightning.
+`make docs` therefore copies them to key_table.yaml, and a test checks that the copy is up to date.
 """
 
 import functools
@@ -16,7 +16,7 @@ FILE = Path(__file__).with_suffix(".yaml")
 
 @functools.cache
 def keys_that_are(fact: str) -> tuple[str, ...]:
-    """Returns the keys that have a role, or that are `fixed`, a `path` or a `secret`, or that may be `text`."""
+    """Returns the keys listed under `fact`, which is a `Role`, "fixed", "path", "secret" or "text"."""
     return tuple(_table()[fact])
 
 
@@ -27,7 +27,7 @@ def _table() -> dict[str, list[str]]:
 
 @functools.cache
 def role_of(key: str) -> Role:
-    """Returns the role of a dotted key, or else that of the section which holds it. Any other key is learnt from."""
+    """Returns the role of a dotted key, or else that of its section. The default is `Role.LEARNT`."""
     for role in Role:
         if key in keys_that_are(role):
             return role

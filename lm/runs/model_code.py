@@ -47,14 +47,18 @@ def supply_code(
 
 
 def check_unchanged(folder: Path, description: Description, import_paths: Sequence[str], how_to_allow: str) -> None:
-    """Refuses code that has changed since the model was saved. A run can name the file; a model has only hashes."""
+    """Refuses code that has changed since the model was saved.
+
+    A run folder has copies of the code, so the error can name the file. A model on its own has only hashes.
+    """
     run = run_of(folder)
     if run is not None:
         provenance.check_unchanged(run, import_paths, how_to_allow)
         return
     for path in import_paths:
         hashes = {description.code_hashes.get(path), provenance.code_hash(path)}
-        if len(hashes - {None}) > 1 and not path.startswith("__main__."):  # That is another program by now.
+        # `__main__` is now a different program from the one that trained the model.
+        if len(hashes - {None}) > 1 and not path.startswith("__main__."):
             raise UserError(f"{path} has changed since {folder} was saved; restore it, or add {how_to_allow}")
 
 

@@ -98,8 +98,8 @@ def save(
 
 
 def _write_weights(path: Path, model: LanguageModel) -> None:
-    """Writes the weights straight to the file. Making the file's bytes first would hold them in memory twice more."""
-    # A GPU's weights are copied, because cuDNN keeps a layer's in one buffer, which safetensors refuses.
+    """Writes the weights straight to the file. Serialising them to bytes first would need two more copies in memory."""
+    # GPU weights are copied because cuDNN keeps a layer's weights in one shared buffer, which safetensors refuses.
     weights = {name: each.to("cpu", copy=each.is_cuda).contiguous() for name, each in distinct_weights(model).items()}
     try:
         safetensors.torch.save_file(weights, path)
@@ -113,7 +113,10 @@ def _write_weights(path: Path, model: LanguageModel) -> None:
 
 
 def _put_in_place(new: Path, folder: Path) -> None:
-    """Exchanges a whole model for another, unless that would take the current folder away from the user's shell."""
+    """Replaces the model in `folder` with the one in `new`, by renaming the folders.
+
+    If `folder` is empty or is the current directory, the files are moved instead, so that the user's shell stays valid.
+    """
     old = folder.with_name(f".{folder.name}.old")
     if not any(folder.glob("*")) or folder.resolve() == Path.cwd():
         outdated = [name for name in EXTRA_FILES if not (new / name).exists()]
@@ -183,7 +186,7 @@ def describe(folder: Path) -> Description:
     try:
         values = json.loads(path.read_bytes())
         version = values["format_version"]
-        values.pop("sha256", None)  # It says only whether the file may be replaced.
+        values.pop("sha256", None)  # This checksum is used only to decide whether the file may be overwritten.
         if version <= FORMAT_VERSION:
             description = validation.parse(Description, migrations.model_description(values))
             if description.architecture.cell_equations is not None:
@@ -247,7 +250,7 @@ def check_replaceable(folder: Path) -> None:
 
 
 def is_as_saved(folder: Path) -> bool:
-    """Returns whether the folder's model can be checked, and is unchanged."""
+    """Returns whether the folder's model has checksums and still matches them."""
     try:
         description = describe(folder)
         load_vocabulary(folder, description)

@@ -1,4 +1,4 @@
-"""The figure that `monitor=` names: which way it improves, and what results.json calls it."""
+"""Describes the metric that `monitor=` names: whether lower or higher is better, and its name in results.json."""
 
 import math
 import re
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 DEFAULT_TAG = "perplexity/valid"
 MONITORED = "monitored"  # its name in results.json
 _AN_ACCURACY = re.compile(r"(?!perplexity/|loss/)(.*[^a-z])?acc(uracy)?([^a-z]|$)", re.IGNORECASE)
-_KINDS = {"perplexity": "ppl", "accuracy": "accuracy"}  # the start of a tag, and the end of a result's name
+_KINDS = {"perplexity": "ppl", "accuracy": "accuracy"}  # maps a tag's prefix to the suffix of a result's name
 
 
 class Monitor(NamedTuple):
@@ -39,7 +39,7 @@ class Monitor(NamedTuple):
 
     @property
     def text(self) -> str:
-        """The name of the text that the figure is measured on, if it is one of ours."""
+        """The name of the text that a built-in metric is measured on, such as `valid`."""
         return self.tag.partition("/")[2]
 
 

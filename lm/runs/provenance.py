@@ -79,7 +79,7 @@ def read(run: Path) -> Record | None:
 
 
 def saved_code_hashes(run: Path, record: Record) -> dict[str, str]:
-    """Returns, from the run's copies, what `code_hash` gave for each import path whose files it still has."""
+    """Computes `code_hash` from the run's saved copies of the code. An import path with a missing copy is skipped."""
     hashes = {}
     for path, modules in record.code.items():
         copies = {module: _copy_of(run, module) for module in modules}
@@ -90,12 +90,13 @@ def saved_code_hashes(run: Path, record: Record) -> dict[str, str]:
 
 
 def code_hash(import_path: str) -> str | None:
-    """Returns a hash of what the user's code of this path does, or None if it is not the user's.
+    """Returns a hash of the code behind an import path, or None if that code is not the user's.
 
-    Comments and unrelated definitions do not count.
+    Comments and unrelated definitions do not affect the hash.
     """
     module, _, name = import_path.rpartition(".")
-    files = {} if module == "__main__" else sources.files_behind(import_path)  # A program's file also starts the runs.
+    # The main script also launches the runs, so only the named object is hashed, not the whole file.
+    files = {} if module == "__main__" else sources.files_behind(import_path)
     if files:
         texts = {each: sources.text_in_use(each, file) for each, file in files.items()}
         return short_hash(sources.statements_behind(import_path, texts))
@@ -135,7 +136,7 @@ def _is_unchanged(change: Change, names: list[str] | None, strictly: bool) -> bo
 
 
 def check_unchanged(run: Path | None, import_paths: Sequence[str], how_to_allow: str) -> None:
-    """Refuses code that would give the run's weights another meaning. `how_to_allow` says how the user can insist."""
+    """Refuses code that has changed since the run was trained. `how_to_allow` names the option that skips this."""
     if run is not None and (found := changes(run, import_paths)):
         raise UserError(f"{found[0].describe(run)}, or add {how_to_allow}")
 

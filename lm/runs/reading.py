@@ -19,7 +19,7 @@ class Run:
     path: Path
     status: str  # that of results.json, or `diverged`, or `unreadable`
     results: dict[str, Any]
-    is_baseline: bool = False  # A comparison takes its differences from this run's setting.
+    is_baseline: bool = False  # A comparison measures differences against this run's group.
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -48,7 +48,7 @@ def _read_yaml(path: Path) -> Settings:
     try:
         return dict(yaml.load(path.read_bytes(), _LOADER) or {})
     except (yaml.YAMLError, TypeError, ValueError) as error:
-        raise UserError(f"{path} is not a YAML mapping ({' '.join(str(error).split())}); mend it") from error
+        raise UserError(f"{path} is not a YAML mapping ({' '.join(str(error).split())}); fix the file") from error
 
 
 @functools.cache
@@ -132,7 +132,7 @@ def for_tables(settings: Settings) -> dict[str, Any]:
         if equations is not None:
             model["cell_equations"] = hashlib.sha256(yaml.safe_dump(equations).encode()).hexdigest()[:8]
         settings = settings | {"model": model}
-    flat = flatten(settings)  # A run of 0.3 may have saved a password under `extra`.
+    flat = flatten(settings)  # A run of release 0.3 may have saved a password under `extra`.
     return flat | {key: credentials.as_shown(key, value) for key, value in flat.items() if key.startswith("extra.")}
 
 

@@ -1,4 +1,4 @@
-"""Reads and writes study.json, which has all that a study's table needs beside its runs."""
+"""Reads and writes study.json, which holds what a study's table needs apart from the runs themselves."""
 
 import dataclasses
 import json
@@ -13,20 +13,20 @@ from lm.system.errors import UserError, newer_format
 
 FILE = "study.json"
 FORMAT_VERSION = 1
-TUNING = "tuning"  # how the `origin` of a study's trial starts
+TUNING = "tuning"  # the prefix of `origin` in the results of a study's trial
 
 
 @dataclass
 class Trial:
     folder: str
     status: str
-    figure: float | None  # if it has finished
+    figure: float | None  # None unless the trial has finished
 
 
 @dataclass
 class Tuned:
     value: Any  # in the best trial
-    low: Any = None  # The ends of its range, unless it was chosen from a list.
+    low: Any = None  # `low` and `high` bound the searched range. They are None for a choice from a list.
     high: Any = None
     is_at_edge: bool = False
 
@@ -44,7 +44,7 @@ class StudyRecord:
     trials: int
     seeds: list[int]
     params: list[str]
-    figure: str  # that the trials were ranked by
+    figure: str  # the metric that ranked the trials
     is_minimised: bool
     contestants: list[Contestant]
 
@@ -54,7 +54,7 @@ def write(folder: Path, record: StudyRecord) -> None:
 
 
 def read(folder: Path) -> StudyRecord | None:
-    """Returns None if the folder is no study."""
+    """Reads the folder's study.json, or returns None if it has none."""
     path = folder / FILE
     if not path.is_file():
         return None

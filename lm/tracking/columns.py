@@ -13,18 +13,18 @@ def count_distinct(runs: Sequence[Run], *keys: str) -> int:
 
 
 def differing_keys(runs: Sequence[Run]) -> list[str]:
-    """Returns the keys that differ between the runs, without those that say nothing new."""
+    """Returns the keys that differ between the runs, except those whose difference is redundant or has no effect."""
     runs = [run for run in runs if run.settings]
     keys = list(dict.fromkeys(key for run in runs for key in run.settings))
     return [key for key in keys if count_distinct(runs, key) > 1 and _is_news(key, runs, keys)]
 
 
 def _is_news(key: str, runs: Sequence[Run], keys: list[str]) -> bool:
-    if (
-        key.startswith("data.") and key != "data.context" and not _is_anyones_own(key, runs)
-    ):  # Such an option counts only through the tokens.
+    if key.startswith("data.") and key != "data.context" and not _is_anyones_own(key, runs):
+        # A data option that the user did not give matters only if the tokens differ.
         return count_distinct(runs, TEXT) > 1
-    if key.startswith(CODE):  # It shows if the runs that name this code differ in it, or some have no record of it.
+    # A code hash is shown if it differs among the runs that use this code, or if some of them lack it.
+    if key.startswith(CODE):
         path = key.removeprefix(CODE)
         return count_distinct([run for run in runs if path in repr(list(run.settings.values()))], key) > 1
     names = _keys_that_name(key, keys)
@@ -35,7 +35,10 @@ def _is_news(key: str, runs: Sequence[Run], keys: list[str]) -> bool:
 
 
 def _keys_that_name(key: str, keys: list[str]) -> list[str] | None:
-    """Returns, for the key of a hash, the keys that name what is hashed. The hash shows if that has been edited."""
+    """Returns the keys that name what a hash covers, or None if `key` is not such a hash.
+
+    A hash is worth a column only if it differs where those keys agree, which means that the content was edited.
+    """
     of_text = [name for name in keys if name.startswith("data.") or name == "init_from"]
     return {
         TEXT: of_text,

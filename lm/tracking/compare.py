@@ -25,7 +25,7 @@ class _Style(NamedTuple):
     table: Callable[[Sequence[str], Sequence[Sequence[object]]], str]
     caption: str  # how a caption stands before its table
     plus_minus: str
-    text: Callable[[object], str]  # makes a user's words safe in a caption or a note
+    text: Callable[[object], str]  # escapes the user's text for a caption or a note
     note: str
 
 
@@ -135,7 +135,7 @@ def format_mean(group: Group, name: str, plus_minus: str) -> str:
 
 
 def format_standing(group: Group, groups: Sequence[Group], name: str, ranked_by: str) -> str:
-    """Formats how a group's figure stands to that of the reference. Figures that print alike are a tie."""
+    """Formats a group's difference from the reference group. A difference that rounds to zero is a tie."""
     best = reference_of(groups)
 
     def ties(other: Group, figure: str) -> bool:
@@ -179,7 +179,7 @@ def caption_of(ranking: Ranking, number: int, count: int) -> str:
         monitor = ranking.runs[0].monitor
         remarks.append(f"Ranked by the {'lowest' if monitor.mode == 'min' else 'highest'} {monitor.tag}")
     if ranking.runs and ranking.runs[0].results.get("answers"):
-        remarks.append("Only answers count")
+        remarks.append("Only the answer tokens are scored")
     elif ranking.runs and ranking.runs[0].settings.get("data.context") == "line":
         remarks.append("Each line is read alone")
     return ". ".join(remarks)

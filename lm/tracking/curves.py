@@ -143,7 +143,10 @@ def _with_drawn(run: Run, figure: str) -> Run:
 
 
 def _lines_against(ranking: Ranking, x: str) -> list[Line]:
-    """Returns the final figure against a setting or a count. A line joins the settings that differ only in that."""
+    """Returns lines of the final metric against `x`, a setting or a parameter count.
+
+    Each line joins the groups of runs that differ only in `x`.
+    """
     groups = [group for group in by_setting(ranking.runs, ranking.figure) if group.mean(ranking.figure) is not None]
     places = [group.mean(x) if x in _COUNTS else group.setting(x) for group in groups]
     if not all(type(place) in (int, float) for place in places):

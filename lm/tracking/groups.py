@@ -32,7 +32,7 @@ class Group:
 
     @functools.cached_property
     def seeds(self) -> list[Run]:
-        """The group's finished runs, one for each seed. Of a seed that was run twice, the most fully tested counts."""
+        """The group's finished runs, one for each seed. If a seed ran twice, the run tested on more tokens is used."""
         finished = sorted((run for run in self.runs if run.status == "finished"), key=_test_tokens)
         return list({run.settings.get("seed"): run for run in finished}.values())
 
@@ -41,7 +41,7 @@ class Group:
         return any(run.is_baseline for run in self.runs)
 
     def values(self, key: str) -> list[Any]:
-        """Returns the different values that the group has for a key. Of a key that is learnt from it has one."""
+        """Returns the group's distinct values for a key. A key that affects training has only one."""
         values = [run.settings.get(key) for run in self.seeds or self.runs]
         return [value for _, value in sorted({repr(value): value for value in values}.items())]
 
@@ -50,7 +50,7 @@ class Group:
         return values[0] if len(values) == 1 else " or ".join(map(str, values))
 
     def measured(self, name: str) -> str | None:
-        """Returns how the group's figure is measured: as in the seed that has read the most of the test."""
+        """Returns the measurement hash of a metric, taken from the seed that was tested on the most tokens."""
         having = [run for run in self.seeds if run.figure(name) is not None]
         return max(having, key=_test_tokens).measured(name) if having else None
 
@@ -108,8 +108,8 @@ def _margin(errors: list[float], counts: list[int]) -> float:
 def by_setting(runs: Sequence[Run], figure: str = "valid_ppl") -> list[Group]:
     """Groups the runs by experiment, and returns the groups with the best mean of `figure` first.
 
-    If a seed was run in several ways that change only speed, those are being compared, and each is a group.
-    A study's best trial stands apart from its final runs, since it was chosen for its figure.
+    If one seed was run with several speed settings, such as two backends, each setting gets its own group.
+    A study's best trial is not pooled with its final runs, because selecting it has biased its score.
     """
     by_experiment = defaultdict(list)
     for run in runs:

@@ -33,7 +33,7 @@ def write_row(folder: Path, results: Mapping[str, Any]) -> None:
     """Writes the run's row and deletes any earlier one. `folder` is where the run's other event files are."""
     stale = list(folder.glob(f"*{_SUFFIX}*"))
     if results["status"] != "running":
-        # Bits per byte comes first, since it orders the runs of one text whatever their vocabularies.
+        # Bits per byte comes first, since it can rank runs that have different vocabularies.
         figures = ["valid_bits_per_byte", "valid_ppl"] if Monitor.of(results["settings"]).is_default else [MONITORED]
         summaries = row(results["settings"], results, shown_status(results), given_overrides(results), figures)
         for tag, value in tagged_figures(results).items():
@@ -58,7 +58,10 @@ def row(
 
 
 def given_overrides(results: Mapping[str, Any]) -> list[str]:
-    """Returns the overrides that tell runs apart, without their sections. The last, which varies most, is first."""
+    """Returns the overrides that tell runs apart, without their section names.
+
+    They are in reverse order, since people tend to vary the last override most.
+    """
     given = {}
     for override in itertools.chain.from_iterable(results.get("commands", [])):
         key, _, value = override.lstrip("+").partition("=")

@@ -17,11 +17,13 @@ class Ranking(NamedTuple):
     """Holds the runs that were validated alike, with finished runs before the others and the best first."""
 
     runs: list[Run]
-    figure: str  # valid_ppl if they have read the same tokens, or else valid_bits_per_byte; or else what they monitor
+    # This is the metric that ranks the runs: MONITORED if they set `monitor`. Otherwise it is valid_ppl if they share
+    # the same tokens, and valid_bits_per_byte if they do not.
+    figure: str
 
     @property
     def pooled(self) -> list[str]:
-        """The figures that are shown over seeds, starting with the one that ranks the runs."""
+        """The metrics that are averaged over seeds, starting with the one that ranks the runs."""
         further = [name for run in self.runs for name in further_figures(run.results)]
         if self.figure != MONITORED:
             return list(dict.fromkeys([self.figure, self.figure.replace("valid", "test"), *further]))
@@ -35,7 +37,7 @@ class Ranking(NamedTuple):
 def rankings(runs: Sequence[Run]) -> list[Ranking]:
     """Returns a ranking for each way in which the runs were validated, starting with the one that has the most runs.
 
-    A run that cannot say how it is validated has no figure either, and stands in the first.
+    A run that has not recorded how it was validated has no metric to rank, and goes into the first ranking.
     """
     by_text = defaultdict(list)
     for run in sorted(runs, key=lambda run: run.path):

@@ -86,14 +86,14 @@ class StudyView:
         header = ["Model", "Parameters", *headings[: len(keys)], "Seeds", *headings[len(keys) :], "Difference"]
         reference_name = next(entry.name for entry in entries if entry.group is reference)
         sentences = [
-            f"Each model had {self._record.trials} trials on validation, and its best setting was run with new seeds",
+            f"Each model had {self._record.trials} trials, scored on validation. Its best was rerun with new seeds",
             "The figures are the mean and standard deviation over those seeds",
             f"The difference is in {headings[-1].lower()}, from {reference_name}, with its {compare.INTERVAL}",
         ]
         return Table(". ".join(filter(None, [*sentences, remarks])), header, rows)
 
     def notes(self) -> list[str]:
-        """Says what the tables leave out, and where a wider range may have given a better figure."""
+        """Returns notes on missing or failed runs, and on tuned values that lie at the edge of their search range."""
         notes = []
         for name, contestant, group in self._entries:
             statuses = Counter(trial.status for trial in contestant.trials)
@@ -136,7 +136,11 @@ class StudyView:
 
 
 def _edge(key: str, tuned: Tuned) -> str:
-    place = "at the edge of its range" if tuned.low <= tuned.value <= tuned.high else "the recipe's, outside its range"
+    place = (
+        "at the edge of its range"
+        if tuned.low <= tuned.value <= tuned.high
+        else "the recipe's own value and lies outside its range"
+    )
     return f"the best {key}, {_as_text(tuned.value)}, is {place}, {_as_text(tuned.low)} to {_as_text(tuned.high)}"
 
 
@@ -145,7 +149,7 @@ def _as_text(value: Any) -> str:
 
 
 def _names_of(contestants: Sequence[Contestant], folder: Path) -> list[str]:
-    """Names each contestant by what it is. Overrides follow, as far as that name does not say them."""
+    """Names each contestant after its architecture, followed by any overrides that this name does not cover."""
     kinds = [_kind_of(contestant, folder) for contestant in contestants]
 
     def name(kind: str, contestant: Contestant, left_out: Sequence[str]) -> str:

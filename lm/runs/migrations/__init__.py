@@ -14,5 +14,5 @@ Each function takes what a release saved, and returns what today's code would sa
 | | 2 | 0.3 | `data.rules` is 3 by default |
 | results | 1 | 0.1 to 0.3 | the experiment, its settings, and how each figure was measured |
 
-config.yaml has no version: a key that it lacks tells its age.
+config.yaml has no format version. It is upgraded by adding the keys that it lacks.
 """

@@ -15,7 +15,7 @@ def checkpoint_entries(checkpoint: Plain, path: Path | None) -> Plain:
     version = int(saved["format_version"])
     upgraded = dict(saved)
     if version == 1:
-        # Each step was one window, and the settings and the vocabulary were left to the run folder.
+        # In format 1 each step was one window, and only the run folder held the settings and the vocabulary.
         progress = saved["progress"]
         upgraded["progress"] = progress | {"total_windows": progress["step"], "training_seconds": progress["seconds"]}
         upgraded |= dict.fromkeys(["accumulated", "config", "words", "counts", "trained"])
@@ -28,7 +28,8 @@ def checkpoint_entries(checkpoint: Plain, path: Path | None) -> Plain:
         upgraded["state"] = _state_by_layer(saved["state"], stacks=2 if has_two_stacks else 1)
     if upgraded["config"] is not None:
         upgraded["config"] = run_settings(upgraded["config"])
-    if version <= 5 and (upgraded["config"] or {}).get("init_from"):  # Its overlap left out the first model's text.
+    # These formats measured the overlap without the `init_from` model's training text.
+    if version <= 5 and (upgraded["config"] or {}).get("init_from"):
         upgraded["results"] = saved["results"] | {"overlap": {"valid": None, "test": None}}
     if version <= 6:
         upgraded = _with_monitor(upgraded)
@@ -47,7 +48,7 @@ def _with_monitor(saved: Plain) -> Plain:
 
 
 def _left_to_the_run(path: Path) -> Plain:
-    """Returns the settings and the words of a checkpoint of format 1, as far as its run folder has them."""
+    """Reads the settings and the vocabulary of a format 1 checkpoint from its run folder."""
     run = path.absolute().parent.parent
     if not (run / "config.yaml").is_file():
         raise UserError(f"{path} is of format 1, which holds no settings or vocabulary; load it from within its run")
@@ -59,7 +60,7 @@ def _left_to_the_run(path: Path) -> Plain:
 
 
 def _state_by_layer(state: list[Any], stacks: int) -> list[Any]:
-    """Reorders a state that had, for each stack of layers, a tensor [layers, batch, width] of each kind."""
+    """Splits an old state, with tensors of [layers, batch, width] for each stack, into tensors for each layer."""
     kinds = max(1, len(state) // stacks)
     by_stack = [state[first : first + kinds] for first in range(0, len(state), kinds)]
     return [part for stack in by_stack for layer in zip(*stack, strict=True) for part in layer]

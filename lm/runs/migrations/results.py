@@ -1,4 +1,4 @@
-"""Upgrades the results.json that older releases saved, from all that the run's folder has recorded."""
+"""Upgrades the results.json of an older release, using the other files in the run's folder."""
 
 import re
 from datetime import timedelta
@@ -16,7 +16,7 @@ from lm.system.digests import short_hash
 from lm.system.fields import Role
 
 FORMER_ROW = "running"  # the folder in tensorboard/ where 0.2 kept a second row of HParams
-# The callbacks of wordlm and Lightning that only watch. These runs could not say it of any other.
+# The callbacks of wordlm and Lightning that do not affect training. Old runs did not record this for other callbacks.
 _WATCHERS = {
     *("Throughput", "Perplexity", "GradNorm", "Dashboard", "Sample", "Progress", "Histograms", "Projector", "Trace"),
     *("DeviceStatsMonitor", "LearningRateMonitor", "ModelCheckpoint", "ModelSummary", "RichModelSummary"),
@@ -30,19 +30,19 @@ def first_format(saved: Plain, run: Path) -> Plain:
     config = saved_settings(run)
     settings = experiment.comparable(config)
     results = dict(saved)
-    if "token_hashes" in results:  # Otherwise it was refused, and its settings may be anything.
+    if "token_hashes" in results:  # A run without them was refused, so its settings may be invalid.
         settings |= _as_used(settings, results) | _callbacks(config) | _hashes(config, run)
         results |= _unrecorded(settings, results, has_model=(run / "model").exists())
     if results["status"] != "running" and is_blown_up(results.get("valid_ppl"), results.get("vocab_size")):
-        results["diverged"] = True  # 0.2 let such a run finish.
+        results["diverged"] = True  # Release 0.2 did not stop a run whose perplexity had blown up.
     results["own_keys"] = experiment.own_keys(settings, results.get("commands", []))
     return results | experiment.record(settings, results)
 
 
 def with_todays_keys(results: Plain) -> Plain:
-    """Adds the settings that are newer than the run, and upgrades the points that 0.1 has put in its curve.
+    """Adds the settings that are newer than the run, and upgrades the curve points that release 0.1 wrote.
 
-    Such a point has no tokens, and its seconds include the start-up. It stays in the curve of a resumed run.
+    Such a point has no token count, and its seconds include the start-up. A resumed run still has these points.
     """
     settings = dict(results["settings"])
     if settings:
@@ -73,7 +73,7 @@ def _as_used(settings: Flat, results: Plain) -> Flat:
 
 
 def _callbacks(config: Plain) -> Flat:
-    """Returns the settings of the callbacks that may have done more than watch."""
+    """Returns the settings of the callbacks that may have affected training."""
     kept = {}
     for name, callback in (config.get("callbacks") or {}).items():
         target = str(callback.get("_target_")) if isinstance(callback, dict) else None
@@ -90,7 +90,8 @@ def _hashes(config: Plain, run: Path) -> Flat:
     if config["init_from"] is not None:  # A run of 0.2 recorded only the path.
         first_weights = None if record is None else record.first_weights
         hashes[experiment.FIRST_WEIGHTS] = (first_weights or short_hash(config["init_from"]))[:8]
-        if config["model"]["keep"] == "best":  # Today's run could keep the first weights, which this one could not.
+        # A current run may keep its initial weights as the best. An old run never validated them.
+        if config["model"]["keep"] == "best":
             hashes[experiment.FIRST_WEIGHTS] += "-unvalidated"
     code = {} if record is None else provenance.saved_code_hashes(run, record)
     equations = config["model"].get("cell_equations")
@@ -109,17 +110,18 @@ def _seconds_in(settings: Flat) -> float:
 
 
 def _unrecorded(settings: Flat, results: Plain, has_model: bool) -> dict[str, Any]:
-    """Works out the results that today's runs write down."""
+    """Derives the results that format 1 did not record."""
     added: dict[str, Any] = {}
-    if settings["init_from"] is not None:  # Its overlap left out the first model's text.
+    if settings["init_from"] is not None:  # Format 1 measured the overlap without the `init_from` model's text.
         added["overlap"] = {"valid": None, "test": None}
-    if "spelling" not in results:  # 0.2 also learnt spelling from the words that it left out of the vocabulary.
+    if "spelling" not in results:  # Release 0.2 also trained its spelling model on words outside the vocabulary.
         left_words_out = settings["data.min_count"] != 1 or settings["data.max_vocab"] or settings["init_from"]
         has_spelled = any(measure["spelled"] for measure in results.get("measures", {}).values())
         added["spelling"] = "all words" if left_words_out and has_spelled else "vocabulary"
     if _seconds_in(settings) and results["status"] == "finished":
         added["timed_out"] = results["seconds"] >= _seconds_in(settings)
-    if settings["model.keep"] == "best" and results.get("curve") and not has_model:  # It had its last figure.
+    # Such a run recorded its last perplexity, not its best.
+    if settings["model.keep"] == "best" and results.get("curve") and not has_model:
         added["valid_ppl"] = min(point["valid_ppl"] for point in results["curve"])
         if "valid" in results.get("measures", {}):
             added["valid_bits_per_byte"] = TextMeasure(**results["measures"]["valid"]).bits_per_byte(added["valid_ppl"])

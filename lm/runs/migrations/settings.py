@@ -23,7 +23,8 @@ BEFORE_THE_KEY: Plain = {
     "module": None,
     "extra": {},
     "minutes": None,
-    "scale_up": True,  # A saved run has its whole recipe. Only a sweep, whose trials may be yet to start, needs false.
+    # A saved run's recipe is complete, so this has no effect on it. `sweep_record` turns it off for old sweeps.
+    "scale_up": True,
     "monitor": "perplexity/valid",
     "monitor_mode": None,
     "rerun": None,
@@ -62,7 +63,7 @@ def run_settings(saved: Plain) -> Plain:
     if isinstance(upgraded["model"], dict):
         upgraded["model"] = without_removed_keys(upgraded["model"])
     if isinstance(upgraded["trainer"], dict) and upgraded["trainer"].get("strategy") == "ddp_spawn":
-        upgraded["trainer"]["strategy"] = "auto"  # 0.1 took the name, and did the same
+        upgraded["trainer"]["strategy"] = "auto"  # Release 0.1 accepted "ddp_spawn" and treated it as "auto".
     for logger in upgraded["logger"].values() if isinstance(upgraded["logger"], dict) else ():
         if isinstance(logger, dict) and str(logger.get("_target_")).startswith(_FORMER_LOGGERS):
             logger["_target_"] = _LOGGERS + logger["_target_"].removeprefix(_FORMER_LOGGERS)
@@ -89,7 +90,8 @@ def sweep_record(saved: Plain) -> Plain:
     """Upgrades a sweep's sweep.yaml."""
     overrides = [word for word in saved["overrides"] if word.lower() != "model.bidirectional=false"]
     keys = {word.partition("=")[0].lstrip("+") for word in overrides}
-    if "data.name" in keys and keys.isdisjoint(["data", "data.min_count"]):  # Up to 0.3 it had Penn Treebank's count.
+    # Up to release 0.3, `data.name=` kept Penn Treebank's `min_count`.
+    if "data.name" in keys and keys.isdisjoint(["data", "data.min_count"]):
         overrides.append("data.min_count=1")
     if int(saved["format_version"]) == 1:
         overrides.append("data.rules=1")
@@ -103,7 +105,10 @@ def sweep_record(saved: Plain) -> Plain:
 
 
 def _for_our_sweeper(override: str) -> str | None:
-    """Upgrades an override of Hydra's Optuna plugin. The search leaves its database, which is of Optuna 2."""
+    """Upgrades an override of Hydra's Optuna plugin, or returns None to drop it.
+
+    The storage is dropped because the old database has Optuna 2's format.
+    """
     key, _, value = override.lstrip("+").partition("=")
     if key == "hydra/sweeper/sampler":
         return f"hydra.sweeper.sampler.name={value.replace('motpe', 'tpe')}"

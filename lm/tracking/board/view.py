@@ -157,9 +157,10 @@ class RunsView(provider.DataProvider):
     def _cut_series(
         self, ctx: Any, answer: ByRunAndTag, arguments: dict[str, Any]
     ) -> dict[tuple[str, str], list[provider.ScalarDatum]]:
-        """Returns the perplexities and losses of the answer's failed runs, without what would flatten the others'.
+        """Returns the perplexity and loss series of the failed runs in `answer`, without their very high points.
 
-        The gradient norms and the rate of such a run stay whole, since they explain it.
+        Those points would flatten the other runs' curves. Gradient norms and the learning rate are not cut, since they
+        help to explain the failure.
         """
         runs = self._wanted_runs(ctx, arguments["experiment_id"], None)
         failed = {name for name, run in runs.items() if run.has_failed}

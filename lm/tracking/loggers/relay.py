@@ -16,7 +16,7 @@ from pytorch_lightning.loggers import Logger
 from lm.runs.folder import log
 from lm.system.errors import first_line, warn
 
-# The methods that write.
+# These methods write, so calls to them are queued for the relay's thread.
 _RELAYED = (
     *("log_metrics", "log_hyperparams", "log_graph", "save", "finalize", "after_save_checkpoint"),  # Lightning's
     *("log_results", "write", "close"),  # ours
@@ -42,7 +42,7 @@ class _Call:
 
 
 class _RelayedLogger:
-    """Wraps a logger for the run's thread. A callback still finds the logger's class, attributes and `experiment`."""
+    """Stands in for a logger on the training thread. Callbacks still see its class, attributes and `experiment`."""
 
     __slots__ = ("_relay", "_wrapped")
 
@@ -61,7 +61,8 @@ class _RelayedLogger:
         if name in _RELAYED:
             return functools.partial(self._relay.submit, name)
         is_own_method = isinstance(value, MethodType) and value.__self__ is self._wrapped
-        return MethodType(value.__func__, self) if is_own_method else value  # What it logs is then relayed too.
+        # The method is bound to this wrapper, so that whatever it logs is relayed too.
+        return MethodType(value.__func__, self) if is_own_method else value
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._wrapped, name, value)
@@ -166,7 +167,7 @@ class Relay:
         self._deliver_or_drop()
 
     def _remember_properties(self) -> None:
-        """Reads those of the `_REMEMBERED` properties that have yet to be read without a failure."""
+        """Caches each `_REMEMBERED` property that has not yet been read successfully."""
         for name in _REMEMBERED:
             if name not in self.remembered and hasattr(type(self._logger), name):
                 self._attempt(_Call(name, functools.partial(self._remember, name), time.monotonic()))

@@ -111,7 +111,7 @@ class RunTensorBoardLogger(TensorBoardLogger):
 def _put_in_order(earlier: set[Path], folder: Path) -> None:
     """Renames any `earlier` event file whose name sorts after the new one's, since TensorBoard reads by name.
 
-    Within one second, names differ only in the process and a counter, whose 9 sorts after its 10.
+    Files from the same second differ only in a process id and a counter. These sort as text, so 9 comes after 10.
     """
     for new in set(folder.glob(_EVENT_FILES)) - earlier:
         second = new.name.split(".")[3]

@@ -12,13 +12,13 @@ from lm.runs.results import own_figures
 from lm.runs.settings import key_of
 from lm.system import credentials
 
-# The start of an address, or of a path at the root, a home folder, a drive or a parent.
+# Matches the start of a URL, or of a path that begins with a slash, ~, a drive letter, . or ..
 _START = r"(?:\w+://|(?:~\w*|[A-Za-z]:|\.\.?)?[/\\])"
-# The start of a relative path. A fraction such as 1/2 is none.
+# Matches the start of a relative path, but not a fraction such as 1/2.
 _RELATIVE = r"(?![\d.]+/[\d.]+(?![\w/]))[^\s=,:\[\]{}()'\"/\\]+[/\\]"
 _PATH = re.compile(
-    rf"""^{_START}.+  # A value that starts so is one path.
-    | ^[^=,:\[{{'"]*?{_RELATIVE}[^,]+$  # So is one with a folder's name, unless it is a list.
+    rf"""^{_START}.+  # A value with such a start is a single path.
+    | ^[^=,:\[{{'"]*?{_RELATIVE}[^,]+$  # So is a value that has a folder name, unless it is a list.
     | (?<=')(?:{_START}|[^',]*?{_RELATIVE})[^']+  # Within another value, a path runs up to its quote,
     | (?<![^\s=,:\[{{("])(?:{_START}|{_RELATIVE})[^,\]}}'"]+  # or up to a comma or a bracket.
     """,

@@ -1,4 +1,4 @@
-"""Writes the commands that give a run."""
+"""Builds the command lines that reproduce a run."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from lm.runs.reading import Run
 from lm.runs.settings import flatten, key_of, preset, read_conf, with_defaults
 from lm.tracking.report.anonymous import override_without_paths
 
-# These are hashes, or else keys whose outcome the other settings hold.
+# These keys never become overrides. Each is either a hash or is already reflected in the other settings.
 _NO_OVERRIDES = (
     TEXT,
     MONITORED_TEXT,
@@ -27,7 +27,7 @@ _NEEDS_NO_QUOTES = re.compile(r"(?!(null|true|false|inf|nan)$)[A-Za-z_/][\w./-]*
 
 
 def commands_of(run: Run) -> list[str]:
-    """Returns the commands, ready for a shell. A run that repeats another gets one that needs no other run."""
+    """Returns the run's commands, quoted for a shell. A `rerun=` is replaced with the overrides that it stands for."""
     commands = run.results.get("commands", [])
     stands_alone = commands and "rerun" not in map(key_of, commands[0])
     if run.results.get("experiment") and not stands_alone and CHANGES not in run.settings:
@@ -41,7 +41,7 @@ def _as_line(overrides: list[str]) -> str:
 
 
 def _overrides_that_give(run: Run) -> list[str]:
-    """Returns the run's preset and text, and every setting that differs from theirs."""
+    """Returns overrides for the run's preset and dataset, and for every setting that differs from their defaults."""
     settings = run.settings | {"model.parameters": None}
     name = settings.get("model.name")
     groups = [f"model={name}"] if preset(name) else []
@@ -55,7 +55,7 @@ def _overrides_that_give(run: Run) -> list[str]:
 
 
 def _in_grammar(value: Any) -> str:
-    """Writes a value as Hydra's overrides have it."""
+    """Formats a value in Hydra's override syntax."""
     if isinstance(value, list):
         return f"[{','.join(map(_in_grammar, value))}]"
     if isinstance(value, str) and not _NEEDS_NO_QUOTES.fullmatch(value):
