@@ -1,4 +1,4 @@
-"""Takes the marks of `data.answer_mark` out of a text's ids, and notes which tokens they stood before."""
+"""Removes the `data.answer_mark` tokens from a text's ids, and records which tokens are answers."""
 
 from typing import NamedTuple
 
@@ -7,12 +7,12 @@ import numpy as np
 from lm.data.vocabulary import EOS_ID
 from lm.system.errors import UserError
 
-MARK_ID = -1  # The mark is no word of the vocabulary, and no model reads it.
+MARK_ID = -1  # The mark is not in the vocabulary, and no model reads it.
 
 
 class Text(NamedTuple):
     ids: np.ndarray
-    answers: np.ndarray | None = None  # whether each token is an answer, if only answers count
+    answers: np.ndarray | None = None  # whether each token is an answer; None if every token is scored
 
 
 def without_marks(ids: np.ndarray) -> Text:
@@ -22,7 +22,10 @@ def without_marks(ids: np.ndarray) -> Text:
 
 
 def text_of(ids: np.ndarray, mark: str | None, name: str) -> Text:
-    """Returns the text, with its answers if there is a `mark`. `name` is what messages call it."""
+    """Returns the ids as a `Text`. With a `mark`, it removes the marks and records the answers that follow them.
+
+    `name` identifies the text in error messages.
+    """
     if mark is None:
         return Text(ids)
     marks = np.flatnonzero(ids == MARK_ID)

@@ -9,32 +9,32 @@ from torch import Tensor
 
 from lm.data.vocabulary import EOS_ID
 
-PADDING = -100  # in the place of a target that does not count; torch's own losses ignore it
+PADDING = -100  # replaces a target that is left out of the loss; torch's own losses ignore this value
 EVALUATION_TOKENS = 2048
 _BLOCK_STEPS = 2048
 _SAMPLED_STREAMS = 32
 
 
 class LineCounts(NamedTuple):
-    """Holds what a training step needs to know of a batch of lines. The numbers are those of all processes together."""
+    """Describes a training batch of lines. The counts are totals over all processes."""
 
     lines: int
     tokens: int  # without the padding
-    counted: int  # those in the loss
-    usual_counted: float  # in the epoch's average batch
+    counted: int  # the tokens that count in the loss
+    usual_counted: float  # the mean of `counted` over an epoch's batches
     batch_size: int
     processes: int
-    places: Tensor | None  # of this process's counted tokens among its targets, or None if all count
-    real: Tensor | None  # [steps, lines], false where a line has ended; None with `places`
+    places: Tensor | None  # indices of the counted tokens in this process's flattened targets; None if all count
+    real: Tensor | None  # [steps, lines], false after a line's end; None whenever `places` is None
 
 
 class Window(NamedTuple):
     inputs: Tensor  # [steps, streams]
     targets: Tensor
     padded: bool = False  # Some targets may be PADDING.
-    starts_afresh: bool = False  # It is read from the initial state, and not from that after the window before.
+    starts_afresh: bool = False  # The model starts from its initial state, and not from the previous window's.
     has_answers: bool = False
-    counts: LineCounts | None = None  # of a training batch of lines
+    counts: LineCounts | None = None  # set only for a training batch of lines
 
     def tensors(self) -> list[Tensor]:
         of_lines = [] if self.counts is None else [self.counts.places, self.counts.real]
@@ -49,7 +49,7 @@ class Window(NamedTuple):
         return self.with_tensors(lambda tensor: tensor.to(device))
 
     def shape(self) -> tuple[object, ...]:
-        """Returns all of the window that a replay holds fixed, which is all but its tensors' values."""
+        """Returns what must be equal for two windows to share a recorded step: the counts and the tensors' shapes."""
         counts = self.counts and self.counts._replace(places=None, real=None)
         return counts, *(tensor.shape for tensor in self.tensors())
 

@@ -41,15 +41,15 @@ class Corpus:
     literal_unknown: dict[str, int] = field(default_factory=dict)
     measures: dict[str, TextMeasure] = field(default_factory=dict)  # for the validation and test splits
     overlap: dict[str, float] = field(default_factory=dict)  # the share of each of those that training has too
-    has_unseen_past: bool = False  # The first model has learnt from a text that `overlap` could not count.
-    answers: dict[str, np.ndarray] = field(default_factory=dict)  # by split, whether each token is one
-    further: dict[str, Text] = field(default_factory=dict)  # the further texts to validate on, by name
+    has_unseen_past: bool = False  # The `init_from` model may have trained on text that `overlap` does not cover.
+    answers: dict[str, np.ndarray] = field(default_factory=dict)  # by split, whether each token is an answer
+    further: dict[str, Text] = field(default_factory=dict)  # the extra validation texts, by name
 
     def text(self, split: str) -> Text:
         return Text(self.ids[split], self.answers.get(split))
 
     def known_overlap(self) -> dict[str, float | None]:
-        """Returns `overlap`, with None for a share that may be higher."""
+        """Returns `overlap`, or None for both held-out splits if it is only a lower bound."""
         return dict.fromkeys(["valid", "test"]) if self.has_unseen_past else dict(self.overlap)
 
     def unknown_rates(self) -> dict[str, float]:
@@ -71,7 +71,10 @@ class Corpus:
         for name, text in self.further.items():
             lines.append(f"{name}: {len(text.ids):,} tokens   unknown {np.mean(text.ids == UNK_ID):.2%}")
         if self.has_unseen_past:
-            lines.append("To tell all that the first model has trained on, init_from= needs its run and its text.")
+            lines.append(
+                "The overlap with training is not fully known. "
+                "To measure it, init_from= needs the earlier model's run folder and training text."
+            )
         return lines
 
 
@@ -89,7 +92,7 @@ def load_corpus(config: DataConfig, vocabulary: Vocabulary | None = None) -> Cor
 
 
 def _with_answers(corpus: Corpus, mark: str) -> Corpus:
-    """Takes the marks out. Bits per byte means nothing where only answers count, so the measures go too."""
+    """Removes the answer marks. It also drops `measures`, since bits per byte is meaningless for answers alone."""
     texts = {split: text_of(ids, mark, f"the {split} text") for split, ids in corpus.ids.items()}
     ids = {split: text.ids for split, text in texts.items()}
     answers = {split: text.answers for split, text in texts.items() if text.answers is not None}

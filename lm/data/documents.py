@@ -14,7 +14,7 @@ from lm.text import kinds
 from lm.text.archives import AnyPath, Member
 from lm.text.reading import BinaryFileError, read_text
 
-# What a data set says of itself. It is left out by the third rules.
+# These files describe a data set. From `data.rules=3` on, they are not read as text.
 _ABOUT = re.compile(r"(readme|licen[cs]e|copying)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json", re.IGNORECASE)
 _BESIDE_TABLES = {".md", ".py"}
 _FIRST_MARKUP = {".html", ".htm", ".xml", ".css", ".js", ".yaml", ".rtf"}  # what `data.rules=1` leaves out
@@ -49,13 +49,13 @@ def documents_in(folder: AnyPath, config: DataConfig) -> tuple[AnyPath, ...]:
 
 
 def has_text(path: AnyPath, config: DataConfig) -> bool:
-    """Returns whether this is a document, or a folder with one. Without a column, a table is none."""
+    """Returns whether the path is a document or a folder that holds one. A table counts only with `data.column`."""
     files = (file for file in (_files_in(path) if path.is_dir() else [path]) if _is_text(file, config))
     return any(config.column is not None or not kinds.TABLES & _suffixes(file) for file in files)
 
 
 def is_about_the_text(path: AnyPath, config: DataConfig) -> bool:
-    """Returns whether the file is a README or the like, which comes with a data set and is no part of it."""
+    """Returns whether the file only describes the data set, as a README or a licence does."""
     is_no_table = config.column is not None and kinds.extension_of(path) in _BESIDE_TABLES
     return config.rules >= 3 and (is_no_table or _ABOUT.fullmatch(path.name) is not None)
 

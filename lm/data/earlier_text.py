@@ -1,4 +1,4 @@
-"""Counts what a model has learnt before this run as text that is "also in train"."""
+"""Adds the training text of the `init_from` model to the overlap that is reported as "also in train"."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -17,9 +17,9 @@ _BLOCK = 1 << 18
 
 
 def with_earlier_texts(corpus: Corpus, tokenizer: Tokenizer, earlier: Sequence[np.ndarray], known_words: int) -> Corpus:
-    """Returns the corpus with the share of each held-out split that its own training or an `earlier` one has.
+    """Returns the corpus with `overlap` measured against both its own training split and the `earlier` texts.
 
-    All those texts have the ids of the corpus's first `known_words` words. Any later word is compared as <unk>.
+    The texts share the ids of the corpus's first `known_words` words. Any later word is compared as <unk>.
     """
     words = corpus.vocabulary.words
     spellings = np.array(["".join(tokenizer.join([word])) for word in words], object)

@@ -11,7 +11,7 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2  # Its multiples, modulo 1, are evenly spread h
 
 
 def passages_of(ids: np.ndarray, fraction: float, by_line: bool) -> list[slice]:
-    """Returns passages from all over the text, in their order. Those of a smaller fraction lie within them."""
+    """Returns passages from all over the text, in order. A smaller fraction selects a subset of the same tokens."""
     count = min(max(len(ids) // _PASSAGE_TOKENS, _FEWEST_PASSAGES), _MOST_PASSAGES)
     line_starts = np.unique(np.concatenate([[0], np.flatnonzero(ids == EOS_ID) + 1, [len(ids)]]))
     keeps_lines_whole = by_line or len(line_starts) > 10 * count

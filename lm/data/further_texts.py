@@ -1,4 +1,4 @@
-"""Reads the further texts that a run validates on, in the run's own vocabulary."""
+"""Reads a run's extra validation texts, such as those of `data.also`, and encodes them with the run's vocabulary."""
 
 import hashlib
 import itertools

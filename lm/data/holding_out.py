@@ -1,8 +1,10 @@
 """Splits a text by its content, so that nothing which is held out is also trained on.
 
-The distinct text is cut into passages, and a lot that each draws puts them in an order, whose two ends are held out.
-Each end is 5% of the text, up to a limit. A copy goes where its original went.
-Validation and the test have each passage once, and none that training nearly has.
+The text without its copies is cut into passages, which are sorted by a pseudo-random number (their "lot"). The first
+passages become the test split, and the last become validation. Each of the two gets 5% of the text, up to a limit.
+
+A copy goes to the same split as its original. The held-out splits then drop their copies, and any line that training
+has with small changes.
 """
 
 from typing import NamedTuple
@@ -18,17 +20,18 @@ _TRAIN, _VALID, _TEST = range(3)
 _HELD_OUT_SHARE = 0.05
 _WANTED_PASSAGES = 400
 _LONGEST_WANTED = 8_000  # in essential characters (see `Likeness`), like all sizes here
-_MOST_HELD_OUT = 1_000_000  # in each of the two splits, which is about 300,000 tokens of English
-_WANTED_AT_THE_LIMIT = 1_000  # Passages differ in difficulty, so a precise figure needs many of them.
+_MOST_HELD_OUT = 1_000_000  # for each held-out split; about 300,000 tokens of English
+# Passages are this short once that limit applies. They differ in difficulty, so a precise estimate needs many.
+_WANTED_AT_THE_LIMIT = 1_000
 _OVERRUN = 5  # a paragraph stays whole unless it is so many times as long as a passage should be
 _LEAST_LEFT = 0.05
 _LONGEST_SHARED = 100  # a held-out line may share so much with training, if that is less than half of it
 
 
 class _Sizes(NamedTuple):
-    held_out: float  # of validation, and of the test
-    passage: float  # on average
-    longest_paragraph: float  # that stays whole
+    held_out: float  # the size of each held-out split
+    passage: float  # the mean size of a passage
+    longest_paragraph: float  # A longer paragraph may be cut into several passages.
 
 
 def hold_out(spool: Spool, is_prose: bool, name: str, rules: int) -> tuple[dict[str, np.ndarray], dict[str, float]]:
@@ -100,7 +103,7 @@ def _sides(spool: Spool, is_prose: bool, name: str, rules: int) -> np.ndarray:
 def _passage_starts(sizes: np.ndarray, lots: np.ndarray, paragraphs: np.ndarray, wanted: _Sizes) -> np.ndarray:
     """Returns the indices of the units that start a passage.
 
-    A paragraph starts one with a chance in proportion to its size, by its first unit's lot.
+    A paragraph starts a passage with a probability in proportion to its size. Its first unit's lot is the random draw.
     """
     is_first = np.diff(paragraphs, prepend=-1) > 0
     paragraph_sizes = np.add.reduceat(sizes, np.flatnonzero(is_first))

@@ -11,14 +11,14 @@ from lm.data.answers import Text
 from lm.data.batches import EVALUATION_TOKENS, PADDING, LineCounts, Window
 from lm.data.vocabulary import EOS_ID
 
-_NO_LINE = -1  # the number of a column that is all padding
+_NO_LINE = -1  # the line number given to a batch column that holds only padding
 _SLACK = 16  # A batch's lines are at most twice as long as its shortest, plus this many tokens.
 _MOST_FILLED_STEPS = 256
 _MOST_EVALUATED_LINES = 128
 
 
 class Lines:
-    """Holds where each line is. With answers, a line ends at its last answer, and one without any is left out."""
+    """Indexes a text's lines. If the text has answers, a line ends at its last one, and lines with none are dropped."""
 
     def __init__(self, text: Text) -> None:
         self._ids = np.asarray(text.ids)
@@ -39,7 +39,7 @@ class Lines:
         return len(self.lengths)
 
     def window(self, numbers: np.ndarray, first: int, last: int) -> Window:
-        """Returns these steps of the lines with these numbers, side by side."""
+        """Returns a window with a column for each line in `numbers`, from step `first` up to step `last`."""
         steps = np.arange(first, last)[:, None]
         places = self._starts[numbers] + steps
         counts = real = self.reaches(numbers, steps)
@@ -56,7 +56,7 @@ class Lines:
 
 
 class LineBatches:
-    """Deals lines into training batches. Each epoch has the same shapes, with other lines in another order."""
+    """Groups lines into training batches. Every epoch has the same batch shapes, but shuffles the lines and batches."""
 
     def __init__(self, lines: Lines, batch_size: int, seed: int) -> None:
         self.lines = lines
@@ -73,18 +73,22 @@ class LineBatches:
         return len(self._edges) - 1
 
     def of_epoch(self, epoch: int) -> list[np.ndarray]:
-        """Returns the numbers of each batch's lines. They depend on the seed and the epoch alone."""
+        """Returns the line numbers of each batch. They depend only on the seed and the epoch."""
         generator = np.random.default_rng([self._seed, epoch])
         shuffled = generator.permutation(len(self.lines))
         by_length = shuffled[np.argsort(self.lines.lengths[shuffled], kind="stable")]
         return [by_length[self._edges[batch] : self._edges[batch + 1]] for batch in generator.permutation(len(self))]
 
     def _width(self, lines: int, steps: int, processes: int) -> int:
-        """Fills a batch up where that costs little, since its masks are then the same for any number of processes."""
+        """Returns how many columns a batch has over all processes, including those that are only padding.
+
+        A batch of short lines is padded to the full batch size. That costs little, and makes its dropout masks the same
+        for any number of processes.
+        """
         return self._batch_size if steps <= _MOST_FILLED_STEPS else processes * math.ceil(lines / processes)
 
     def largest(self, processes: int) -> tuple[int, int]:
-        """Returns the steps of the batch that needs the most memory, and its lines in each process."""
+        """Returns the shape of the batch that needs the most memory, as (steps, lines per process)."""
         steps = [int(self._sorted_lengths[stop - 1]) for stop in self._edges[1:]]
         shapes = zip(steps, np.diff(self._edges).tolist(), strict=True)
         return max(
@@ -110,9 +114,10 @@ class LineBatches:
 
 
 class LineWindows:
-    """Yields every line once, for a validation or a test. Each process has its own lines, and as many windows.
+    """Yields windows that cover every line once, for a validation or a test.
 
-    Lines of similar length are read together, and a very long one in several windows. With `in_order`, each is alone.
+    The processes share out the lines, and all get the same number of windows. Lines of similar length are batched
+    together, and a very long line takes several windows. With `in_order`, lines come one by one in the text's order.
     """
 
     def __init__(self, text: Text, rank: int = 0, ranks: int = 1, in_order: bool = False) -> None:
@@ -127,7 +132,10 @@ class LineWindows:
         ]
 
     def _by_length(self) -> list[np.ndarray]:
-        """Returns groups with the longest line first. Their order is mixed, so that the first few have all lengths."""
+        """Groups the lines by length, with each group's longest line first.
+
+        The groups are shuffled, so that an evaluation that stops early still sees a mix of lengths.
+        """
         order = np.argsort(-self._lines.lengths, kind="stable")
         edges = [0]
         while edges[-1] < len(order):

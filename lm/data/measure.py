@@ -13,7 +13,7 @@ from lm.text.scripts import straighten_quotes
 
 
 def ids_of(tokens: list[str], tokenizer: Tokenizer, vocabulary: Vocabulary) -> np.ndarray:
-    """Returns the tokens' ids, with MARK_ID for each mark of an answer."""
+    """Returns the tokens' ids, with MARK_ID for each answer mark."""
     ids = np.array(vocabulary.encode(tokens), np.int32)
     if tokenizer.answer_mark is not None:
         ids[np.array([token == tokenizer.answer_mark for token in tokens], bool)] = MARK_ID

@@ -1,4 +1,4 @@
-"""Finds how much of a held-out text the training text has too, as whole lines or in runs of characters."""
+"""Measures how much of a held-out text also occurs in training, as whole lines or as runs (character n-grams)."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -7,9 +7,10 @@ import numpy as np
 
 from lm.data.fingerprints import RUN, Likeness
 
-COMPARING = "Looking for copies"  # what the user is told meanwhile
-_STOCK_RUNS = 3  # a run that distinct training text has so often is a stock phrase, and no sign of a copy
-_BLOCK = 1 << 15  # characters, whose fingerprints then stay in the CPU's cache
+COMPARING = "Looking for copies"  # the title of the progress bar
+# A run that occurs this often in the deduplicated training text is a stock phrase, and not a sign of copying.
+_STOCK_RUNS = 3
+_BLOCK = 1 << 15  # in characters; a block's fingerprints fit in the CPU's cache
 _FILTER_BITS_TO_SPARE = 4
 
 
@@ -22,7 +23,10 @@ class Overlap(NamedTuple):
     is_whole: np.ndarray  # whether training has the whole line
 
     def share(self, shortest_line: int = 0) -> float:
-        """Returns the share of the text that training has too. A line below `shortest_line` counts only in a run."""
+        """Returns the share of the text that also occurs in training.
+
+        A line shorter than `shortest_line` does not count as a whole line. Only the runs that cover it count.
+        """
         trained = np.where(self.is_whole & (self.sizes >= shortest_line), self.sizes, self.in_runs)
         return float(trained.sum() / max(self.sizes.sum(), 1))
 
@@ -54,7 +58,7 @@ def find_overlaps(
 
 
 def _are_among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
-    """Does what `np.isin` does, which takes seconds over millions of lines."""
+    """Returns whether each value is in the sorted array `ordered`. `np.isin` takes seconds over millions of lines."""
     return np.asarray(np.searchsorted(ordered, values, "left") < np.searchsorted(ordered, values, "right"))
 
 
@@ -62,7 +66,8 @@ def _places_of_runs(likeness: Likeness, text: Iterable[str], wanted: np.ndarray)
     """Yields, for each piece of `text`, the indices in the sorted `wanted` of the runs that the piece has."""
     bits = len(wanted).bit_length() + _FILTER_BITS_TO_SPARE
     shift = np.uint64(64 - bits)
-    may_be_wanted = np.zeros(1 << bits, bool)  # far quicker than a search, and it rules out most
+    # This filter rules out most runs, and is far quicker than a binary search.
+    may_be_wanted = np.zeros(1 << bits, bool)
     may_be_wanted[wanted >> shift] = True
     before = ""
     for piece in text:
@@ -72,7 +77,7 @@ def _places_of_runs(likeness: Likeness, text: Iterable[str], wanted: np.ndarray)
         for first in range(0, len(stretch) + 1, _BLOCK):
             hashes = likeness.runs_of_training(stretch[first : first + _BLOCK + RUN - 1])
             candidates.append(hashes[may_be_wanted.take((hashes >> shift).view(np.int64))])
-        found = np.sort(np.concatenate(candidates))  # The search is quicker in order.
+        found = np.sort(np.concatenate(candidates))  # The binary search is quicker on sorted values.
         places = np.minimum(np.searchsorted(wanted, found), len(wanted) - 1)
         yield places[wanted[places] == found]
 
@@ -80,7 +85,8 @@ def _places_of_runs(likeness: Likeness, text: Iterable[str], wanted: np.ndarray)
 def _covered(starts: np.ndarray, line_ends: np.ndarray) -> np.ndarray:
     """Returns how many characters of each line lie within a run. `starts` holds the start of each run, in order."""
     starts = np.concatenate([[-RUN], starts])  # so that every line ends after some run has begun
-    lengths = np.minimum(np.diff(starts, append=np.iinfo(np.int32).max + starts[-1]), RUN)  # up to the next
+    # Each run is cut off where the next begins, so that no character counts twice.
+    lengths = np.minimum(np.diff(starts, append=np.iinfo(np.int32).max + starts[-1]), RUN)
     last = np.searchsorted(starts, line_ends, side="right") - 1
     before_end = (np.cumsum(lengths) - lengths)[last] + np.minimum(line_ends - starts[last], lengths[last])
     return np.diff(before_end, prepend=RUN)

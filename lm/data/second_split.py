@@ -1,4 +1,4 @@
-"""Compares texts by their bytes, as `data.rules=2` does. Runs that were saved with that setting keep this split."""
+"""Compares texts by their bytes, for `data.rules=2`. Runs that were saved with that setting need the same split."""
 
 import re
 import string
@@ -15,7 +15,7 @@ _INESSENTIAL = re.compile(
 )
 _WORD_BYTES = 8
 _SAMPLED_BITS = 3  # one run in eight is looked at
-_BYTES = "latin-1"  # It makes a character of each byte.
+_BYTES = "latin-1"  # This encoding maps each byte to one character.
 
 
 class LikenessOfBytes(Likeness):
@@ -40,10 +40,11 @@ class LikenessOfBytes(Likeness):
         return self.runs_held_out(text)[1]
 
     def runs_held_out(self, text: str) -> tuple[np.ndarray, np.ndarray]:
-        """Samples the runs by their content, so that a copy of the text has the same sample."""
+        """Returns the starts and fingerprints of a sample of runs. Their content selects them, so copies match."""
         count = len(text) - RUN + 1
         if count <= 0:
             return np.zeros(0, np.int64), np.zeros(0, np.uint64)
-        words = np.ndarray(len(text) - _WORD_BYTES + 1, "<u8", text.encode(_BYTES), strides=(1,))  # one at every byte
+        # An 8-byte word starts at every byte.
+        words = np.ndarray(len(text) - _WORD_BYTES + 1, "<u8", text.encode(_BYTES), strides=(1,))
         starts = np.flatnonzero(words[:count] * ODD >> np.uint64(64 - _SAMPLED_BITS) == 0)
         return starts, combined(*(words[starts + offset] for offset in range(0, RUN, _WORD_BYTES)))

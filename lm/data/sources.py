@@ -12,7 +12,8 @@ from lm.system.errors import UserError
 from lm.text import kinds
 from lm.text.archives import ARCHIVES, AnyPath, open_archive
 
-WHOLE = "all"  # the key of text that is split after it is read; one held-out split may stand beside it
+# The key for text that wordlm splits itself. The sources may also have one held-out split that the user supplied.
+WHOLE = "all"
 Source = AnyPath | bytes | tuple[AnyPath, ...]
 
 
@@ -39,7 +40,7 @@ def files_of(source: Source) -> tuple[AnyPath | bytes, ...]:
 
 
 def files_at(path: Path, key: str, config: DataConfig) -> tuple[AnyPath, ...]:
-    """Returns all the text at a path, whatever its files are called. `key` is the setting that has named it."""
+    """Returns the text files at a path, without looking for splits. `key` names the setting in error messages."""
     if found := [path] if path.exists() else _matches(path)[1]:
         return _documents(found, config)
     raise UserError(f"{key}={path} does not exist; give a text file, a folder or a glob")
@@ -88,7 +89,7 @@ def _sources_matching(pattern: Path, config: DataConfig) -> dict[str, Source] | 
 
 
 def _documents(paths: Sequence[AnyPath], config: DataConfig) -> tuple[AnyPath, ...]:
-    """Returns the files, with its documents in the place of each folder or archive."""
+    """Returns the paths, with each folder or archive replaced by the documents in it."""
     documents: list[AnyPath] = []
     for path in paths:
         if isinstance(path, Path) and path.is_file() and _is_archive(path):
@@ -105,7 +106,10 @@ def _training_text(paths: Sequence[AnyPath], folder: AnyPath, config: DataConfig
 
 
 def _splits_under(folder: AnyPath, config: DataConfig) -> dict[str, Source] | None:
-    """Returns the splits in `folder`, or in the only folder of text that it holds. Documents give None."""
+    """Returns the splits in `folder`, or None if it holds plain documents.
+
+    It also looks in a subfolder that is the only entry, and in data/ if no other entry has text.
+    """
     entries = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     if config.rules < 3:
         return _splits_among(entries, folder, config)
@@ -130,7 +134,7 @@ def _splits_among(entries: list[AnyPath], folder: AnyPath, config: DataConfig) -
     if config.rules >= 3:
         are_shards = not candidates["train"]
         candidates = {split: paths or split_names.shards(entries, split) for split, paths in candidates.items()}
-        if entries and entries == candidates["train"]:  # Many a data set has no other split.
+        if entries and entries == candidates["train"]:  # Many data sets have only a training split.
             return {WHOLE: _training_text(entries, folder, config)}
         named = {split: paths for split, paths in candidates.items() if paths}
         if are_shards and "train" in named and len(named) == 2 and sum(map(len, named.values())) == len(entries):
@@ -150,13 +154,14 @@ def _text_of_split(split: str, paths: list[AnyPath], folder: AnyPath, config: Da
             "as a file or a glob such as 'train*'"
         )
     first, *others = paths
-    are_parts = all(path.is_file() and path.name.rpartition(".")[2] in NAMES[split] for path in paths)  # as a.train
+    # such as a.train and b.train
+    are_parts = all(path.is_file() and path.name.rpartition(".")[2] in NAMES[split] for path in paths)
     are_shards = config.rules >= 3 and len(set(map(without_shard_number, paths))) == 1
     if others and not (are_parts or are_shards):
         names = " and ".join(path.name for path in paths[:4])
         raise UserError(f"{folder} has more than one {split} split, {names}; keep only one")
     if not others and first.is_file() and not _is_archive(first):
         return first
-    if (first / "text").is_file():  # In a Kaldi folder, this file stands beside wav.scp and others.
+    if (first / "text").is_file():  # A Kaldi data folder keeps its transcripts in this file.
         return first / "text"
     return _training_text(paths, folder, config) if split == "train" else _documents(paths, config)

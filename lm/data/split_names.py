@@ -11,13 +11,14 @@ from lm.text.archives import AnyPath
 
 NAMES = {"train": {"train", "training"}, "valid": {"valid", "val", "dev", "validation"}, "test": {"test"}}
 _EXTENSIONS = {"txt", "text", "tokens", "raw", "gz"}
-# An archive or a table is often kept beside the text taken from it, so these count only where a split has no other.
+# An archive or a table is often kept beside the text that was extracted from it. So these extensions count only if a
+# split has no plain text file.
 _COMPRESSED_EXTENSIONS = {"bz2", "xz", "zst"}
 _TABLE_EXTENSIONS = {"csv", "tsv", "jsonl", "json"}
 _CONVERTED_EXTENSIONS = {"xlsx", "conllu"}
 _KINDS_IN_TURN = (_EXTENSIONS, _COMPRESSED_EXTENSIONS, _TABLE_EXTENSIONS, _CONVERTED_EXTENSIONS)
 _ANY_EXTENSION = {"parquet", "snappy", "ndjson", "zip", "tar", "tgz"}.union(*_KINDS_IN_TURN)
-_SIZED_FOLDER = re.compile(r"([a-z]+)[_-]\d+[kmb]")  # as BabyLM's train_10M
+_SIZED_FOLDER = re.compile(r"([a-z]+)[_-]\d+[kmb]")  # such as BabyLM's train_10M
 _SHARD_NUMBER = re.compile(r"[._-]?(part[._-]?)?\d+([_-]of[_-]\d+(-[0-9a-f]+)?)?(?=\.|$)")
 _HELD_OUT_WORD = re.compile(r"(?<![^\W\d_])(test(ing)?|valid(ation)?|val|dev|eval|held[_-]?out)(?=set|data|[\W\d_]|$)")
 _WITHIN_CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])")
@@ -32,7 +33,7 @@ def _name_parts(name: str, extensions: set[str]) -> list[str]:
 
 
 def without_shard_number(path: AnyPath) -> str:
-    """Returns the name in lower case, such as train.parquet for train-00000-of-00004.parquet."""
+    """Returns the name in lower case without its shard number: train.parquet for train-00000-of-00004.parquet."""
     name = PurePath(path.name.lower())
     return _SHARD_NUMBER.sub("", name.stem) + name.suffix
 
@@ -57,15 +58,16 @@ def shards(entries: Sequence[AnyPath], split: str) -> list[AnyPath]:
 
 
 def check_none_is_held_out(documents: Sequence[AnyPath], folder: AnyPath) -> None:
-    """Refuses to train on a validation or test split among other files.
+    """Raises an error if a file among the training documents is named like a validation or test split.
 
-    A file is one if it has no other name, as test.txt, or if it has a twin for training, as a_test_2 and a_train_1.
+    That is so if the split's name is its whole name, as in test.txt. It is also so if another file has the matching
+    name for training, as a_test_2 has in a_train_1.
     """
     paths = [[_WITHIN_CAMEL_CASE.sub("_", part).lower() for part in parts_below(folder, path)] for path in documents]
     named = {
         path: parts for path, parts in zip(documents, paths, strict=True) if any(map(_HELD_OUT_WORD.search, parts))
     }
-    if len(named) == len(documents):  # The user has asked for just those.
+    if len(named) == len(documents):  # If every file has such a name, the user chose them on purpose.
         return
     all_names = {_SHARD_NUMBER.sub("", part) for parts in paths for part in parts}
     for path, parts in named.items():

@@ -46,18 +46,18 @@ class Spool:
         self.sizes = np.concatenate(sizes)  # essential characters; a blank line has none
         self.fingerprints = np.concatenate(fingerprints)
         self._patterns = np.concatenate(patterns)
-        # `originals` has each unit's first occurrence, and `_keys` a fingerprint that no other original has.
+        # `originals` indexes each unit's first occurrence. `_keys` are fingerprints that tell the originals apart.
         self.originals, self._keys = _find_originals(self.sizes, self.fingerprints, np.concatenate(document_numbers))
         self.is_copy = self.originals != np.arange(len(self.sizes))
 
     def lots(self, originals: np.ndarray) -> np.ndarray:
-        """Returns a random number for each of these units, which is the same whenever the text is read."""
+        """Returns a pseudo-random number for each unit in `originals`. The same text always gives the same numbers."""
         return self.likeness.lots(self._patterns[originals], self._keys[originals])
 
     def pieces(self, chosen: np.ndarray, purpose: str) -> Iterator[str]:
         """Yields the text of the units in the mask `chosen`. Where the rest of a line is left out, the line ends.
 
-        If the reader takes long, its progress is shown under the title `purpose`.
+        If this takes long, a progress bar with the title `purpose` appears.
         """
         parts: list[bytes] = []
         size = 0

@@ -1,4 +1,4 @@
-"""The built-in tasks. Each is one function that draws a line of a given length."""
+"""Generates the built-in synthetic tasks. Each is a function that returns a random line of a given length."""
 
 import functools
 import itertools
@@ -10,8 +10,9 @@ from lm.data.config import LONGER, DataConfig
 from lm.system.errors import UserError
 
 _HELD_OUT_LINES = 2000
-_FEWEST_DISTINCT = 100  # A length with fewer lines than this has the same ones in every split.
-_SPLIT_OF_A_DIGIT = {0: "valid", 1: "test"}  # The other last digits of a line's hash are for training.
+_FEWEST_DISTINCT = 100  # If a length has fewer possible lines than this, all splits share them.
+# The last digit of a line's hash picks its split. All other digits mean training.
+_SPLIT_OF_A_DIGIT = {0: "valid", 1: "test"}
 _MOST_PERMUTED = 7
 
 
@@ -28,7 +29,10 @@ def recall(random: Random, pairs: int, symbols: int) -> str:
 
 
 def permutations(random: Random, count: int, symbols: int) -> str:
-    """Asks only for the whole product. The model reads each answer, so a product so far would give the next away."""
+    """Returns a line of permutations whose answer is their composition.
+
+    It asks for no intermediate results. The model reads each answer, so one would give away most of the next.
+    """
     factors = random.choices(_orders_of(symbols), k=count)
     product = functools.reduce(lambda order, factor: "".join(order[int(place)] for place in factor), factors)
     return f"{' '.join(factors)} = @ {product}"
@@ -47,7 +51,7 @@ _TASKS: dict[str, Callable[[Random, int, int], str]] = {
 
 
 def texts_of(config: DataConfig) -> dict[str, bytes]:
-    """Returns the three splits of a task, and its longer lines."""
+    """Returns a task's three splits, and an extra validation text of longer lines."""
     lines, length, longer_length, symbols = config.lines, config.length, config.longer_length, config.symbols or 2
     if lines is None or length is None or longer_length is None or config.seed is None:
         raise UserError(
@@ -56,10 +60,14 @@ def texts_of(config: DataConfig) -> dict[str, bytes]:
     if longer_length <= length:
         raise UserError(f"data.longer_length={longer_length} is not above data.length={length}; raise it")
     if config.name == "recall" and symbols < longer_length:
-        raise UserError(f"{longer_length} pairs need as many keys; raise data.symbols, or lower data.longer_length")
+        raise UserError(
+            f"data.symbols={symbols} gives too few keys for {longer_length} pairs; "
+            "raise data.symbols, or lower data.longer_length"
+        )
     if config.name == "permutations" and symbols > _MOST_PERMUTED:
         raise UserError(
-            f"each permutation is a word, so data.symbols={symbols} gives too many; use {_MOST_PERMUTED} at most"
+            f"data.symbols={symbols} makes the vocabulary too large, since each permutation is a word; "
+            f"use {_MOST_PERMUTED} at most"
         )
     return dict(_texts(config.name, lines, length, longer_length, symbols, config.seed))
 

@@ -44,14 +44,15 @@ class CorpusText:
     distinct_training: Reader  # what a tokenizer may learn from
     training_copies: Reader = lambda: iter(())  # the rest of the training split
     overlap: dict[str, float] = field(default_factory=dict)  # the share of a held-out split that training has too
-    copied: dict[str, float] = field(default_factory=dict)  # the same without short lines, which recur by chance
+    # like `overlap`, but without short lines, which repeat by chance
+    copied: dict[str, float] = field(default_factory=dict)
 
 
 def _documents(source: Source, config: DataConfig) -> Iterator[Iterator[str]]:
     """Yields the pieces of each file in turn. The first file's start is checked for signs of another layout."""
     layout = Layout(config.is_prose, config.column, config.keyed, config.language, config.training_rules)
     as_written = config.as_written or config.has_first_rules
-    is_new_run = config.rules == NEWEST_RULES  # A saved run has passed the checks of its own release.
+    is_new_run = config.rules == NEWEST_RULES  # A run with older rules has passed the checks of its own release.
     with progress.task("Reading the text", _size_of(source, config), "B") as task:
         for number, path in enumerate(files_of(source)):
             file = TextFile(path, config.encoding, misreading.KEYS, as_written, config.rules)
@@ -128,7 +129,10 @@ def _check_start(source: Source, config: DataConfig) -> None:
 
 
 def _split_here(spool: Spool, sources: Mapping[str, Source], config: DataConfig) -> CorpusText:
-    """Holds out a part of the text. If the user has one held-out split, all of that part becomes the other."""
+    """Holds out validation and test splits from the text.
+
+    If the user has supplied one of the two, everything that is held out goes to the other.
+    """
     name = _name(sources[WHOLE])
     masks, overlap = hold_out(spool, config.is_prose, name, config.rules)
     readers: dict[str, Reader] = {

@@ -1,4 +1,4 @@
-"""What bits per byte needs beyond the tokens' loss: a text's size, and the cost of spelling unknown words."""
+"""Holds what is needed to turn a perplexity into bits per byte: the text's size, and its unknown words' cost."""
 
 import math
 from dataclasses import dataclass

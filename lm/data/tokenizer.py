@@ -36,7 +36,7 @@ def tidier_for(config: DataConfig, keeps_marks: bool = False) -> Tidier:
 
 
 def special_capitals(config: DataConfig) -> dict[str, str]:
-    """Returns the capitals whose small letters are not those of `str.lower`."""
+    """Maps each capital that `str.lower` gets wrong in the text's language to its lower-case letter."""
     return own_lower_case(config.language) if config.rules >= 3 else {}
 
 
@@ -65,7 +65,7 @@ class Tokenizer:
         self._lowercase = config.lowercase or (self.folds_case and config.rules >= 3)
 
     def words_of_lines(self, text: str) -> list[str]:
-        """Returns the tokens of a line, or those of several with <eos> between them. Answers keep their marks."""
+        """Returns the tokens of one or more lines, with <eos> between the lines. Answer marks are kept."""
         if "\n" not in text and "\r" not in text:
             return self.words(text)
         lines = map(self.words, _LINE_BREAK.split(text.rstrip("\r\n")))
@@ -76,7 +76,7 @@ class Tokenizer:
         return self._splitter.split(self.lower(line) if self._lowercase else line)
 
     def unmarked(self, tokens: list[str]) -> list[str]:
-        """Returns the tokens that a model reads, which are all but the marks of answers."""
+        """Returns the tokens without the answer marks, which a model never reads."""
         return tokens if self.answer_mark is None else [token for token in tokens if token != self.answer_mark]
 
     def spans(self, line: str) -> list[Span] | None:
@@ -93,7 +93,7 @@ class Tokenizer:
         places = self.tidier.places(line)
         if self._lowercase:
             places = [place for place, character in zip(places, text, strict=True) for _ in self.lower(character)]
-            text = self.lower(text)  # which may be longer
+            text = self.lower(text)  # Lower-casing can lengthen the text.
         spans = self._splitter.spans(text)
         if spans is None:
             return None

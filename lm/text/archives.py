@@ -1,4 +1,4 @@
-"""Shows a zip or tar file as the folder that it holds. No member is ever written to a path of its own."""
+"""Presents a zip or tar file as a read-only folder. No member is ever extracted under its own name."""
 
 import shutil
 import stat
@@ -16,8 +16,8 @@ from typing import cast
 from lm.system.errors import UserError
 
 ARCHIVES = {".zip", ".tar", ".tgz", ".tbz2", ".txz"}
-_MOST_GROWTH = 100  # Text shrinks to about a third of its size, and hardly ever to a tenth.
-_ANY_MAY_HOLD = 100_000_000  # bytes
+_MOST_GROWTH = 100  # Text compresses to about a third of its size, and hardly ever to a tenth.
+_ANY_MAY_HOLD = 100_000_000  # An archive may expand to this many bytes, whatever its compression ratio.
 
 
 class _Archive:
@@ -35,7 +35,7 @@ class _Archive:
 
 @dataclass(frozen=True, order=True)
 class Member:
-    """A file or a folder within an archive. It answers as a `Path` does."""
+    """A file or a folder within an archive. It has the methods of `Path` that the readers need."""
 
     archive_path: Path
     path: PurePosixPath
@@ -105,7 +105,7 @@ def _check_size(path: Path, size: int) -> None:
     if size > max(_ANY_MAY_HOLD, _MOST_GROWTH * path.stat().st_size):
         raise UserError(
             f"{path} expands to over {_MOST_GROWTH} times its size and over {_ANY_MAY_HOLD // 10**6} MB, "
-            "which is the most that is read; if you trust it, unpack it and give its folder"
+            "so it may be a decompression bomb; if you trust it, unpack it and give its folder"
         )
 
 
@@ -125,7 +125,7 @@ def _open_zip(path: Path) -> _Archive:
 
 
 def _open_tar(path: Path) -> _Archive:
-    """Copies the members into a zip file that has no name, because a compressed tar can be read only in order."""
+    """Copies a tar file's members into a temporary zip file, because a compressed tar can be read only in order."""
     from xopen import xopen
 
     scratch = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the archive
@@ -143,7 +143,7 @@ def _open_tar(path: Path) -> _Archive:
                     with store.open(str(number), "w", force_zip64=True) as copy:
                         shutil.copyfileobj(content, copy)
                     files[_path_within(entry.name)] = store.getinfo(str(number))
-        while rest := stream.read(1 << 20):  # The checksum comes last.
+        while rest := stream.read(1 << 20):  # Reading to the end makes the decompressor verify its checksum.
             size += len(rest)
             _check_size(path, size)
     archive = _Archive(zipfile.ZipFile(scratch), files)

@@ -1,4 +1,4 @@
-"""A file of text, read as its extension and a `Layout` say. Training and the commands both read through it."""
+"""Reads a text file according to its extension and a `Layout`. Training and the other commands both use it."""
 
 import dataclasses
 import itertools

@@ -20,9 +20,9 @@ _ALWAYS_CLOSING = "\u201d\u2019"
 
 
 def spaces_between(words: Sequence[str], language: str) -> list[bool]:
-    """Returns for each word whether a space stands before it. A mark of punctuation may be a word of its own."""
+    """Returns for each word whether a space goes before it. A punctuation mark may be a word of its own."""
     is_french = language_code(language) == "fr"
-    open_quotes: set[bool] = set()  # whether single quotes are open, and whether double ones are
+    open_quotes: set[bool] = set()  # holds True while a single quote is open, and False while a double quote is
     spaces = []
     previous = ""
     previous_opens = False
@@ -43,7 +43,7 @@ def spaces_between(words: Sequence[str], language: str) -> list[bool]:
 
 
 def _follow_quotes(word: str, previous: str, open_quotes: set[bool]) -> bool:
-    """Notes the quotations that the word opens and closes. Returns whether its last quotation mark opens one."""
+    """Updates `open_quotes` for the word's quotation marks, and returns whether the last of them opens a quotation."""
     opens = False
     for match in _EDGE_QUOTE.finditer(word):
         is_single = match[0] in _SINGLE_QUOTES
@@ -58,6 +58,9 @@ def _follow_quotes(word: str, previous: str, open_quotes: set[bool]) -> bool:
 
 
 def _writes_no_space(last: str, first: str) -> bool:
-    """Returns whether two words touch. Chinese and Japanese touch digits and Latin letters too, and Thai does not."""
+    """Returns whether no space goes between a word that ends in `last` and one that starts with `first`.
+
+    Chinese and Japanese have no space even next to digits and Latin letters. Thai has one there.
+    """
     unspaced = [character for character in (last, first) if UNSPACED.match(character)]
     return len(unspaced) == 2 or any(map(_WIDE.match, unspaced))

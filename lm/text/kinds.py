@@ -33,7 +33,8 @@ UNREADABLE = {
     **dict.fromkeys([".xls", ".ods", ".numbers", ".arrow", ".feather"], ("a table in another format", _AS_TABLE)),
     ".tex": ("LaTeX", _AS_TEXT),
 }
-LITTER = re.compile(r"\..*|~\$.*|.*~|__MACOSX|Thumbs\.db|desktop\.ini")  # names of what systems and editors leave
+# These are the names of files that operating systems and editors leave behind.
+LITTER = re.compile(r"\..*|~\$.*|.*~|__MACOSX|Thumbs\.db|desktop\.ini")
 _COMPRESSION = {".gz", ".bz2", ".xz", ".zst"}
 _ROWS_AT_ONCE = 4096
 
@@ -51,7 +52,7 @@ def extension_of(path: AnyPath) -> str:
 def sheet_as_csv(path: AnyPath, rules: int = NEWEST_RULES) -> Iterator[str]:
     """Yields a workbook's first visible sheet as the pieces of a CSV file, with every cell quoted.
 
-    By the second `rules`, which saved runs keep, it is the first sheet of all, with its escapes as they are stored.
+    With `rules` below 3, it reads the first sheet even if that is hidden, and does not decode escaped characters.
     """
     rows = _rows_of_sheet(path) if rules >= 3 else _rows_as_stored(path)
     while batch := list(itertools.islice(rows, _ROWS_AT_ONCE)):
@@ -63,7 +64,8 @@ def sheet_as_csv(path: AnyPath, rules: int = NEWEST_RULES) -> Iterator[str]:
 def _rows_of_sheet(path: AnyPath) -> Iterator[list[str]]:
     for values, formulas in zip(_cells_in(path, as_values=True), _cells_in(path, as_values=False), strict=True):
         for value, formula in zip(values, formulas, strict=True):
-            if formula.data_type == "f" and value.value is None and value.data_type != "str":  # "str" is an empty text.
+            # A formula whose saved value is the empty string has the type "str".
+            if formula.data_type == "f" and value.value is None and value.data_type != "str":
                 raise UserError(
                     f"{path} has a formula with no saved value in cell {formula.coordinate}; "
                     "open it in a spreadsheet program, and save it again"
@@ -95,7 +97,7 @@ def _cell_as_text(value: object) -> str:
     """Writes a value as Excel does in a CSV file."""
     from openpyxl.utils.escape import unescape
 
-    if isinstance(value, str):  # A character such as an emoji may be escaped in two halves.
+    if isinstance(value, str):  # A character such as an emoji may be escaped as a UTF-16 surrogate pair.
         return unescape(value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     if isinstance(value, bool):
         return str(value).upper()

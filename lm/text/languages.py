@@ -1,4 +1,4 @@
-"""What depends on a text's language and not on its script: the language's code, and how its letters lose their case."""
+"""Normalises language codes, and gives the lower-casing rules that depend on the language."""
 
 import functools
 
@@ -9,8 +9,8 @@ _WITH_DOTLESS_I = ("tr", "az")  # as in Unicode's SpecialCasing.txt
 
 @functools.cache
 def language_code(tag: str) -> str:
-    """Returns the language of a tag such as de, de-CH or deu_Latn, by its shortest code."""
-    if tag == "en":  # The library takes a moment to load.
+    """Returns the shortest code for the language of a tag such as de, de-CH or deu_Latn."""
+    if tag == "en":  # The default language skips the slow import of langcodes.
         return tag
     import langcodes
 
@@ -21,5 +21,8 @@ def language_code(tag: str) -> str:
 
 
 def own_lower_case(language: str) -> dict[str, str]:
-    """Returns the capitals that `str.lower` gets wrong, each with its small letter. It gives \u0130 two dots."""
+    """Maps each capital that `str.lower` gets wrong in this language to its lower-case letter.
+
+    In every language that includes the dotted capital I, to which `str.lower` adds a second, combining dot.
+    """
     return {"\u0130": "i"} | ({"I": "\u0131"} if language_code(language) in _WITH_DOTLESS_I else {})

@@ -44,7 +44,7 @@ class Layout:
         return self._in_sentences(pieces)
 
     def text_of_rows(self, batches: Iterable[list[str]]) -> Iterator[str]:
-        """Returns what `text` does for a table, given the text of each row. Prose keeps a row's paragraphs."""
+        """Returns pieces as `text` does, from batches of row texts. Prose keeps the paragraph breaks within a row."""
         end = "\n\n" if self.prose else "\n"
         if not (self.prose and self.rules >= 3):
             batches = ([" ".join(row.split()) for row in rows] for rows in batches)
@@ -55,7 +55,11 @@ class Layout:
         return sentence_lines(unmarked, self.language, self.rules) if self.prose else unmarked
 
     def without_marks(self, text: str) -> str:
-        """Puts a blank line, or the end of a paragraph or a sentence, in the place of each mark between documents."""
+        """Replaces the separators between documents, such as <|endoftext|> and wikiextractor's <doc> tags.
+
+        A separator on a line of its own becomes a blank line. Within a line, <|endoftext|> becomes a paragraph break in
+        prose, and <eos> otherwise.
+        """
         if self.rules < 3 or self.as_written or "<" not in text:
             return text
         return _END_OF_TEXT.sub("\n\n" if self.prose else " <eos> ", _LINE_BETWEEN_DOCUMENTS.sub("", text))

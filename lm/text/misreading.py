@@ -71,7 +71,7 @@ def check_segmented(sample: str, name: str) -> None:
     if _is_unsegmented(sample[:SAMPLE_CHARACTERS].split()):
         raise UserError(
             f"{name} has no spaces between its words, so each clause would count as one; "
-            "use data.tokenizer=sentencepiece, or characters"
+            "use data.tokenizer=sentencepiece or data.tokenizer=characters"
         )
 
 
@@ -81,7 +81,8 @@ def _is_unsegmented(words: Sequence[str]) -> bool:
 
 
 def _looks_like_an_id(word: str) -> bool:
-    return bool(_ID.fullmatch(word)) and not UNSPACED.search(word)  # or it may be a whole clause
+    # In a script without spaces, a "word" with a digit may be a whole clause.
+    return bool(_ID.fullmatch(word)) and not UNSPACED.search(word)
 
 
 def _looks_like_a_header(cells: Sequence[str]) -> bool:

@@ -59,5 +59,5 @@ def as_json_lines(path: AnyPath) -> Iterator[str]:
 
 
 def _plain(cell: object, errors: str = "strict") -> object:
-    """Returns bytes as text, since some programs do not mark a column of strings as one."""
+    """Decodes a cell that holds bytes, since some programs store strings in a binary column."""
     return cell.decode(errors=errors) if isinstance(cell, bytes) else cell

@@ -15,7 +15,7 @@ _SOFT_HYPHEN = "\u00ad"
 def sentence_lines(pieces: Iterable[str], language: str, rules: int) -> Iterator[str]:
     """Yields the sentences that each piece from `read_text` completes, one a line. A blank line ends a paragraph.
 
-    By the first `rules`, which saved runs keep, a soft hyphen joins no lines.
+    `rules` is `data.rules`. With 1, a word that is broken at a soft hyphen is not joined again.
     """
     paragraph = _Paragraph(language, rules)
     line_has_words = False
@@ -39,7 +39,7 @@ def sentence_lines(pieces: Iterable[str], language: str, rules: int) -> Iterator
 
 
 def _has_only_line_ends(sample: str) -> bool:
-    """Returns whether only its lines show where the text's sentences end, as in Thai that is not wrapped."""
+    """Returns whether line breaks are the only sign of where sentences end, as in Thai that is not hard-wrapped."""
     lines = wrapping.lines_of(sample)
     return writes_no_sentence_ends("".join(lines)) and not wrapping.are_full(lines)
 

@@ -1,6 +1,7 @@
-"""Rewrites a table as R's `write.table` saves it by CSV's rules, line for line.
+"""Converts a table that R's `write.table` saved into standard CSV or TSV, line for line.
 
-R starts each row with a name for which the header has no cell. It may separate cells by spaces, and writes " as \\".
+R starts each row with a row name, for which the header has no cell. It may separate cells by spaces, and it escapes a
+double quote with a backslash.
 """
 
 import re
@@ -13,14 +14,14 @@ _SEPARATORS = "\t,; "
 
 
 def by_csv_rules(head: list[str], lines: Iterable[str], column: str) -> Iterable[str]:
-    """Returns `lines`, rewritten if `head`, their start, shows that R wrote them. The rows' names get a column."""
+    """Returns `lines`, converted if their start (`head`) shows that R wrote them. Row names get a header cell."""
     header, *rows = [line for line in head if line.strip()] or [""]
     if not rows or header != head[0]:
         return lines
     if '"' not in header:
         names, cells = header.split("\t"), [row.split("\t") for row in rows]
         is_numbered = _has_row_names(names, cells, column) and all(row[0].isdecimal() for row in cells)
-        # Rows that only end in a tab have one more cell too, but their text is in its place.
+        # A row with a trailing tab also has one cell too many, but its columns are not shifted.
         if is_numbered and all(row[-1] or row[_place_of(column, names)].isdecimal() for row in cells):
             return (line if number else f"\t{line}" for number, line in enumerate(lines))
     for separator in _SEPARATORS:

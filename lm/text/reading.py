@@ -66,7 +66,7 @@ def read_text(source: AnyPath | bytes | None, encoding: str = "utf-8", option: s
 
 
 def unchanged_text(path: Path, encoding: str, option: str) -> str:
-    """Returns a file's whole text with "\\n" line ends, and with its accents as they are written."""
+    """Returns a file's whole text with "\\n" line ends, and without Unicode normalisation."""
     return "".join(_decode(_blocks(path, str(path)), str(path), encoding, option))
 
 
@@ -139,7 +139,8 @@ def _decompressed(file: io.BufferedReader, name: str) -> BinaryIO:
     except ImportError as error:
         cure = "run `pip install xopen`, on a Python built with bz2 and lzma"
         raise UserError(f"cannot read {name}: a decompressor is missing ({error}); {cure}") from error
-    # Python's bz2 and lzma take a later stream whose start is damaged for the end, and have no option to refuse it.
+    # If a file has several streams and a later one starts with damaged bytes, Python's bz2 and lzma silently stop
+    # there. They have no option to raise an error instead, so a private attribute is changed.
     reader = getattr(getattr(stream, "_buffer", None), "raw", None)
     if hasattr(reader, "_trailing_error"):
         reader._trailing_error = ()  # type: ignore[union-attr]

@@ -9,7 +9,7 @@ UNSPACED = regex.compile(
 )
 SENTENCE_END = regex.compile(r"\p{Sentence_Terminal}")
 _WITHOUT_WORD_BREAKS = regex.compile(r"\p{Line_Break=Complex_Context}")
-_LONGEST_USUAL_SENTENCE = 300  # characters; such a text has full stops in its numbers and abbreviations
+_LONGEST_USUAL_SENTENCE = 300  # In characters. Even Thai has a few full stops, in numbers and abbreviations.
 
 
 def straighten_quotes(text: str) -> str:

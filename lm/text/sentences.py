@@ -1,4 +1,4 @@
-"""Splits a paragraph into sentences. sentencex does that, on a copy without the marks that would mislead it."""
+"""Splits a paragraph into sentences with sentencex, after masking the punctuation that would mislead it."""
 
 import functools
 import re
@@ -9,7 +9,8 @@ import sentencex
 from lm.text.languages import language_code
 from lm.text.scripts import SENTENCE_END, UNSPACED, straighten_quotes
 
-_EDGE_APOSTROPHE = re.compile(r"'(?:(?<!\w')|(?!\w))")  # The mark comes first, which makes the search quick.
+# The pattern starts with a literal character, which makes the search quick.
+_EDGE_APOSTROPHE = re.compile(r"'(?:(?<!\w')|(?!\w))")
 _OPENING = re.compile(r"(?<![^\s(\[\"\u2014-])'\S")
 _ENGLISH_ELISION = re.compile(
     r"'(\d\ds?|t(is|was|were|will|would|ween|wixt|ain't)|em|till?|cause|bout|neath|gainst|mongst|n|im|er|ere)\b",
@@ -17,13 +18,13 @@ _ENGLISH_ELISION = re.compile(
 )
 _QUOTE_WITHIN_WORD = regex.compile(rf'"(?<=[\p{{L}}\p{{M}}].)(?<!{UNSPACED.pattern}.)(?=\p{{L}})(?!{UNSPACED.pattern})')
 _CLOSING_QUOTE = regex.compile(r'(?<=\S)"(?!\w)')
-_DANDA = "\u0964"  # a sentence's end that is never part of an abbreviation
+_DANDA = "\u0964"  # the Devanagari full stop, which is never part of an abbreviation
 
 
 def split_sentences(paragraph: str, language: str, rules: int) -> list[str]:
     """Returns sentences that, joined, are `paragraph`. Curly and straight quotes give the same cuts.
 
-    `rules` is `data.rules`, by which a saved run keeps its sentences.
+    `rules` is `data.rules`. Its older values keep the splitting that saved runs were trained with.
     """
     code = language_code(language)
     copy = straighten_quotes(paragraph)  # Every character keeps its place.
@@ -47,14 +48,15 @@ def split_sentences(paragraph: str, language: str, rules: int) -> list[str]:
 
 @functools.cache
 def _known_end(mark: str) -> str:
-    """Returns the mark, or another in place of one that ends a sentence in Unicode but not in sentencex, as Khmer's."""
+    """Returns `mark` if sentencex ends a sentence at it, and otherwise a danda. It misses some, such as Khmer's."""
     return mark if len(sentencex.segment("en", f"One end{mark} Another end{mark}")) == 2 else _DANDA
 
 
 def _without_quotes_within_words(text: str) -> str:
-    """Puts a letter in the place of each " between two letters, as in a Hebrew acronym, since it opens nothing.
+    """Masks each " between two letters, as in a Hebrew acronym, by repeating the character before it.
 
-    It stays if it closes a quotation, as before a Korean particle. A closing mark that then has no partner goes too.
+    Such a mark is kept if it closes a quotation, as before a Korean particle. A closing mark that is left without an
+    opening one is masked too.
     """
     characters = list(text)
     marks = [mark.start() for mark in re.finditer('"', text)]
@@ -74,9 +76,9 @@ def _without_quotes_within_words(text: str) -> str:
 
 
 def _without_apostrophes(text: str, is_english: bool) -> str:
-    """Puts a letter in the place of each ' at a word's edge that is no quotation mark.
+    """Masks each apostrophe at a word's edge with the letter beside it. Single quotation marks are kept.
 
-    sentencex keeps all between two such marks in one sentence, even between those of 'Tis and dogs'.
+    sentencex takes any two such marks for a quotation, and never splits between them, even from 'Tis to dogs'.
     """
     characters = list(text)
     marks = [mark.start() for mark in _EDGE_APOSTROPHE.finditer(text)]
@@ -88,7 +90,10 @@ def _without_apostrophes(text: str, is_english: bool) -> str:
 
 
 def _quotation_marks(text: str, marks: list[int], is_english: bool) -> set[int]:
-    """Pairs each opening mark with the first mark that surely closes it, or else with the last that may."""
+    """Returns the positions of the `marks` that are quotation marks, and not apostrophes.
+
+    Each opening mark is paired with the first mark that surely closes it, or else with the last that might.
+    """
     closing_of: dict[int, int] = {}
     opening = None
     for place in marks:

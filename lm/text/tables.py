@@ -106,7 +106,7 @@ def delimited_rows(lines: Iterable[str], name: str, header: Header) -> Iterator[
             if not is_empty(cells[len(names) :]):
                 raise UserError(
                     f"{name}, line {line}: more cells than the header has names; name each column "
-                    f"(in R, col.names=NA), and put text that holds a {separator} in double quotes"
+                    f"(in R, save with col.names=NA), and put text that holds a {separator} in double quotes"
                 )
             if not is_empty(cells):
                 yield Row(line, dict(itertools.zip_longest(names, cells[: len(names)], fillvalue="")))

@@ -1,4 +1,4 @@
-"""Tells from a text's lines whether they were broken at a fixed width, or each at a sentence's end."""
+"""Guesses whether a text's lines were wrapped at a fixed width, or are each a sentence."""
 
 import itertools
 from collections.abc import Sequence

@@ -11,7 +11,7 @@ SPACE = "<space>"  # a token cannot be whitespace itself
 
 class CharacterSplitter(Splitter):
     def __init__(self, answer_mark: str | None = None) -> None:
-        """The mark of an answer is one token together with any space after it, since the answer is no space."""
+        """Treats `answer_mark` and any space after it as one token, so that the space is not taken for the answer."""
         mark = "" if answer_mark is None else rf"{re.escape(answer_mark)}\s*|"
         self._token = re.compile(rf"{mark}{EOS}|{UNK}|\S|\s+")
 
