@@ -15,7 +15,7 @@ PRECISIONS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)  # in
 Fields = dict[str, Any]  # a struct's sizes, options and tensors, by field name
 
 _SCALARS = {"int64_t": ctypes.c_int64, "double": ctypes.c_double}
-# The arrays whose strides their struct has too.
+# These arrays need not be contiguous, since their structs also hold their strides.
 _STRIDED = {("MatrixScan", "q"), ("MatrixScan", "k"), ("MatrixScan", "v"), ("GatedNorm", "x"), ("GatedNorm", "gate")}
 _POINTEES = {"float": torch.float32, "int64_t": torch.int64, "void": None}
 

@@ -12,7 +12,7 @@ _ALIGNMENT = 256
 
 
 class Arena:
-    """Lays a recording's tensors end to end. The next recording's lie in the same place, which is then in the cache."""
+    """Allocates a recording's tensors end to end. Every recording reuses the same memory, which stays in the cache."""
 
     def __init__(self) -> None:
         self._blocks: list[mmap.mmap] = []
@@ -22,7 +22,7 @@ class Arena:
         self._used = 0
 
     def moved(self, tensor: Tensor) -> Tensor:
-        """Returns a copy of the tensor in this memory, or the tensor itself if that would not pay."""
+        """Returns a copy of the tensor in the arena. A tiny, huge or non-contiguous one is returned as it is."""
         if tensor.is_sparse:
             values = self.moved(tensor._values())
             coalesced = tensor.is_coalesced()

@@ -37,7 +37,7 @@ class Recording(TorchDispatchMode):
     """A context manager that records the work of its block. The block runs as usual, and `repeat` does it again."""
 
     def __init__(self, arena: Arena | None = None) -> None:
-        """With an `arena`, the block's tensors lie in it, and keep their values only until another recording runs."""
+        """Takes an optional `arena` for the block's tensors. They then stay valid only until another recording runs."""
         super().__init__()
         self.arena = arena
         self.actions: list[Action] = []

@@ -45,7 +45,8 @@ class Architecture:
         "arguments for the layers, as in `model.layer_args.heads=8`", default_factory=dict, fixed=True
     )
     block: Literal["plain", "prenorm", "none"] = setting(
-        "`plain`; `prenorm` for residual blocks, which any other layer, `mlp` or `conv` implies; or `none`",
+        "`plain`, `prenorm` (residual blocks) or `none`; `mlp`, `conv` or a layer other than `recurrent` turns "
+        "`plain` into `prenorm`",
         default="plain",
         fixed=True,
     )

@@ -1,4 +1,7 @@
-"""The blocks around a layer: a residual one with an optional convolution and MLP, or for `model.block=none` nothing."""
+"""The blocks that wrap a layer.
+
+`Block` is a residual block with an optional convolution and MLP. `BareBlock` is for `model.block=none`.
+"""
 
 from collections.abc import Callable
 
@@ -38,7 +41,7 @@ class CausalConvolution(nn.Module):
 
 
 class MLP(nn.Module):
-    """Widens, applies GELU or SwiGLU's gate, and narrows again. It starts at zero."""
+    """Normalises, projects up, applies GELU or SwiGLU, and projects down. The last projection starts at zero."""
 
     def __init__(self, shape: Architecture, inner_width: int, backend: str) -> None:
         super().__init__()
@@ -85,7 +88,7 @@ class Block(nn.Module):
 
 
 class BareBlock(nn.Module):
-    """Holds a layer that is a whole block by itself. It has the methods of `Block`."""
+    """Wraps a layer without adding a norm or a residual connection. It has the same methods as `Block`."""
 
     def __init__(self, layer: nn.Module, is_first: bool) -> None:
         super().__init__()
@@ -96,6 +99,6 @@ class BareBlock(nn.Module):
         return tuple(self.layer.initial_state(batch))  # type: ignore[operator]
 
     def forward(self, x: Tensor, state: LayerState, drop: Callable[[Tensor], Tensor]) -> tuple[Tensor, LayerState]:
-        """`drop` is the dropout between two layers."""
+        """Returns the output and the next state. `drop` is the dropout on the input, which the first layer skips."""
         output, state = self.layer(x if self._is_first else drop(x), state)
         return output, tuple(state)

@@ -205,7 +205,7 @@ class LanguageModel(nn.Module):
         return torch.cat(outputs), state
 
     def forward(self, ids: Tensor, state: State | None = None, vectors: Tensor | None = None) -> Features:
-        """Runs ids [steps, batch] through everything before the head. `vectors` stand in for their embeddings."""
+        """Runs ids [steps, batch] through everything before the head. `vectors` can replace the ids' embeddings."""
         state = self._safe_to_pass(state or self.initial_state(ids.shape[1]))
         embedded = self._embed(ids, vectors)
         x = embedded
@@ -252,7 +252,7 @@ class LanguageModel(nn.Module):
     ) -> tuple[Tensor, State]:
         """Returns `scale` times the summed negative log-likelihood of the targets, for training.
 
-        With `places`, only the targets at those places of the flattened window count.
+        `places` holds indices into the flattened targets. If it is given, only those targets count.
         """
         options = {"candidates": candidates, "adversarial": adversarial, "sparse": self.sparse_gradients}
         loss, state = predicting.total_loss(self.head, self._head_input(features), targets, scale, places, **options)

@@ -42,7 +42,7 @@ def total_loss(
 ) -> tuple[Tensor, LayerState]:
     """Returns `scale` times the summed loss, for training. The head gets those of the options that it takes.
 
-    With `places`, only the targets at those places of the flattened window count.
+    `places` holds indices into the flattened targets. If it is given, only those targets count.
     """
     if places is not None and not has_state(head):
         given = HeadInput(at_places(given.x, places), at_places(given.words, places), ())
@@ -69,7 +69,7 @@ def total_loss(
 
 
 def at_places(x: Tensor, places: Tensor) -> Tensor:
-    """Picks from x [steps, batch, ...] the tokens at these places of the flattened window, as [tokens, 1, ...]."""
+    """Flattens x [steps, batch, ...] over its first two axes, and returns the rows at `places` as [tokens, 1, ...]."""
     return x.flatten(0, 1).index_select(0, places)[:, None]
 
 
@@ -109,7 +109,8 @@ def token_scores(
 
     Where `real` is false the target is padding, and its figures mean nothing.
     """
-    if real is not None and real.is_cpu and not has_state(head):  # To pick the real tokens would make a GPU wait.
+    # Only a CPU drops the padding, since indexing by a mask would force a GPU to synchronise.
+    if real is not None and real.is_cpu and not has_state(head):
         packed = HeadInput(given.x[real][:, None], given.words[real][:, None], ())
         scores, _ = token_scores(head, packed, targets[real][:, None], vocab_size, entropy, None)
         return scores.new_zeros(*real.shape, *scores.shape[2:]).index_put_((real,), scores[:, 0]), ()

@@ -19,7 +19,7 @@ class Sums(NamedTuple):
     tokens: float
     unknown_loss: float  # of the targets that are <unk>
     unknown: float
-    correct: float  # answers that are the likeliest word
+    correct: float  # how many answers were the model's top prediction
     answers: float
 
     @property
@@ -40,7 +40,7 @@ class Sums(NamedTuple):
 
 
 class LossTotal:
-    """Reads a split's windows in order, from a state of its own."""
+    """Sums a model's loss over a split's windows. It carries the model's state from one window to the next."""
 
     def __init__(self, device: torch.device | None = None) -> None:
         self.sums = torch.zeros(len(Sums._fields), dtype=torch.float64, device=device)
@@ -48,14 +48,15 @@ class LossTotal:
 
     @torch.no_grad()
     def read(self, model: Predictor, window: Window) -> Tensor:
-        """Adds the window, and returns the losses of its targets, without the padding."""
+        """Adds the window to the sums, and returns the loss of each target that is not padding."""
         if window.inputs.numel() == 0:  # There are more processes than streams.
             return self.sums.new_zeros(0)
         window = window.to(model.device)
         real = window.targets != PADDING if window.padded else None
         with torch.autocast(model.device.type, enabled=False):
             features = model(window.inputs, None if window.starts_afresh else self._state)
-            if real is not None and window.has_answers and not real.any():  # It is the start of a very long line.
+            # A very long line can have a window without any answer, which only advances the state.
+            if real is not None and window.has_answers and not real.any():
                 self._state = model.token_scores(features, window.inputs)[1]
                 return self.sums.new_zeros(0)
             losses, self._state = model.token_scores(features, window.targets, real)
@@ -76,13 +77,13 @@ class LossTotal:
 
 
 def _correct_in(model: Predictor, features: Features, targets: Tensor) -> Tensor:
-    """Counts the targets that are the likeliest word. An answer that the vocabulary lacks is never right."""
+    """Counts the targets that are the model's top prediction. A target of <unk> never counts as correct."""
     likeliest = torch.cat([part.argmax(-1) for part in model.predictions(features)])
     return ((likeliest == targets) & (targets != UNK_ID)).sum()
 
 
 def total_of(model: Predictor, windows: Iterable[Window]) -> Tensor:
-    """Reads the windows, and returns the fields of `Sums`."""
+    """Runs the model over the windows, and returns the fields of `Sums` as one tensor."""
     total = LossTotal(model.device)
     for window in windows:
         total.read(model, window)
@@ -91,7 +92,7 @@ def total_of(model: Predictor, windows: Iterable[Window]) -> Tensor:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Turns dropout off within the block, and then gives each part the mode that it had."""
+    """Puts the model in evaluation mode within the block, and then restores each submodule's previous mode."""
     modes = {part: part.training for part in model.modules()}
     model.eval()
     try:

@@ -51,8 +51,11 @@ def _attend_by_tensors(window: Window) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _with_sound_kernels(queries: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Keeps torch's attention from a kernel that is wrong or slow. A tracer must not meet either switch."""
-    if queries.is_cuda:  # cuDNN's gives NaN gradients at some lengths in torch 2.11 to 2.13.
+    """Returns a context in which torch's attention avoids kernels that are wrong or slow.
+
+    Where none is to be avoided the context does nothing, because a tracer must not see either setting.
+    """
+    if queries.is_cuda:  # cuDNN's kernel gives NaN gradients at some lengths in torch 2.11 to 2.13.
         return sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
     if torch.is_autocast_enabled("cpu"):  # The backward pass is several times as slow in bfloat16.
         return torch.autocast("cpu", enabled=False)

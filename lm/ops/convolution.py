@@ -1,4 +1,4 @@
-"""The short causal convolution of Mamba and DeltaNet, with its SiLU. The CPU kernel has a twin in tensor operations."""
+"""The short causal convolution and SiLU of Mamba and DeltaNet, as a CPU kernel and in plain tensor operations."""
 
 from typing import Any
 
@@ -16,7 +16,8 @@ TAPS = 4
 def convolve(x: Tensor, earlier: Tensor, taps: Tensor, bias: Tensor | None, fused: bool) -> tuple[Tensor, Tensor]:
     """Returns the SiLU of a weighted sum of each channel's last TAPS inputs, and `earlier` for the next window.
 
-    x is [steps, batch, channels]. `earlier` [batch, TAPS - 1, channels] and `taps` [TAPS, channels] are oldest first.
+    x is [steps, batch, channels]. `earlier` is [batch, TAPS - 1, channels], and holds the inputs before x. `taps` is
+    [TAPS, channels]. Both have the oldest step first.
     """
     x = x.to(earlier.dtype)
     steps, batch, channels = x.shape

@@ -1,4 +1,4 @@
-"""Refuses second derivatives through a kernel. torch's `once_differentiable` can let them pass as zeros."""
+"""Refuses second derivatives through a kernel. torch's `once_differentiable` can silently give zeros instead."""
 
 import functools
 from collections.abc import Callable
@@ -13,7 +13,9 @@ def first_order_only(backward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(backward)
     def checked(*arguments: Any) -> Any:
         if torch.is_grad_enabled():
-            raise UserError("this fused layer has no second derivative; use backend=cudnn with create_graph=True")
+            raise UserError(
+                "this fused layer has no second derivative; use backend=cudnn if you need create_graph=True"
+            )
         return backward(*arguments)
 
     return checked

@@ -1,4 +1,4 @@
-"""An RMS norm with an optional SiLU gate. The CPU kernel has a twin in tensor operations."""
+"""An RMS norm with an optional SiLU gate, as a CPU kernel and in plain tensor operations."""
 
 from typing import Any, NamedTuple
 
@@ -38,12 +38,12 @@ def gated_norm(x: Tensor, gate: Tensor | None, weight: Tensor | None, norm: Norm
 
 
 def gated(x: Tensor, gate: Tensor, fused: bool) -> Tensor:
-    """Returns x silu(gate)."""
+    """Returns x * silu(gate)."""
     return gated_norm(x, gate, None, Norm(x.shape[-1], normalises=False), fused)
 
 
 def with_length(x: Tensor, width: int, length: float, fused: bool) -> Tensor:
-    """Scales each group of `width` values to this length."""
+    """Scales each group of `width` values so that its L2 norm is `length`."""
     return gated_norm(x, None, None, Norm(width, epsilon=1e-6 / width, factor=length * width**-0.5), fused)
 
 

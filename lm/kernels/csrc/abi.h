@@ -17,7 +17,7 @@ struct Context {
   int64_t threads;  // CPU
   void* stream;     // CUDA
   void* cublas;     // CUDA: a handle that is bound to the stream
-  void* workspace;  // CUDA: for cuBLAS, which would otherwise allocate its own, even within a graph
+  void* workspace;  // CUDA: scratch for cuBLAS, which would otherwise allocate its own, even in a CUDA graph
   int64_t workspace_bytes;
 };
 
@@ -209,7 +209,7 @@ struct Attention {
 };
 
 // CPU only: the recurrence of lm.rnn.matrix_scan, for N heads whose state is [K, V].
-// q, k and v each have a stride for a step, for a row of the batch and for a head.
+// q, k and v need not be contiguous. Each has its own strides along the steps, the batch and the heads.
 struct MatrixScan {
   int64_t precision;  // kFloat32 or kFloat64
   int64_t steps;
@@ -217,7 +217,7 @@ struct MatrixScan {
   int64_t heads;
   int64_t key_size;
   int64_t value_size;
-  int64_t decays;          // 1, or K for a decay of each row of the state
+  int64_t decays;          // 1, or K if each row of the state has its own decay
   const int64_t* strides;  // [3, 3] of q, k and v
   const void* q;           // [T, B, N, K]
   const void* k;           // [T, B, N, K]
@@ -228,7 +228,7 @@ struct MatrixScan {
   void* output;            // [T, B, N, V]
   void* final_state;       // [B, N, K, V]
   void* errors;            // [T, B, N, V] v - S^T k, which the forward pass saves if there is a beta
-  // Backward only. Each is contiguous, in the shape of its value.
+  // Backward only. Each gradient is contiguous, and has the shape of the array that it belongs to.
   const void* d_output;
   const void* d_final_state;  // or null
   void* d_q;
@@ -252,7 +252,7 @@ struct ShortConvolution {
   // Backward only.
   const float* d_y;
   float* d_x;
-  float* d_taps;  // [5, C] with the bias's last
+  float* d_taps;  // [5, C] the gradients of the four taps, and then that of the bias
 };
 
 // CPU only: y = weight * factor * x / sqrt(mean(x^2) + epsilon) over each group of W values, times silu(gate).
@@ -260,7 +260,7 @@ struct GatedNorm {
   int64_t rows;
   int64_t groups;
   int64_t width;
-  int64_t normalises;  // 0 leaves only the gate
+  int64_t normalises;  // 0 skips the division by the root mean square
   int64_t gate_first;  // the gate applies before the norm
   double epsilon;
   double factor;

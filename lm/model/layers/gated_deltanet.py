@@ -1,6 +1,7 @@
 """`model.layer=gated_deltanet`: the gated delta rule (Yang, Kautz and Hatamizadeh 2025).
 
-Each head's matrix decays, and then moves what it holds for the key towards the value, by the share beta.
+Each head's state is a matrix that maps keys to values. At each step it decays. The value that it stores for the current
+key then moves towards the new value, by the fraction beta.
 """
 
 from pydantic import StrictBool
@@ -16,7 +17,7 @@ from lm.system.validation import convert
 
 
 class GatedDeltaNet(nn.Module):
-    """Carries each head's matrix, and the convolution's last inputs.
+    """A Gated DeltaNet layer. Its state is each head's matrix, and the convolution's last inputs.
 
     With `negative_eigenvalues`, beta goes up to 2, so that a step can reflect the state (Grazzi et al. 2025).
     """
@@ -37,7 +38,7 @@ class GatedDeltaNet(nn.Module):
         self.decay = Decay(heads)
         self.norm = RMSNorm(self.head_width, backend)
         self.output = Linear(inner_width, width, backend)
-        self.mixing_products = 3 * inner_width * self.head_width  # for each token
+        self.mixing_products = 3 * inner_width * self.head_width  # multiply-adds per token in the recurrence
 
     def initial_state(self, batch: int) -> LayerState:
         matrices = self.norm.weight.new_zeros(batch, self.heads, self.head_width, self.head_width)

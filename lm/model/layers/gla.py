@@ -16,11 +16,11 @@ from lm.system.fields import Count
 from lm.system.validation import convert
 
 _DECAY_RANK = 16
-_TEMPERATURE = 16  # of the decay, which it keeps near 1
+_TEMPERATURE = 16  # divides the log-decay, which keeps the decay near 1
 
 
 class GatedLinearAttention(nn.Module):
-    """Carries each head's matrix."""
+    """A gated linear attention layer. Its state is one matrix for each head."""
 
     def __init__(self, width: int, heads: int = 4, backend: str = "fused") -> None:
         super().__init__()
@@ -36,7 +36,7 @@ class GatedLinearAttention(nn.Module):
         self.gate_bias = nn.Parameter(torch.zeros(values))
         self.norm = RMSNorm(self.value_size, backend)
         self.output = Linear(values, width, backend)
-        self.mixing_products = 2 * keys * self.value_size  # for each token
+        self.mixing_products = 2 * keys * self.value_size  # multiply-adds per token in the recurrence
 
     def initial_state(self, batch: int) -> LayerState:
         return (self.decay_bias.new_zeros(batch, self.heads, self.key_size, self.value_size),)

@@ -15,7 +15,10 @@ from lm.system.validation import convert
 
 
 class Mamba2(nn.Module):
-    """Carries each head's matrix, and the convolution's last inputs. It works at `expand` times the width."""
+    """A Mamba-2 layer. Its state is each head's matrix, and the convolution's last inputs.
+
+    Its inner width is `expand` times `width`.
+    """
 
     def __init__(
         self, width: int, heads: int = 4, state_size: int = 64, expand: int = 2, backend: str = "fused"
@@ -34,7 +37,7 @@ class Mamba2(nn.Module):
         self.skip = nn.Parameter(torch.ones(heads))
         self.norm = RMSNorm(inner_width, backend, epsilon=1e-5, gate_first=True)
         self.output = Linear(inner_width, width, backend)
-        self.mixing_products = 2 * inner_width * state_size  # for each token
+        self.mixing_products = 2 * inner_width * state_size  # multiply-adds per token in the recurrence
 
     def initial_state(self, batch: int) -> LayerState:
         matrices = self.skip.new_zeros(batch, self.heads, self.state_size, self.head_width)

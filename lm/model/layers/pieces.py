@@ -1,4 +1,4 @@
-"""The small modules that the layers with a matrix for a state share, and that the blocks use too."""
+"""Small modules that Gated DeltaNet, GLA and Mamba-2 share. The residual blocks use `RMSNorm` too."""
 
 import math
 
@@ -15,7 +15,10 @@ _FASTEST_RATE = 16
 
 
 class RMSNorm(nn.Module):
-    """Normalises each group of `width` values. With a gate, it multiplies by its SiLU after that, or else first."""
+    """Applies an RMS norm to each group of `width` values.
+
+    Given a gate, it also multiplies by silu(gate). That comes after the norm, or before it with `gate_first`.
+    """
 
     def __init__(self, width: int, backend: str, epsilon: float = 1e-6, gate_first: bool = False) -> None:
         super().__init__()
@@ -28,7 +31,7 @@ class RMSNorm(nn.Module):
 
 
 class ShortConvolution(nn.Module):
-    """Gives the SiLU of a weighted sum of each channel's last four inputs. Its state is the three before the window."""
+    """Applies a causal depthwise convolution of four taps, and then a SiLU. Its state is the last three inputs."""
 
     def __init__(self, channels: int, backend: str, bias: bool) -> None:
         super().__init__()
@@ -44,9 +47,9 @@ class ShortConvolution(nn.Module):
 
 
 class Decay(nn.Module):
-    """Gives each head's step size, softplus(x + bias), and its log-decay, which is minus that times the head's rate.
+    """Computes each head's step size, softplus(x + bias), and its log-decay, -step * rate.
 
-    The first step sizes and rates are drawn as in Mamba-2.
+    The step sizes and rates are initialised as in Mamba-2.
     """
 
     def __init__(self, heads: int) -> None:

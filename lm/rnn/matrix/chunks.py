@@ -1,6 +1,7 @@
-"""The scan in stock PyTorch: the steps of a chunk are matrix products, and only the chunks follow each other.
+"""The chunked scan in plain PyTorch.
 
-With beta, the values that a chunk writes depend on each other. They solve a triangular system (Yang et al. 2024).
+Matrix multiplications compute all steps of a chunk at once, so only the loop over the chunks is sequential. With beta,
+the values that a chunk writes depend on each other, and are found by solving a triangular system (Yang et al. 2024).
 """
 
 import torch
@@ -11,7 +12,7 @@ from lm.rnn.matrix import unrolled
 from lm.rnn.matrix.unrolled import Inputs
 
 _CHUNK = 32
-_CHUNK_WITH_A_DECAY_FOR_EACH_ROW = 8  # Such a chunk holds steps x steps x key decays.
+_CHUNK_WITH_A_DECAY_FOR_EACH_ROW = 8  # It is smaller, since such a chunk needs [chunk, chunk, key] decays.
 
 
 def scan(inputs: Inputs, chunk: int | None = None) -> tuple[Tensor, Tensor]:
@@ -22,12 +23,12 @@ def scan(inputs: Inputs, chunk: int | None = None) -> tuple[Tensor, Tensor]:
     q, k, v, log_decay = (_in_chunks(each, chunk) for each in inputs[:4])  # [chunks, batch, heads, chunk, size]
     between = _decays_between(log_decay)
     from_start = log_decay.cumsum(3).exp()
-    of_state = None  # what each step expects of the state before its chunk, as a map of that state
+    of_state = None  # With beta, each step writes v - of_state @ state, where `state` is the state before its chunk.
     if inputs.beta is not None:
         beta = _in_chunks(inputs.beta[..., None], chunk)
         system = _decayed_products(beta * k, k, between)  # The solver reads only what is below the diagonal.
         sides = beta * torch.cat([v, k * from_start], dim=4)
-        if system.is_cuda:  # Its graph then has no library's solver to capture.
+        if system.is_cuda:  # This keeps a library's solver out of the CUDA graph.
             solved = unit_lower_inverse(system) @ sides
         else:
             solved = torch.linalg.solve_triangular(system, sides, upper=False, unitriangular=True)
@@ -51,7 +52,7 @@ def scan(inputs: Inputs, chunk: int | None = None) -> tuple[Tensor, Tensor]:
 def unit_lower_inverse(system: Tensor) -> Tensor:
     """Inverts matrices that have ones on the diagonal and `system` below it, by matrix multiplications alone.
 
-    Each round joins pairs of inverted blocks on the diagonal. A sum of powers would be shorter, but loses its digits
+    Each round joins pairs of inverted blocks on the diagonal. A power series would be shorter, but it loses precision
     when keys repeat.
     """
     size = system.shape[-1]
@@ -65,16 +66,17 @@ def unit_lower_inverse(system: Tensor) -> Tensor:
 
 
 def _in_chunks(x: Tensor, chunk: int) -> Tensor:
-    """Cuts x [steps, batch, heads, size] into chunks. The zeros that fill the last leave the state as it is."""
+    """Cuts x [steps, batch, heads, size] into chunks. The last is padded with zeros, which leave the state as it is."""
     if missing := -x.shape[0] % chunk:
         x = F.pad(x, (0, 0, 0, 0, 0, 0, 0, missing))
     return x.unflatten(0, (-1, chunk)).movedim(1, 3).contiguous()
 
 
 def _decays_between(log_decay: Tensor) -> Tensor:
-    """Returns [..., t, s, 1 or key]: by how much what step s wrote has decayed at step t, or 0 if s is later.
+    """Returns the decay factor from step s to step t as [..., t, s, 1 or key]. It is 0 where s is later than t.
 
-    Each span is summed by itself, since a difference of two long sums would lose a weak decay after a strong one.
+    Each span's log-decays are summed separately. A difference of two cumulative sums would round away a weak decay that
+    follows a strong one.
     """
     steps = torch.arange(log_decay.shape[3], device=log_decay.device)
     distances = (steps[:, None] - steps)[..., None]
@@ -82,7 +84,7 @@ def _decays_between(log_decay: Tensor) -> Tensor:
 
 
 def _decayed_products(readers: Tensor, keys: Tensor, between: Tensor) -> Tensor:
-    """Returns [..., t, s]: the product of step t's reader with step s's key, as that has decayed."""
+    """Returns the dot product of `readers` at step t with the key of step s, decayed up to t, as [..., t, s]."""
     if between.shape[5] == 1:
         return readers @ keys.mT * between[..., 0]
     return (between * keys[..., None, :, :] * readers[..., None, :]).sum(5)

@@ -1,4 +1,4 @@
-"""The scan by the kernel in csrc/cpu/matrix_scan.cpp. On a GPU, and under a tracer, it runs in chunks."""
+"""Runs the scan with the kernel in csrc/cpu/matrix_scan.cpp. A GPU or a tracer gets the chunked scan instead."""
 
 from typing import Any
 
@@ -72,10 +72,11 @@ class _Scan(torch.autograd.Function):
 
 
 def _gradients_by_chunks(inputs: Inputs, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-    """Runs the scan again in plain operations, whose gradients can be batched and differentiated in their turn."""
+    """Returns the gradients by running the chunked scan, so that they can be batched or differentiated again."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        views: list[Any] = [None if each is None else each.view_as(each) for each in inputs]  # q, k and v may be one.
+        # q, k and v may be the same tensor. A view of each keeps their gradients apart.
+        views: list[Any] = [None if each is None else each.view_as(each) for each in inputs]
         results = chunks.scan(Inputs(*views))
     wanted = [each for each in views if each is not None and each.requires_grad]
     pairs = [(result, d) for result, d in zip(results, upstream, strict=True) if d is not None and result.requires_grad]

@@ -1,6 +1,6 @@
 // An RMS norm over groups of values, with a SiLU gate before or after it. abi.h gives the arrays.
 //
-// Each thread owns a run of the rows. The backward pass computes the norm again, so nothing is saved.
+// Each thread owns a range of rows. The backward pass computes the norm again, so nothing is saved.
 #include "../abi.h"
 #include "silu.h"
 #include "team.h"
@@ -13,9 +13,9 @@ constexpr int64_t kWidth = kLanes<float>;
 class Group {
   const GatedNorm call;
   const float *const x, *const gate;
-  const int64_t place;  // in the contiguous arrays
+  const int64_t place;  // this group's offset in the contiguous arrays
   float* const input;   // scratch: what the norm reads
-  float inverse = 1;    // of the root mean square
+  float inverse = 1;    // 1 / the root mean square
 
   Floats weight(int64_t at) const {
     return (call.weight ? load(call.weight + at, call.width - at) : splat(1.0f)) * float(call.factor);

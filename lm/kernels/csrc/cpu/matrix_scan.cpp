@@ -1,20 +1,24 @@
 // The recurrence of lm.rnn.matrix_scan: S = a S; S += k u^T; output = S^T q, where u is v, or beta (v - S^T k).
 //
-// Each thread owns whole heads of rows of the batch. It first copies a head's inputs into rows of whole vectors.
-// No state is saved for the backward pass, and no sum runs across the lanes of a vector:
+// Each thread owns a range of (batch row, head) pairs. It first copies a head's inputs into rows that are padded to
+// whole SIMD vectors. No intermediate state is saved for the backward pass. The inner loops use two layouts, so that
+// they never sum across the lanes of a vector:
 //
 // - The columns of S are independent. `write_and_read` and `pass_back` take a few of them through all the steps,
-//   with a vector along the values. They give what is summed over the keys: the output, and the gradient of u.
+//   vectorised along the values. They compute the sums over the keys: the output, and the gradient of u.
 // - Once u and its gradient are known, every element of S is independent. `key_gradients` holds a tile of them in
-//   registers, with a vector along the keys. It goes forward and back, and gives what is summed over the values.
+//   registers, vectorised along the keys. It runs the steps forward and then backward, and computes the sums over
+//   the values: the gradients of q, k and the decay.
 #include "../abi.h"
 #include "team.h"
 
 namespace wordlm {
 namespace {
 
-constexpr int kColumnVectors = kRegisters == 32 ? 4 : 3;  // that `write_and_read` and `pass_back` take at once
-constexpr int kTileValues = most(kLanes<float>, 8);       // the vectors in a tile of `key_gradients`
+// How many vectors of columns `write_and_read` and `pass_back` process at once.
+constexpr int kColumnVectors = kRegisters == 32 ? 4 : 3;
+// How many vectors a tile of `key_gradients` holds.
+constexpr int kTileValues = most(kLanes<float>, 8);
 enum Input { kQuery, kKey, kValue };
 
 template <class T, bool kDelta>
@@ -27,10 +31,10 @@ class OneHead {
   const int64_t number, steps, key_size, value_size;
   const int64_t keys, values;                    // the padded sizes
   T *const q, *const k, *const decay, *const u;  // [steps, keys or values]
-  T* const decayed_k;                            // [steps + 1, keys], the last of zeros; with beta only
+  T* const decayed_k;                            // [steps + 1, keys], with a last row of zeros; only with beta
   T* const columns;                              // [key_size, kColumnVectors vectors] of the state or its gradient
 
-  // Where a step of this head lies in a contiguous array whose last size is `size`.
+  // Returns the offset of this head's step t in a contiguous array [steps, batch, heads, size].
   int64_t place(int64_t t, int64_t size) const { return (t * call.batch * call.heads + number) * size; }
   int64_t state_place() const { return number * key_size * value_size; }
   T beta(int64_t t) const { return static_cast<const T*>(call.beta)[place(t, 1)]; }
@@ -40,7 +44,7 @@ class OneHead {
     for (int64_t t = 0; t < steps; ++t)
       for (int64_t at = 0; at < padded; at += kWidth)
         store(rows + t * padded + at, at < size ? load(from + t * stride + at, size - at) : V{});
-    for (int64_t t = 0; t < steps; ++t)  // The next head's rows mostly lie right after these.
+    for (int64_t t = 0; t < steps; ++t)  // The next head's rows usually follow these in memory.
       for (int64_t at = 0; at < size; at += kWidth) __builtin_prefetch(from + t * stride + size + at, 0, 2);
     return rows;
   }
@@ -64,7 +68,7 @@ class OneHead {
 
   T* zeros(int64_t count) { return static_cast<T*>(memset(scratch.take<T>(count), 0, count * sizeof(T))); }
 
-  // Returns the factor of each row of the state at each step.
+  // Returns the decay factor of each row of the state at each step, as [steps, keys].
   T* decays() {
     if (call.decays > 1) {
       T* const rows = gathered(call.log_decay, key_size, keys);
@@ -114,8 +118,8 @@ class OneHead {
     }
   }
 
-  // The forward pass. With beta, `u` arrives holding v and leaves holding v - S^T k, and each pass over the state
-  // also reads it with the next step's key.
+  // Runs the forward pass on N vectors of columns. With beta, `u` holds v on entry and v - S^T k on return. The loop
+  // that updates the state then also computes S^T k for the next step.
   template <int N>
   void write_and_read(int64_t first, T* output) const {
     take_columns<N>(call.state, first);
@@ -150,8 +154,8 @@ class OneHead {
     give_columns<N>(call.final_state, first);
   }
 
-  // Takes the state's gradient G back through the steps, and gives d_u = G^T k. `columns` holds G as each step's d_u
-  // sees it. What that step then does to G is applied in the pass of the step before.
+  // Propagates the state's gradient G back through the steps, and computes d_u = G^T k. `columns` holds the G that
+  // gives the current step's d_u. That step's decay and delta-rule term reach G in the next iteration, for step t - 1.
   template <int N>
   void pass_back(int64_t first, const T* d_output, const T* ones, T* d_u) const {
     take_columns<N>(call.d_final_state, first);
@@ -205,11 +209,12 @@ class OneHead {
   struct ForTiles {
     const T *state, *d_final_state;  // transposed
     const T *d_output, *d_v;         // [steps, values]
-    T *d_q, *d_k, *d_decay;          // [steps, keys], to add to
+    T *d_q, *d_k, *d_decay;          // [steps, keys], accumulated over the tiles
     T* history;                      // [steps, kTileValues vectors]: the tile after each step's decay
   };
 
-  // Adds the share of one tile: a vector of keys from `i` on, by kTileValues values from `j` on.
+  // Adds one tile's contribution to d_q, d_k and d_decay. The tile covers one vector of keys from `i` on, and
+  // kTileValues values from `j` on.
   __attribute__((noinline)) void key_gradients(int64_t i, int64_t j, const ForTiles arrays) const {
     const T *const a = decay + i, *const query = q + i, *const key = k + i, *const written = u + j;
     const int64_t key_stride = keys, value_stride = values, count = steps;
@@ -219,7 +224,7 @@ class OneHead {
     for (int64_t t = 0; t < count; ++t) {
       const int64_t of_key = t * key_stride, of_value = t * value_stride;
       const V a_t = load(a + of_key), k_t = load(key + of_key);
-      V d_q[2] = {load(arrays.d_q + of_key + i)};  // Two sums do not wait for each other.
+      V d_q[2] = {load(arrays.d_q + of_key + i)};  // Two accumulators shorten the dependency chain.
 #pragma GCC unroll 16
       for (int n = 0; n < kTileValues; ++n) {
         tile[n] *= a_t;
@@ -253,7 +258,7 @@ class OneHead {
     }
   }
 
-  // Gives the gradient of beta. Turns the saved errors into u, and the gradient of u into that of v.
+  // Computes the gradient of beta. It also turns the saved errors into u, and the gradient of u into that of v.
   void through_beta(T* d_u) const {
     for (int64_t t = 0; t < steps; ++t) {
       V sum{};

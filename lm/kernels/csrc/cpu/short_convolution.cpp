@@ -1,6 +1,6 @@
 // A causal convolution of four taps on each channel, and then a SiLU. abi.h gives the arrays.
 //
-// Each thread owns whole rows of the batch, and goes through them in the order of memory.
+// Each thread owns a range of batch rows. It takes each row step by step, vectorised along the channels.
 #include "../abi.h"
 #include "silu.h"
 #include "team.h"
@@ -31,7 +31,8 @@ struct Inputs {
   }
 };
 
-// Goes back through one row's steps. `later` is a ring with the gradients of the sums of the last kTaps steps.
+// Runs the backward pass for one batch row. `later` is a ring buffer that holds the gradient of the SiLU's input for
+// the kTaps steps that were processed last.
 void pass_back(const ShortConvolution call, int64_t row, int64_t padded, float* later, float* d_taps) {
   memset(later, 0, kTaps * padded * sizeof(float));
   for (int64_t t = call.steps - 1; t >= 0; --t) {

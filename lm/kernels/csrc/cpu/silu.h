@@ -1,4 +1,4 @@
-// The SiLU, x sigmoid(x), with its slope.
+// The SiLU, x * sigmoid(x), and its derivative.
 #pragma once
 #include "simd.h"
 
