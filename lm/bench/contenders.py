@@ -40,7 +40,7 @@ from lm.training.optim.updates import Updates
 
 PLAIN = {"plain": "eager", "plain-compiled": "compiled", "plain-captured": "captured"}
 BARE = "fused-bare"  # the fused step in a bare loop: no Lightning, no callbacks, no graph
-LINES = "fused-lines"  # with data.context=line; it runs only if it is named
+LINES = "fused-lines"  # the fused backend with data.context=line; it runs only when asked for by name
 _WARMUP_STEPS = 3
 _ENDLESS_EPOCHS = 10**6  # a limit of -1 is refused for a schedule that ends
 

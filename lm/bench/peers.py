@@ -1,4 +1,7 @@
-"""Builds one of our layers and transformers' own, with the same weights. Theirs read [batch, steps, width]."""
+"""Builds a wordlm layer and the same layer from transformers, with equal weights.
+
+The layers from transformers take their input as [batch, steps, width].
+"""
 
 import functools
 from typing import Any
@@ -14,7 +17,7 @@ from lm.model.layers.mamba2 import Mamba2
 
 
 class _InChunks(nn.Module):
-    """Runs transformers' Gated DeltaNet, which has no setting for the size of its chunks."""
+    """Runs transformers' Gated DeltaNet with a given chunk size, for which it has no setting."""
 
     def __init__(self, layer: nn.Module, chunk: int) -> None:
         super().__init__()
@@ -53,7 +56,7 @@ def gated_deltanet(width: int, heads: int, chunk: int = 64, backend: str = "fuse
     theirs = modeling_qwen3_next.Qwen3NextGatedDeltaNet(config, layer_idx=0)
     _give_shared_weights(ours, theirs)
     gate, beta_and_decay = ours.gate_beta_decay.weight.split([width, 2 * heads])
-    # Their rows go head by head, and ours part by part.
+    # transformers groups the rows by head. wordlm groups them by projection: query, key, value and gate.
     by_part = torch.cat([ours.query_key_value.weight, gate]).view(4, heads, -1, width)
     theirs.in_proj_qkvz.weight.copy_(by_part.transpose(0, 1).reshape(-1, width))
     theirs.in_proj_ba.weight.copy_(beta_and_decay.view(2, heads, width).transpose(0, 1).reshape(-1, width))

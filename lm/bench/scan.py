@@ -1,4 +1,4 @@
-"""`bench scan`: the matrix scan beside PyTorch in chunks, and its layers beside those of transformers."""
+"""`bench scan`: times the fused matrix scan against chunked PyTorch, and its layers against transformers' layers."""
 
 import functools
 import importlib.util
@@ -56,7 +56,7 @@ def _layers(name: str, batch: int, steps: int) -> dict[str, Pass]:
 
     from lm.bench import peers
 
-    logging.set_verbosity_error()  # It would say that it runs in plain PyTorch.
+    logging.set_verbosity_error()  # Otherwise it warns that it is falling back to plain PyTorch.
 
     x = torch.randn(steps, batch, _WIDTH, requires_grad=True)
     by_row = x.detach().transpose(0, 1).contiguous().requires_grad_()

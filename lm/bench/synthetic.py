@@ -40,7 +40,7 @@ def write_prose(path: Path, tokens: int, words: int) -> None:
 
 
 def turn_into_shards(path: Path, count: int = 4) -> None:
-    """Replaces a text file by Parquet files as Hugging Face names them, with a row for each line."""
+    """Replaces a text file with Parquet shards, named as Hugging Face names them. Each line becomes a row."""
     import pyarrow.parquet
 
     lines = path.read_text(encoding="utf-8").splitlines()

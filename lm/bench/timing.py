@@ -98,7 +98,7 @@ def publish(report: dict[str, Any], text: str, args: Namespace, output: Output |
     if output is not None:
         content = json.dumps(report, indent=2).encode()
         output.write(content)
-        report = json.loads(output.kind.sealed(content))  # It is printed as the file has it.
+        report = json.loads(output.kind.sealed(content))  # The printed report gets the file's checksum too.
     if args.json:
         print(json.dumps(report, indent=2))
     else:

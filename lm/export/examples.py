@@ -24,13 +24,13 @@ _CELLS_BY_GATES = {4: "lstm", 3: "gru"}
 _EMBEDDING, _HEAD, _BIAS = "encoder.weight", "decoder.weight", "decoder.bias"
 _LAYOUT = "give a model of pytorch/examples' word_language_model, with encoder, rnn and decoder"
 _UNLIKELY = 10.0  # an added word's logit lies this far below the mean one
-_SURPRISE = 0.5  # nats a token by which a model may do worse on its own text than it expects
+_SURPRISE = 0.5  # how far a model's loss on its own training text may exceed its entropy, in nats per token
 # What a whole pickled model names. Each becomes an empty class of ours, so that nothing of theirs runs.
 _CLASSES = (
     *("model.RNNModel", "__main__.RNNModel"),
     *(f"torch.nn.modules.rnn.{name}" for name in ("LSTM", "GRU", "RNN")),
     *(f"torch.nn.modules.{name}" for name in ("sparse.Embedding", "linear.Linear", "dropout.Dropout")),
-    "torch.nn.backends.thnn._get_thnn_function_backend",  # Up to PyTorch 1.2, each module had one.
+    "torch.nn.backends.thnn._get_thnn_function_backend",  # Up to PyTorch 1.2, every pickled module refers to this.
 )
 _NUMBER_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
@@ -107,7 +107,7 @@ class SavedModel:
 
 @torch.no_grad()
 def has_added_unknown_word(network: LanguageModel) -> bool:
-    """Returns whether the network's <unk> is still the one that `SavedModel.network` has added."""
+    """Returns whether <unk> is still the untrained placeholder that `SavedModel.network` added on import."""
     if not network.architecture.is_classic:
         return False
     for name in ("head.bias", "embedding.weight"):
@@ -120,9 +120,10 @@ def has_added_unknown_word(network: LanguageModel) -> bool:
 
 @torch.no_grad()
 def is_confidently_wrong(network: LanguageModel, corpus: Corpus) -> bool:
-    """Returns whether the network predicts the training text worse than its words' frequencies, and than it expects.
+    """Returns whether the network's loss on the training text suggests that its word ids have been mixed up.
 
-    So does one whose words have been mixed up. One that has only learnt little expects no more than it achieves.
+    The loss must be above a unigram model's, and well above the entropy of the network's own predictions. A network
+    that is merely undertrained has a loss close to that entropy.
     """
     window = sample_window(corpus.ids["train"])
     scores, _ = network.token_scores(network.eval()(window.inputs), window.targets, entropy=True)

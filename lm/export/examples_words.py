@@ -52,9 +52,9 @@ def words_of_corpus(folder: Path) -> list[str]:
 
 
 def as_wordlm_reads(words: list[str]) -> list[str]:
-    """Spells each word as wordlm reads it: with composed accents, and without invisible characters.
+    """Normalises each word as wordlm does when it reads text: it composes accents and drops invisible characters.
 
-    Of several words that then are one, the first stands for all. The others keep spellings that no text gives.
+    If several words become equal, the first gets the normalised spelling. The others get spellings that no text yields.
     """
     tidier = Tidier(marks=False, italics=False)
     spelled = list(words)

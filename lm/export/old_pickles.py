@@ -1,7 +1,8 @@
-"""Lets torch's safe loader read a whole model that PyTorch pickled before it had a zip format.
+"""Lets torch's safe loader read a whole model that was pickled in PyTorch's old format, which is not a zip file.
 
-Such a file names each module's class by a persistent id, ("module", class, file, source), and the loader takes ids of
-storages only. So each of those ids becomes a call of `class_in`, which the loader checks like any other.
+Such a file names each module's class by a persistent id, ("module", class, file, source). The loader accepts persistent
+ids only for storages. So each class id is rewritten as a call of `class_in`, which the loader checks like any other
+call.
 """
 
 import io
@@ -10,7 +11,7 @@ import pickletools
 from typing import BinaryIO
 
 _PICKLES_BEFORE_THE_MODEL = 3  # a magic number, a version and a description of the machine
-_INTEGERS = ("BININT", "BININT1", "BININT2", "LONG1")  # Only a storage's id has one.
+_INTEGERS = ("BININT", "BININT1", "BININT2", "LONG1")  # A storage's id contains an integer, and a class's id does not.
 
 
 def class_in(kind: object, module_class: object, file: object, source: object) -> object:
@@ -18,7 +19,7 @@ def class_in(kind: object, module_class: object, file: object, source: object) -
 
 
 def without_class_ids(file: BinaryIO) -> BinaryIO:
-    """Returns the file with calls in place of those ids. It reads the pickles as data, and runs nothing."""
+    """Returns a copy of the file with each class id replaced by a call of `class_in`. Nothing in the file is run."""
     content = file.read()
     stream = io.BytesIO(content)
     for _ in range(_PICKLES_BEFORE_THE_MODEL):
@@ -26,7 +27,7 @@ def without_class_ids(file: BinaryIO) -> BinaryIO:
     naming = pickle.GLOBAL + f"{__name__}\n{class_in.__name__}\n".encode()
     parts = []
     copied = 0
-    tuple_start: int | None = None  # of the last tuple, unless it has an integer
+    tuple_start: int | None = None  # where the latest tuple starts, or None if it contains an integer
     for operation, _, place in pickletools.genops(stream):
         if operation.name == "MARK":
             tuple_start = place

@@ -25,7 +25,7 @@ except ImportError as error:
     raise UserError("exporting needs the `onnx` extra; run `pip install onnx onnxscript`") from error
 
 _FORMATS = ("step", "sherpa-online", "sherpa-offline")
-# Protobuf reads two messages in a row as one.
+# Protobuf merges concatenated messages, so the checksum can be appended to the file as a second message.
 _EXPORT = Kind(
     "an export by wordlm", Seal(lambda digest: ModelProto(doc_string=f"sha256 {digest}").SerializeToString())
 )
@@ -33,7 +33,10 @@ _LARGEST_BYTES = 2**31 - 2**24
 
 
 def _state_names(model: LanguageModel) -> list[str] | None:
-    """Names a classic network's states: h0, c0, c0_2 and c0_3 for layer 0 of a cell with four. Others have no names."""
+    """Returns the names of a classic network's states, or None for any other network.
+
+    Layer 0 of a cell with four states has h0, c0, c0_2 and c0_3.
+    """
     if not model.architecture.is_classic:
         return None
     states = model.architecture.resolved_cell.states

@@ -12,7 +12,7 @@ from lm.export.stepping import Step, culprit_in
 from lm.model import LanguageModel
 from lm.system.errors import UserError, first_line
 
-# These are the oldest versions that torch's exporter can write, since recognisers ship with old runtimes.
+# Speech recognisers ship with old ONNX runtimes, so these are the oldest versions that torch's exporter can write.
 _OPSET = 18
 _IR_VERSION = 8
 

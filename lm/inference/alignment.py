@@ -1,4 +1,4 @@
-"""Turns the scores of tokens into scores of the words that a reader saw."""
+"""Turns the scores of tokens into scores of the words as they are written."""
 
 import bisect
 import difflib
@@ -24,7 +24,7 @@ def align(score: LineScore, tokenizer: Tokenizer, written: Sequence[str] | None 
 
     A piece that starts a word also says that the word before has ended, and that part of its surprisal goes to the word
     before (Pimentel and Meister 2024; Oh and Schuler 2024). Otherwise the probability of "walk" would include that of
-    "walked". `written` has the line's words, where spaces do not separate them all.
+    "walked". Pass the line's words as `written` if they are not all separated by spaces.
     """
     written = score.text.split() if written is None else written
     words = [AlignedWord(index, word) for index, word in enumerate([*written, EOS], start=1)]

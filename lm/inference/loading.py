@@ -98,7 +98,8 @@ def _check_can_join(first: TrainedModel, other: TrainedModel) -> None:
         )
     if _way_of_splitting(first) != _way_of_splitting(other):
         raise ArgumentError(
-            f"{first.folder} and {other.folder} split text differently; join models of one tokenizer and context"
+            f"{first.folder} and {other.folder} split text differently; "
+            "an ensemble needs models with the same tokenizer, casing, data.context and data.answer_mark"
         )
 
 

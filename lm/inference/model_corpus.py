@@ -65,13 +65,13 @@ class ModelCorpus:
         return self._corpus.ids[split]
 
     def marked_ids(self, split: str) -> np.ndarray:
-        """Returns the ids as a text's are before its marks of answers are taken out."""
+        """Returns the split's ids with MARK_ID put back before each answer."""
         ids = self.ids(split)
         answers = self._corpus.answers.get(split)
         return ids if answers is None else np.insert(ids, np.flatnonzero(answers), MARK_ID)
 
     def measure(self, split: str) -> TextMeasure | None:
-        """Returns what bits per byte needs, or None for answers and for a part of the training split."""
+        """Returns the sizes for bits per byte, or None if the split has answers or `data.fraction` has cut it."""
         if self._corpus.answers or (split == "train" and self._data.fraction < 1):
             return None
         if split in self._corpus.measures:
@@ -82,7 +82,9 @@ class ModelCorpus:
         """Refuses a method of evaluation whose splits are missing or have changed."""
         check_method(method)
         if method != "static" and self._data.by_line:
-            raise UserError(f"the method {method} reads a stream, and this model reads each line alone; drop it")
+            raise UserError(
+                f"the method {method} needs running text, but this model reads each line alone; evaluate without it"
+            )
         if method != "static":
             self.ids("valid")
         if "ngram" in method:

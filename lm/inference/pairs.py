@@ -42,15 +42,16 @@ def read_pairs(
 ) -> list[Pair]:
     """Reads the minimal pairs in a file.
 
-    In a table, `columns` lists the names that the good and bad columns may have. A pair is two lines if they start with
-    True and False, or if `is_good_first` gives their order.
+    In a table, each row is a pair, and `columns` lists the names that the good and bad columns may have. The file is
+    instead read as two lines per pair if its lines start with True and False, or if `is_good_first` gives their order.
     """
     lines = list(file.lines())
     if not any(line.strip() for line in lines):
         raise UserError(f"{file.name} is empty; give a file with a good and a bad sentence in each row")
     filled = [(number, line.strip()) for number, line in enumerate(lines, start=1) if line.strip()]
     is_labelled = 2 * sum(bool(_LABELLED.fullmatch(line)) for _, line in filled) > len(filled)
-    is_labelled &= bool(_LABELLED.fullmatch(filled[0][1]))  # A table with such a column starts with its header.
+    # A table with a column of True and False starts with a header instead.
+    is_labelled &= bool(_LABELLED.fullmatch(filled[0][1]))
     if is_good_first is not None and not is_labelled and (file.is_table or "\t" in filled[0][1]):
         raise UserError(f"{file.name} is a table; drop --alternate, and name its columns with --good and --bad")
     if is_labelled or is_good_first is not None:
@@ -65,7 +66,7 @@ def read_pairs(
 
 
 def _pairs_of_lines(lines: list[tuple[int, str]], name: str, is_good_first: bool | None) -> list[Pair]:
-    """Makes a pair of each two numbered lines. Without an order, their labels give it."""
+    """Pairs up consecutive lines. If `is_good_first` is None, the labels True and False say which is the good one."""
     if len(lines) % 2:
         raise UserError(f"{name} has an odd number of sentences, so one has no partner; give each pair two lines")
     pairs = []
@@ -74,7 +75,7 @@ def _pairs_of_lines(lines: list[tuple[int, str]], name: str, is_good_first: bool
             matches = filter(None, map(_LABELLED.fullmatch, (first, second)))
             by_label = {match["label"].lower(): match["sentence"] for match in matches}
             if len(by_label) < 2:
-                raise UserError(f"{name}, line {number}: give each pair one line with True, and one with False")
+                raise UserError(f"{name}, line {number}: this pair lacks a True or a False line; give it one of each")
             good, bad = by_label["true"], by_label["false"]
         else:
             good, bad = (first, second) if is_good_first else (second, first)

@@ -1,4 +1,4 @@
-"""Checks by their positions that a table has all of a text's words, or finds their places in the whole text."""
+"""Uses a table's word positions to check that no word is missing, or to find its words in the whole text."""
 
 import itertools
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ _NO_LETTER = regex.compile(r"[^\p{L}\p{M}\p{N}]")
 
 @dataclass
 class Entry:
-    """Holds one position in a text, which any number of rows may share. It may have one word, several, or none."""
+    """Holds the words at one position of a text: one, several or none. Any number of rows may share an entry."""
 
     words: list[str]
     surprisal: float | None = None
@@ -27,7 +27,7 @@ Placed = dict[float, Entry]  # a text's entries by position
 
 
 def check_none_is_missing(texts: Mapping[str, Placed], column: str) -> None:
-    """Refuses a text whose positions skip a word, or start late. `texts` are keyed by what messages call them.
+    """Raises an error if a text's positions skip a word or start late. The keys of `texts` name them in messages.
 
     A text may start where another ends, as a story's sentences do.
     """
@@ -43,7 +43,7 @@ def check_none_is_missing(texts: Mapping[str, Placed], column: str) -> None:
 
 
 def within_whole_text(placed: Placed, text: str, name: str) -> list[Entry]:
-    """Returns entries for all the words of `text`, with those of `placed` among them, and spelt as the text has them.
+    """Returns entries that cover every word of `text`. Those in `placed` are reused, and take the text's spelling.
 
     Positions count from 1 or from 0, whichever makes the words agree.
     """
@@ -67,7 +67,7 @@ def within_whole_text(placed: Placed, text: str, name: str) -> list[Entry]:
 
 
 def _misfits(placed: Placed, words: list[str], first: int) -> list[float]:
-    """Returns the positions at which the text has other words than the table, but for case and punctuation."""
+    """Returns the positions at which the table's words differ from the text's, ignoring case and punctuation."""
     misfits = []
     free = 0
     for position, entry in sorted(placed.items()):

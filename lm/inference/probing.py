@@ -1,4 +1,4 @@
-"""Gives each layer's output for many lines, in batches of similar length."""
+"""Computes each layer's output for many lines, in batches of similar length."""
 
 from collections.abc import Sequence
 
@@ -14,14 +14,18 @@ _MOST_LINES = 128
 
 
 def layer_outputs(model: Predictor, lines: Sequence[list[int]], context: list[int]) -> list[list[Tensor]]:
-    """Returns for each line each layer's output [tokens, width]. Every line follows <eos> and then `context`."""
+    """Returns a list for each line, with each layer's output as [tokens, width].
+
+    The model reads <eos> and then `context` before every line.
+    """
     before = [EOS_ID, *context]
     waiting = sorted(range(len(lines)), key=lambda number: len(lines[number]))
     outputs: dict[int, list[Tensor]] = {}
     while waiting:
         count = min(max(1, _BATCH_TOKENS // (len(before) + len(lines[waiting[-1]]))), _MOST_LINES, len(waiting))
         batch = [waiting.pop() for _ in range(count)]
-        ids = pad_sequence([torch.tensor(before + lines[number]) for number in batch])  # No layer sees later words.
+        # Every layer is causal, so padding at the end changes nothing.
+        ids = pad_sequence([torch.tensor(before + lines[number]) for number in batch])
         layers = model.layer_outputs(ids.to(model.device))
         for column, number in enumerate(batch):
             own = slice(len(before), len(before) + len(lines[number]))

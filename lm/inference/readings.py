@@ -20,12 +20,12 @@ _ADD_POSITION = "name the column that numbers each text's words with --position 
 
 
 class Columns(NamedTuple):
-    """The names of the table's own columns."""
+    """Holds the names of the columns that the user has chosen."""
 
     word: str
     groups: Sequence[str]
     position: str | None
-    text: str | None = None  # has the whole text, so that words may lack rows
+    text: str | None = None  # the column with the whole text; with it, not every word needs a row
 
 
 class Readings(NamedTuple):
@@ -37,8 +37,8 @@ class Readings(NamedTuple):
 def find_readings(table: WholeTable, columns: Columns) -> Readings:
     """Groups a table's rows into texts and entries.
 
-    A text is the rows that share all the groups, and the whole text if a column has that. Rows that also share their
-    position are one entry.
+    Rows belong to one text if they agree in every group column, and in the text column if there is one. Rows that
+    also have the same position are one entry.
     """
     position = columns.position
     groups = [*columns.groups, *filter(None, [columns.text])]
@@ -133,13 +133,13 @@ def _check_numbers(table: WholeTable, column: str, texts: list[list[int]], words
         raise UserError(f"{table.name} is not in the order of {column}; {cure}")
     if _skips_words(texts, numbers, words):
         raise UserError(
-            f"{table.name} seems to lack words, since {column} skips numbers; add --position {column}, and "
-            f"{NAME_THE_TEXT}; if it does not number the words, remove it"
+            f"{table.name} seems to lack words, since {column} skips numbers; add --position {column} and "
+            f"{NAME_THE_TEXT}; if {column} is not a word position, remove that column"
         )
 
 
 def _skips_words(texts: list[list[int]], numbers: dict[int, int], words: list[str]) -> bool:
-    """Returns whether the numbers count each text's words, but leave some out, or start at 2 in every text."""
+    """Returns whether the numbers look like word positions that have gaps, or that start at 2 in every text."""
     steps = []
     has_gap = len(texts) > 1 and all(numbers[rows[0]] == 2 for rows in texts)
     for before, after in itertools.chain.from_iterable(map(itertools.pairwise, texts)):

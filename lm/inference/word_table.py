@@ -57,9 +57,10 @@ def _line(parts: Sequence[_Written]) -> str:
 
 
 def _expects_spaces(trained: TrainedModel, texts: list[list[Entry]]) -> bool:
-    """Returns whether the model has learnt from text with a space between any two words, punctuation included.
+    """Returns whether the model was trained on text with spaces between all words and punctuation marks.
 
-    A model of words needs those spaces. One of pieces or characters shows it by finding a sample likelier with them.
+    A word-level model always needs those spaces. A subword or character model is tested: it scores a sample with and
+    without them.
     """
     if not (trained.data.has_pieces or trained.tokenizer.has_characters):
         return True

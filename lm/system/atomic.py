@@ -29,7 +29,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def remove_leftovers(path: Path) -> None:
-    """Removes what a process that was killed within `replacing` has left. The path's last name may be a pattern."""
+    """Removes the temporary files left by a process that was killed inside `replacing`. `path.name` may be a glob."""
     for leftover in path.parent.glob(f".{path.name}.*.tmp"):
         leftover.unlink()
 

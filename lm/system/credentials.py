@@ -15,7 +15,8 @@ _PASSWORD_IN_ADDRESS = re.compile(r"(://[^\s:/]*:)\S+@")
 _TOKEN_IN_ADDRESS = re.compile(r"(https?://)[^\s:/@]+@")
 _SECRET_IN_QUERY = re.compile(rf"([?&;]\w*(?:{_SECRET})=|\bpassword=)[^\s&;'\"]+", re.IGNORECASE)
 _NAME_OF_A_SECRET = re.compile(rf"({_SECRET})$", re.IGNORECASE)
-# Here a token is more often a word of the text. So a name such as `eos_token` is a secret's only if its value is long.
+# In a language model, "token" usually means a word of the text. So a key such as `eos_token` counts as a secret only if
+# its value is long enough to be an access key.
 _NAME_OF_A_WORD = re.compile(r"(?<!\.)token$", re.IGNORECASE)
 _NAME_OF_AN_ACCESS_TOKEN = re.compile(r"(api|auth|access|bearer|hf|hub|secret|session)_?token$", re.IGNORECASE)
 _LONG_AS_A_KEY = re.compile(r"[\w.:/+=-]{12,}", re.ASCII)
@@ -50,7 +51,7 @@ def reveal(key: str, value: Any) -> Any:
     if isinstance(value, list):
         return [reveal(f"{key}.{place}", inner) for place, inner in enumerate(value)]
     if not isinstance(value, str) or HIDDEN not in value or as_shown(key, value.replace(HIDDEN, "x" * 12)) != value:
-        return value  # Nothing was hidden here, so any stars are the user's own.
+        return value  # Nothing was hidden here, so any asterisks are part of the real value.
     real = _kept().get(key)
     if as_shown(key, real) != value:
         raise KeyError(key)
@@ -58,7 +59,7 @@ def reveal(key: str, value: Any) -> Any:
 
 
 def as_shown(key: str, value: Any) -> Any:
-    """Returns one plain value as it may be saved or printed."""
+    """Returns a scalar value with any secret in it hidden, so that it is safe to save or print."""
     if type(value) not in (str, int, float) or value == "":
         return value
     may_be_word = _NAME_OF_A_WORD.search(key) and not _NAME_OF_AN_ACCESS_TOKEN.search(key)

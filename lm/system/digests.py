@@ -1,4 +1,4 @@
-"""Gives hashes of files, of plain data, and of the user's objects that have no file to stand for them."""
+"""Hashes files, plain data, and those of the user's Python objects that have no source file to hash."""
 
 import contextlib
 import dis
@@ -10,7 +10,7 @@ from types import CellType, CodeType, FunctionType, ModuleType, NoneType
 
 from lm.system.sources import is_users
 
-_DEEPEST = 40  # An object may lead to all that a program holds.
+_DEEPEST = 40  # Without a limit on the depth, one object's references could reach everything in the program.
 
 
 def short_hash(value: object, digits: int = 8) -> str:
@@ -29,13 +29,13 @@ def hash_of_object(value: object) -> str:
 
 
 def _described(value: object, seen: dict[int, object], depth: int) -> object:
-    """Returns plain data that differs if `value` does."""
+    """Returns a description of `value` as nested lists of strings, which changes if `value` does."""
     if isinstance(value, bool | int | float | str | bytes | NoneType):
         return repr(value)
     if id(value) in seen or depth > _DEEPEST:
         return None
-    if not isinstance(value, tuple):  # Whether two equal tuples are one object is up to Python.
-        seen[id(value)] = value  # It is held, so that no other object gets its id.
+    if not isinstance(value, tuple):  # Python may or may not share two equal tuples, which must not affect the hash.
+        seen[id(value)] = value  # The reference keeps it alive, so that no other object gets its id.
     return [_described(part, seen, depth + 1) for part in _parts_of(value)]
 
 
@@ -44,7 +44,8 @@ def _parts_of(value: object) -> list[object]:
         return sorted(value, key=repr)
     if isinstance(value, list | tuple):
         return list(value)
-    if isinstance(value, Mapping):  # Lightning adds these two to a callback that has run.
+    # Lightning adds `log` and `log_dict` to a callback that has run, so they are left out.
+    if isinstance(value, Mapping):
         return [item for item in value.items() if item[0] not in ("log", "log_dict") or not callable(item[1])]
     if isinstance(value, CodeType):
         return [value.co_code, value.co_names, *value.co_consts]
@@ -60,10 +61,12 @@ def _parts_of(value: object) -> list[object]:
         return [value.__code__, value.__defaults__, value.__kwdefaults__, used, enclosed]
     if isinstance(value, type):
         return [value.__bases__, _without_dunders(value)]
-    with contextlib.suppress(Exception):  # The object is anyone's, and one such as a lock has nothing to copy.
+    # An arbitrary object can fail in any way. A lock, for example, cannot be pickled.
+    with contextlib.suppress(Exception):
         if hasattr(value, "tolist"):
             return [repr(value.tolist())]
-        reduced = value.__reduce_ex__(4)  # This is how `copy` takes an object apart. Nothing is made from it.
+        # `copy` and `pickle` take an object apart in this way. Nothing is rebuilt here.
+        reduced = value.__reduce_ex__(4)
         if isinstance(reduced, str):
             return [reduced]
         make, arguments, *state = reduced
@@ -72,7 +75,7 @@ def _parts_of(value: object) -> list[object]:
 
 
 def _without_dunders(holder: object) -> dict[str, object]:
-    """Returns what a class or a module defines, without Python's own notes on it, such as its docstring."""
+    """Returns the attributes of a class or a module, without metadata such as `__doc__`. Special methods are kept."""
     return {name: part for name, part in vars(holder).items() if not name.startswith("__") or callable(part)}
 
 

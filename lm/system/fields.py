@@ -20,18 +20,18 @@ Share = Annotated[StrictFloat, Field(ge=0, le=1), "a number from 0 to 1"]
 
 
 class Role(enum.StrEnum):
-    """Says what a setting means for a comparison of runs."""
+    """Says how a setting is treated when runs are compared."""
 
-    LEARNT = "learnt"  # It is part of the run's experiment.
-    SEED = "seed"  # Runs of one experiment are pooled over it.
-    INDIRECT = "indirect"  # It counts only through what it leads to, such as the tokens, the weights or the width.
+    LEARNT = "learnt"  # It affects what is learnt, so it is part of the run's experiment.
+    SEED = "seed"  # Runs that differ only in this are repeats of one experiment.
+    INDIRECT = "indirect"  # Only its effects are compared, such as the tokens, the weights or the width.
     SPEED = "speed"  # It changes speed and nothing else.
     SHOWN = "shown"  # It changes only what is shown or stored.
 
 
 @dataclasses.dataclass(frozen=True)
 class Facts:
-    """Holds what a key of the configuration is."""
+    """Describes one key of the configuration."""
 
     meaning: str
     role: Role = Role.LEARNT

@@ -1,6 +1,7 @@
-"""Guards the outputs that the user names: unless forced, a command replaces only what it wrote and nobody has changed.
+"""Protects the files and folders that the user names as outputs.
 
-A file ends with a seal, which is a hash of all before it. A folder has a list of its files' hashes.
+Unless it is forced, a command replaces only what it wrote itself and nobody has edited since. To recognise that, it
+ends each file with a checksum of the content, called a seal. A folder gets a list of its files' checksums.
 """
 
 import hashlib
@@ -19,10 +20,10 @@ _LIST = "wordlm.sha256"  # in the form that sha256sum checks
 
 
 class Seal(NamedTuple):
-    """Says how a format of file holds a hash where its readers pass over it."""
+    """Says how to store a checksum at the end of a file format, in a place that the format's readers ignore."""
 
-    ending: Callable[[str], bytes]  # gives the file's last bytes, whose length does not depend on the hash
-    usual_ending: bytes = b""  # which those take the place of
+    ending: Callable[[str], bytes]  # returns the file's last bytes for a checksum; their length is always the same
+    usual_ending: bytes = b""  # the format's normal last bytes, which `ending` replaces
 
 
 def _png_ending(digest: str) -> bytes:
@@ -54,7 +55,8 @@ class Kind(NamedTuple):
             body_length = path.stat().st_size - length
             file.seek(max(body_length, 0))
             ending = file.read()
-            if body_length < 0 or b"sha256" not in ending:  # So another file, however large, is not read.
+            # This check avoids reading all of a large file that has no seal.
+            if body_length < 0 or b"sha256" not in ending:
                 return False
             file.seek(0)
             return ending == self._ending_for(file.read(body_length))
@@ -75,7 +77,7 @@ class Output:
         self._check()
 
     def write(self, content: bytes) -> None:
-        """Writes the file with its seal. A link stays, and its target is replaced."""
+        """Writes the file with its seal. If the path is a symbolic link, the link's target is replaced."""
         self._check()
         with atomic.replacing(self.path.resolve()) as file:
             file.write(self.kind.sealed(content))
@@ -87,13 +89,13 @@ class Output:
             raise UserError(f"{self.path} is a folder or a device; give the name of a file")
         if not self._force and self.path.stat().st_size and not self.kind.has_written(self.path):
             raise UserError(
-                f"{self.path} exists, and is not {self.kind.name} that is known to be unchanged; "
+                f"{self.path} exists, and is not {self.kind.name} or may have been edited; "
                 "give another name, or add --force"
             )
 
 
 class OutputFolder:
-    """A folder to be written, which keeps any other files. As with `Output`, the constructor may refuse it."""
+    """A folder to be written. Unrelated files in it are kept. As with `Output`, the constructor may refuse it."""
 
     def __init__(self, path: Path, name: str, force: bool) -> None:
         self.path = path
@@ -102,7 +104,7 @@ class OutputFolder:
         self._check([])
 
     def take(self, finished: Path) -> None:
-        """Moves in the files of a folder that lies on the same disk."""
+        """Moves the files of `finished` into this folder. Both must be on the same file system."""
         hashes = {file.name: hash_of_file(file) for file in sorted(finished.iterdir())}
         atomic.write_text(finished / _LIST, "".join(f"{digest}  {name}\n" for name, digest in hashes.items()))
         self._check(list(hashes))
@@ -128,7 +130,7 @@ class OutputFolder:
         listed = self._listed()
         if not listed:
             raise UserError(
-                f"{self.path} holds something other than {self._name} that is known to be unchanged; "
+                f"{self.path} holds something other than {self._name}, or lacks its {_LIST}; "
                 "give a new folder, or add --force"
             )
         for name in dict.fromkeys([*listed, *new_names]):
@@ -139,7 +141,7 @@ class OutputFolder:
 
 
 def move_files(source: Path, folder: Path) -> None:
-    """Moves the files of `source` into `folder`. If that exists it stays, since it may be a shell's current folder."""
+    """Moves the files of `source` into `folder`. An existing `folder` is not replaced, since a shell may be in it."""
     if not folder.exists():
         os.replace(source, folder)
         return

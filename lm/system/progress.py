@@ -1,4 +1,4 @@
-"""Tells how far a long task has come: as a bar on a terminal, and as plain lines elsewhere."""
+"""Shows a long task's progress: as a bar on a terminal, and as plain lines elsewhere."""
 
 import contextlib
 import sys
@@ -7,12 +7,12 @@ from typing import Any
 from tqdm import tqdm
 
 SECONDS_BETWEEN_LINES = 30
-_SECONDS_BEFORE_A_BAR = 2  # A shorter task says nothing.
+_SECONDS_BEFORE_A_BAR = 2  # A shorter task shows no bar.
 _SECONDS_BEFORE_A_LINE = 5
 
 
 class _Bar(tqdm):
-    """Stops at its total, which may be an estimate. tqdm would go back to 0% beyond it."""
+    """A bar that never passes its total, which may be an estimate. Beyond the total, tqdm would go back to 0%."""
 
     def update(self, n: float = 1) -> bool | None:
         if self.total is not None:
@@ -21,17 +21,18 @@ class _Bar(tqdm):
 
 
 class _Lines(_Bar):
-    """Prints a new line where a bar would be drawn again."""
+    """Prints a new line each time that a bar would be redrawn."""
 
     def display(self, msg: str | None = None, pos: int | None = None) -> Any:
-        if msg is None:  # An empty message would clear a bar.
-            with contextlib.suppress(OSError):  # The reader may have been stopped by the signal that stops the run.
+        if msg is None:  # tqdm passes an empty message to erase a bar, which lines do not need.
+            # The signal that stops the run may also have stopped the program that reads this output.
+            with contextlib.suppress(OSError):
                 print(self, file=sys.stderr, flush=True)
             self.mininterval = SECONDS_BETWEEN_LINES
 
 
 def task(title: str, total: int | None, unit: str = "") -> "tqdm[Any]":
-    """Returns a bar to `update` as the work is done. Without a total it counts in `unit`, and gives no time left."""
+    """Returns a progress bar to `update` as the work is done. Without a total, it shows only a count in `unit`."""
     is_terminal = sys.stderr.isatty()
     if total is None:
         layout = "{desc}: {n_fmt}{unit} after {elapsed}"

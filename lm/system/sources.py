@@ -18,7 +18,7 @@ _first_read: WeakKeyDictionary[ModuleType, tuple[object, bytes]] = WeakKeyDictio
 
 
 def is_users(module: str) -> bool:
-    """Returns whether a module that is loaded is the program itself, or the user's own and not an installed package."""
+    """Returns whether a loaded module is `__main__` or the user's own code, as opposed to a library."""
     file = Path(getattr(sys.modules.get(module), "__file__", None) or "")
     is_a_library = module.partition(".")[0] in _NEVER_THE_USERS or not _INSTALLED.isdisjoint(file.parts)
     return module == "__main__" or (module in sys.modules and not is_a_library)
@@ -58,7 +58,7 @@ def files_behind(import_path: str) -> dict[str, Path]:
 
 
 def text_in_use(module: str, file: Path) -> bytes:
-    """Returns a module's file as it was first read. An edit after that does not reach the code that Python runs."""
+    """Returns a module's source as it was when first read here, since later edits do not affect the running code."""
     loaded = sys.modules.get(module)
     if loaded is None:
         return file.read_bytes()
@@ -91,7 +91,7 @@ def do_the_same(old: bytes, new: bytes, names: Collection[str] | None) -> bool:
 
 
 def statements_behind(import_path: str, texts: Mapping[str, bytes]) -> dict[str, list[str]]:
-    """Returns, for each module's text, the statements that decide what the import path does."""
+    """Returns, for each module in `texts`, the statements that can affect the object at `import_path`."""
     own_module, _, name = import_path.rpartition(".")
     statements = {}
     for module, text in texts.items():

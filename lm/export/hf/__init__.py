@@ -1,6 +1,6 @@
 """`export --hf`: a folder for Hugging Face's transformers, which needs no wordlm.
 
-`deriving` and `starting` write the network's step and its first values as source. The folder also gets the classes in
-`modeling_wordlm` and `tokenization_wordlm`. `tokenizing` and `card` make its other files, and `folder` puts them
-together and checks them.
+`deriving` generates Python source for one step of the network, and `starting` for its weight initialisation.
+`modeling_wordlm` and `tokenization_wordlm` are copied into the folder. `tokenizing` builds the tokenizer, and `card`
+writes the model card. `folder` puts all of them together and checks the result.
 """

@@ -78,13 +78,17 @@ def model_card(model: LanguageModel, description: Description, folder: Path) -> 
             rows = [[name, f"{value:.6g}"] for name in _FIGURES if (value := run.figure(name)) is not None]
             method = f"wordlm measured these on {'each line alone' if description.data.by_line else 'running text'}."
             if description.data.answer_mark is not None:
-                method += " Only the answers counted. Leave their marks out of a text, since the model never read them."
+                method += (
+                    " Only the answers were scored. "
+                    "Leave the answer marks out of any input, since the model never saw them."
+                )
             for split, name in (("valid", "Validation"), ("test", "The test")):
                 if (part := part_read(run.results, split)) is not None:
                     method += f" {name} read {part}."
             if OVERLAP in run.settings:
                 method += (
-                    f" The run went on from another model. Held-out text that was trained on: {run.settings[OVERLAP]}."
+                    " Training started from another model. "
+                    f"Share of the held-out text that was also in the training text: {run.settings[OVERLAP]}."
                 )
             if run.results.get("kept_first_weights"):
                 method += " Training did not improve on that model, so these are its weights."

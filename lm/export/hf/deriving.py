@@ -25,7 +25,7 @@ from lm.system.errors import UserError, first_line
 
 _HEADER = '''"""One step of the network, as wordlm traced it.
 
-`token` is [batch], and `vector` is its embedding. `state` has parts [batch, width].
+`token` is [batch], and `vector` is its embedding. `state` is a list of tensors, each [batch, width].
 """
 
 import torch
@@ -39,7 +39,7 @@ _CHECKS = ("_assert", "sym_constrain")  # of what was seen while tracing, such a
 class Derived(NamedTuple):
     source: str  # defines `predict`, `read` and `start`
     weights: dict[str, Tensor]  # by the names that the source has for them
-    learnt: list[str]  # The others stay as they are in training.
+    learnt: list[str]  # the names of the trainable weights; the others are constants
     state_widths: list[int]
 
 
@@ -48,7 +48,10 @@ class _Unwritable(Exception):
 
 
 class _StepWithLayers(Step):
-    """Takes the token's embedding too. It returns the head's input and each layer's output before the next state."""
+    """Runs one step from a token and its embedding, and also returns the hidden states.
+
+    The results are the log-probabilities, the head's input, each layer's output, and the parts of the next state.
+    """
 
     def forward(self, token: Tensor, vector: Tensor, parts: Sequence[Tensor]) -> tuple[Tensor, ...]:  # type: ignore[override]
         outputs: list[Tensor] = []
@@ -60,7 +63,7 @@ class _StepWithLayers(Step):
 
 
 def _note_outputs(outputs: list[Tensor], layer: nn.Module, _: object, result: tuple[Tensor, LayerState]) -> None:
-    """Adds a block's stream, or the h of each layer of a stack."""
+    """Appends a block's output to `outputs`, or for a recurrent stack the hidden state h of each of its layers."""
     x, state = result
     outputs += state[:: layer.cell.states] if isinstance(layer, Stack) else [x[0]]
 
@@ -91,7 +94,7 @@ def derive(model: LanguageModel) -> Derived:
 
 
 def _inputs_of(program: torch.export.ExportedProgram) -> tuple[dict[str, str], dict[str, Tensor], dict[str, str]]:
-    """Returns the expression for each of the graph's inputs, the tensors among them, and their names in the network.
+    """Returns the source expression for each graph input, the weight tensors, and each weight's name in the network.
 
     A tied matrix appears once.
     """

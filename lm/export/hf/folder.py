@@ -72,9 +72,10 @@ def export_hf(source: Source, folder: Path, force: bool = False) -> None:
 
 
 def _write_code(folder: Path, derived: Derived) -> str:
-    """Writes the folder's modules, and returns the name of the model's.
+    """Writes the folder's Python modules, and returns the name of the one that defines the model.
 
-    transformers caches a module by its folder's last name and its own, so each has a hash of its code in its name.
+    transformers caches a module under the folder's base name and the module's name. The model's and the step's modules
+    therefore have a hash of their code in their names, so that two exports cannot collide.
     """
     modeling = Path(__file__).with_name("modeling_wordlm.py").read_text(encoding="utf-8")
     suffix = short_hash([derived.source, modeling])
@@ -110,7 +111,8 @@ def _write_model(folder: Path, network: LanguageModel, derived: Derived, module:
         "learnt_tensors": [name for name in derived.learnt if name in weights],
     }
     atomic.write_json(folder / "config.json", config)
-    weights["embedding.weight"] = torch.cat([table, torch.zeros_like(table[:1])])  # The last row is the padding's.
+    # The added row is the embedding of the padding token.
+    weights["embedding.weight"] = torch.cat([table, torch.zeros_like(table[:1])])
     with atomic.replacing(folder / "model.safetensors") as file:
         file.write(safetensors.torch.save(weights, {"format": "pt"}))
 

@@ -1,6 +1,7 @@
-"""A wordlm model for Hugging Face's transformers. Its network is in the step's file, and reads one token at a time.
+"""A wordlm model for Hugging Face's transformers.
 
-The last id is the padding. The network passes over it, and never predicts it.
+The network itself is in the step module that is imported below, and reads one token at a time. The last id is the
+padding token. The network skips it, and never predicts it.
 """
 
 from collections.abc import Callable
@@ -17,9 +18,10 @@ from .step_wordlm import predict, read, start
 
 # Releases of transformers differ in what they call the state.
 _STATE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
-_EMBEDDING = "w_embedding_weight"  # the step's name for it
-_NEVER = -200.0  # the padding's log-probability; an infinite one would give NaN wherever it is masked by a product
-_IGNORED = -100  # as a label
+_EMBEDDING = "w_embedding_weight"  # the embedding's name in the step module
+# The padding token's log-probability. It is finite, since minus infinity times a mask's zero would give NaN.
+_NEVER = -200.0
+_IGNORED = -100  # the label that the loss ignores
 # With label smoothing the Trainer computes the loss itself, and shifts the labels only for a class in this table.
 MODEL_FOR_CAUSAL_LM_MAPPING_NAMES["wordlm"] = "WordlmForCausalLM"
 
@@ -68,7 +70,7 @@ class _WordlmBase(PreTrainedModel):
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
-        """Starts the tensors that have not been loaded."""
+        """Initialises the tensors that have not been loaded from a checkpoint."""
         if isinstance(module, nn.Embedding):
             tensors = {_EMBEDDING: module.weight}
         else:
@@ -99,10 +101,10 @@ class _WordlmBase(PreTrainedModel):
         vectors: Tensor | None,
         options: dict[str, Any],
     ) -> _Reading:
-        """Runs the step over every position. One that is masked, or is padding, leaves the state as it is."""
+        """Runs `step` at every position. A masked or padding position leaves the state unchanged."""
         if ids is None:
             if vectors is None or self.config.head_reads_ids:
-                raise ValueError("this model needs input_ids; give them beside any inputs_embeds")
+                raise ValueError("this model needs input_ids; pass them even if you also pass inputs_embeds")
             ids = vectors.new_zeros(vectors.shape[:2], dtype=torch.int64)
         vectors = (self.embedding(ids) if vectors is None else vectors).float()
         batch, positions = ids.shape

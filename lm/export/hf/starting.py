@@ -1,4 +1,4 @@
-"""Writes the source of `start`, which gives an export the first values of a network that wordlm has just built."""
+"""Generates the source of `start`, which initialises an export's weights as wordlm initialises a new network's."""
 
 import torch
 from torch import Tensor
@@ -6,16 +6,16 @@ from torch import Tensor
 from lm.model import LanguageModel
 
 _HEADER = '''def start(name, tensor):
-    """Gives the named tensor its first values."""
+    """Initialises the named tensor in place."""
     inf, nan = float("inf"), float("nan")
 '''
-_LARGEST_OF_UNIFORM = 2.0  # in deviations from the mean; a uniform distribution ends at 1.73
+_LARGEST_OF_UNIFORM = 2.0  # in standard deviations from the mean; a uniform distribution ends at 1.73
 
 
 def start_function(model: LanguageModel, tensors: dict[str, Tensor], targets: dict[str, str]) -> str:
-    """Returns the function's source. `targets` has the network's own name for each of the traced `tensors`.
+    """Returns the source of `start`. `targets` maps the name of each traced tensor to its name in the network.
 
-    Two new networks show which weights are drawn at random, and from what range.
+    It builds the network with two seeds, to see which weights are random and to estimate their distributions.
     """
     first, second = (_new_network(model, seed) for seed in (1, 2))
     weights = dict(first.named_parameters(remove_duplicate=False))

@@ -1,4 +1,4 @@
-# An export gets this file's functions from deriving.py and starting.py.
+# These are type stubs. deriving.py and starting.py generate the real functions for each export.
 from torch import Tensor
 
 _Results = tuple[Tensor, list[Tensor], list[Tensor]]

@@ -1,4 +1,4 @@
-"""A wordlm tokenizer for Hugging Face's transformers. tokenizer.json has all its rules but one."""
+"""A wordlm tokenizer for Hugging Face's transformers. It adds one decoding rule that tokenizer.json cannot express."""
 
 from typing import Any
 
@@ -6,10 +6,12 @@ import transformers
 
 
 class PreTrainedTokenizerFast(transformers.PreTrainedTokenizerFast):
-    """Decodes ids that continue a line with the space before their first word, since a pipeline appends that text.
+    """Keeps the space before the first word when it decodes ids that continue a line.
 
-    A line starts with <eos>. Its configuration's `word_start` is what a token that follows a space begins with.
-    The class keeps its base's name, so that one `tokenizer_class` serves with and without `trust_remote_code`.
+    A pipeline appends that text to its prompt, so the space is needed. Ids that begin with <eos> start a new line, and
+    get no space. `word_start` in the configuration is the prefix of a token that follows a space.
+
+    The class has its base class's name, so that one `tokenizer_class` works with and without `trust_remote_code`.
     """
 
     def _decode(self, token_ids: int | list[int], skip_special_tokens: bool = False, **kwargs: Any) -> str:

@@ -53,7 +53,7 @@ def fast_tokenizer(data: DataConfig, vocabulary: Vocabulary, tidier: tidying.Tid
 
 
 def padding_of(vocabulary: Vocabulary) -> str:
-    """Returns a name for the padding, which is no word of the vocabulary and so gets the next id."""
+    """Returns a name for the padding token. The name is not in the vocabulary, so the token gets the next free id."""
     name = "<|padding|>"
     while name in vocabulary.ids:
         name = f"<{name}>"
@@ -61,7 +61,7 @@ def padding_of(vocabulary: Vocabulary) -> str:
 
 
 def word_start_of(data: DataConfig) -> str | None:
-    """Returns what a token that follows a space begins with, or None if a space is a token of its own."""
+    """Returns the prefix of a token that follows a space, or None if a space is a token of its own."""
     return {"characters": None, "sentencepiece": _SPACE_MARK}.get(data.tokenizer, "")
 
 
