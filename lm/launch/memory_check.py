@@ -48,8 +48,8 @@ def check_memory(
     available = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else memory.available_bytes()
     sharing = 1 if device.type == "cuda" else config.trainer.processes
     if config.data.by_line and 4 * weights * copies * sharing < available < needed * sharing:
-        what = f"a batch with {_longest_line(config)}, which has {recipe.bptt:,} tokens,"
-        cure = "shorten that line, lower model.batch_size, or use data.context=stream"
+        what = f"a batch of lines of up to {recipe.bptt:,} tokens"
+        cure = f"shorten the longest ({_longest_line(config)}), lower model.batch_size, or use data.context=stream"
     memory.require(needed * sharing, what, cure, available)
 
 

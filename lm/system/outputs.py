@@ -135,9 +135,8 @@ class OutputFolder:
             )
         for name in dict.fromkeys([*listed, *new_names]):
             if (self.path / name).exists() and not self._has(name, listed.get(name)):
-                raise UserError(
-                    f"{self.path / name} has been edited, and would be replaced; move it aside, or add --force"
-                )
+                why = "has been edited" if name in listed else "is not wordlm's"
+                raise UserError(f"{self.path / name} {why}, and would be replaced; move it aside, or add --force")
 
 
 def move_files(source: Path, folder: Path) -> None:

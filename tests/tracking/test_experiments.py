@@ -251,6 +251,12 @@ def test_the_command_of_a_rerun_gives_that_run_without_its_original(text, runs):
     assert results(given)["experiment"] == results(again)["experiment"]
 
 
+def test_the_command_of_a_rerun_from_a_model_has_only_settings(run, text, runs):
+    first = train(runs / "first", text, "model=quick", f"init_from={run}", SHORT)
+    (command,) = commands_of(read_run(rerun(first, "again", "seed=2")))
+    assert "init_from=" in command and "also_in_train" not in command
+
+
 def test_seeds_are_pooled_wherever_their_text_lies_and_whether_or_not_they_are_tested(text, runs, rows, capsys):
     train(runs / "here", text, SHORT)
     train(runs / "there", shutil.copytree(text, "copy"), SHORT, "seed=2", "trainer.limit_test_batches=0")

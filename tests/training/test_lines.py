@@ -179,7 +179,7 @@ def test_a_line_that_is_too_long_for_memory_is_refused_by_its_number(text, tmp_p
     write_lines(tmp_path / "text/train.txt", [*sentences(5), "", "the cat " * 50_000, *sentences(5)])
     monkeypatch.setattr(memory, "available_bytes", lambda: 50_000_000)
     message = refusal("train", *arguments(tmp_path / "run", tmp_path / "text", LINE))
-    assert "line 7 of" in message and "train.txt, which has 100,001 tokens" in message
+    assert "line 7 of" in message and "train.txt)" in message and "up to 100,001 tokens" in message
 
 
 def test_only_answers_count(quiz, tmp_path, capsys):

@@ -11,7 +11,8 @@ Each function takes what a release saved, and returns what today's code would sa
 | | 5 | 0.3 | a run's checkpoint has the record of its experiment; a model, a checksum |
 | | 6 | before 0.4 | a checkpoint has all the figures of its validation; a model, its context and its answers' mark |
 | sweep | 1 | 0.2 | `data.rules` |
-| | 2 | 0.3 | `data.rules` is 3 by default |
+| | 2 | 0.3 | `data.rules` is 3 by default, and the default recipe grows with a large text |
+| | 3 | before 0.4 | searches run on our own sweeper, and not on Hydra's Optuna plugin |
 | results | 1 | 0.1 to 0.3 | the experiment, its settings, and how each figure was measured |
 
 config.yaml has no format version. It is upgraded by adding the keys that it lacks.

@@ -5,16 +5,17 @@ import re
 import shlex
 from typing import Any
 
-from lm.runs.experiment import CHANGES, CODE, FIRST_WEIGHTS, MONITORED_TEXT, TEXT, is_callback_object
+from lm.runs.experiment import CHANGES, CODE, FIRST_WEIGHTS, MONITORED_TEXT, OVERLAP, TEXT, is_callback_object
 from lm.runs.reading import Run
 from lm.runs.settings import flatten, key_of, preset, read_conf, with_defaults
 from lm.tracking.report.anonymous import override_without_paths
 
-# These keys never become overrides. Each is either a hash or is already reflected in the other settings.
+# These keys never become overrides. Each is a hash or a measurement, or is already reflected in the other settings.
 _NO_OVERRIDES = (
     TEXT,
     MONITORED_TEXT,
     FIRST_WEIGHTS,
+    OVERLAP,
     CODE,
     CHANGES,
     "model.cell_equations",
