@@ -10,7 +10,7 @@ FOR_EVERYTHING := $(if $(OWN_ENVIRONMENT),.venv/.installed)
 # Its Python may have been upgraded away since it was set up.
 IF_BROKEN := $(if $(shell .venv/bin/python -c 'print("ok")' 2>/dev/null),,always)
 
-.PHONY: always setup train board docs test test-slow lint clang-check python-check cuda-check cuda-dry-run gpu-check
+.PHONY: always setup train board docs site test test-slow lint clang-check python-check cuda-check cuda-dry-run gpu-check
 
 setup: $(FOR_EVERYTHING)
 
@@ -39,6 +39,13 @@ board: $(FOR_TRAINING)
 
 docs: setup
 	$(PYTHON) -m lm.settings.keys
+	$(PYTHON) -m scripts.write_reference
+
+site: setup
+	rm -rf build/pages
+	mkdir -p build/pages
+	cp -R README.md CHANGELOG.md CONTRIBUTING.md docs build/pages
+	$(PYTHON) -m zensical build --clean --strict
 
 test: setup
 	$(PYTHON) -m pytest -n 2 --dist worksteal $(ARGS)
