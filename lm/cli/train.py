@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     os.environ.update(startup.before_torch())
     startup.skip_last_collection()
     with one_line_errors(), environment_with():  # which drops the credentials that are put there
-        parser = _parser()
+        parser = parser_of_flags()
         flags = parser.parse_intermixed_args(argv)
         has_own_main_file = bool(flags.config_path or flags.config_name)  # Such a file may have no groups.
         overrides = flags.overrides if has_own_main_file else arguments.as_meant(flags.overrides)
@@ -46,13 +46,13 @@ def main(argv: Sequence[str] | None = None) -> None:
             _run_hydra(flags, parser, job, str(conf_folder()), "config")
 
 
-def _parser() -> ArgumentParser:
+def parser_of_flags() -> ArgumentParser:
     """Returns a parser of Hydra's flags.
 
     The one in `hydra.main` reads only `sys.argv`, refuses a flag between overrides, and fails from Python 3.14 on.
     """
     parser = Parser(prog="train.py", add_help=False)
-    parser.add_argument("overrides", nargs="*", help="settings, as KEY=VALUE")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="the settings to change")
     parser.add_argument("--help", "-h", action="store_true", help="list the settings")
     parser.add_argument("--hydra-help", action="store_true", help="list these flags")
     parser.add_argument("--version", action="version", version=f"wordlm {package.VERSION}", help="print the version")
@@ -60,11 +60,15 @@ def _parser() -> ArgumentParser:
     action.add_argument("--run", "-r", action="store_true", help="train one run, which is the default")
     action.add_argument("--multirun", "-m", action="store_true", help="train a sweep")
     action.add_argument("--cfg", "-c", choices=["job", "hydra", "all"], help="print the settings, and train nothing")
-    action.add_argument("--info", "-i", nargs="?", const="all", choices=_TOPICS, help="print how Hydra composes them")
-    action.add_argument("--shell-completion", "-sc", action="store_true", help="with install=bash, print the script")
-    parser.add_argument("--resolve", action="store_true", help="with --cfg, resolve the interpolations")
-    parser.add_argument("--package", "-p", help="with --cfg, print only this section")
+    action.add_argument(
+        "--info", "-i", nargs="?", const="all", choices=_TOPICS, help="print how Hydra composes the settings"
+    )
+    action.add_argument(
+        "--shell-completion", "-sc", action="store_true", help="with `install=bash`, set up tab completion"
+    )
+    parser.add_argument("--resolve", action="store_true", help="with `--cfg`, resolve the interpolations")
+    parser.add_argument("--package", "-p", help="with `--cfg`, print only this section")
     parser.add_argument("--config-path", "-cp", help="the folder of the main configuration file")
     parser.add_argument("--config-name", "-cn", help="the name of that file")
-    parser.add_argument("--config-dir", "-cd", help="a further folder of configuration files")
+    parser.add_argument("--config-dir", "-cd", help="an extra folder of configuration files")
     return parser

@@ -22,7 +22,7 @@ from lm.system.errors import UserError
 
 @dataclass
 class Evaluation:
-    """Holds a model's figures on one text. `settings` has the values that were tuned on validation for `method`."""
+    """Holds a model's metrics on one text. `settings` has the values that were tuned on validation for `method`."""
 
     ppl: float
     tokens: int

@@ -20,7 +20,7 @@ IdScorer = Callable[[list[list[int]]], list[np.ndarray]]  # like `score_ids`
 
 
 class WordScore(NamedTuple):
-    """Holds one token's figures, in bits. `entropy` is that of the model's prediction before the token."""
+    """Holds one token's scores, in bits. `entropy` is that of the model's prediction before the token."""
 
     word: str
     surprisal: float
@@ -30,7 +30,7 @@ class WordScore(NamedTuple):
 
 @dataclass(eq=False)
 class LineScore:
-    """Holds one line's figures. `logprob` is a natural logarithm. It and `tokens` include the line's `<eos>`."""
+    """Holds one line's score. `logprob` is a natural logarithm. It and `tokens` include the line's `<eos>`."""
 
     text: str
     logprob: float
@@ -42,7 +42,7 @@ class LineScore:
 
     @cached_property
     def words(self) -> list[WordScore]:
-        """The figures of each token, with `<eos>` last."""
+        """The scores of each token, with `<eos>` last."""
         surprisals, entropies = (self._nats[:2] / math.log(2)).tolist()
         rows = zip([*self._words, EOS], surprisals, entropies, self._ids, strict=True)
         return [WordScore(word, surprisal, entropy, index == UNK_ID) for word, surprisal, entropy, index in rows]

@@ -15,7 +15,7 @@ from lm.system.errors import InputError
 
 
 class LSTMCell(RecurrentBase):
-    """A drop-in `torch.nn.LSTMCell` that also takes the keyword options of `RecurrentBase`."""
+    """A drop-in `torch.nn.LSTMCell` that also takes `backend`, zoneout and the layers' other options."""
 
     kind = "lstm"
     cell: DefinedCell

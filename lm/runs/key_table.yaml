@@ -1,4 +1,4 @@
-# `make docs` writes this file from the fields of lm.training.Config. Change them, and not it.
+# `make docs` writes this file from the fields of lm.training.Config. Do not edit it.
 learnt: [tf32, module, extra, monitor, monitor_mode, model.layer, model.layer_args, model.block, model.mlp, model.mlp_kind,
   model.norm, model.conv, model.head, model.head_args, model.cell, model.hidden_size, model.embedding_size, model.num_layers,
   model.tied, model.projection, model.shortcut, model.zoneout_h, model.zoneout_c, model.dropout, model.input_dropout,

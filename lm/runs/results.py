@@ -39,7 +39,10 @@ class _Change:
 
 @dataclass(kw_only=True)
 class _Results:
-    """Declares what wordlm writes in results.json. Any other key is the user's. docs/runs.md has their meanings."""
+    """Declares what wordlm writes in results.json. Any other key is the user's.
+
+    docs/reference/files.md has their meanings.
+    """
 
     format_version: Natural
     status: Literal["running", "finished", "interrupted", "pruned", "failed"]

@@ -20,23 +20,27 @@ from lm.training.trainer_options import PassedOn, TrainerOptions
 _SECTIONS = {"": Config, "model.": Recipe, "data.": DataConfig, "trainer.": TrainerOptions}
 _INTRODUCTION = """# Settings
 
-Give any key as `KEY=VALUE`. The value here is that of [conf/config.yaml](../conf/config.yaml), which a preset such as
-`model=medium` overrides. A fixed key cannot change when a run is [resumed](runs.md#resuming). The `trainer.` keys are
-Lightning's arguments, and [most others](training.md) can be given too.
+Give any key as `KEY=VALUE`. The values here are those of `conf/config.yaml`. A preset replaces many of them, and so
+does the default recipe. To see the values with a preset, run `python train.py model=medium --cfg job`.
 
-A key's role says what it means for [a comparison](experiments.md#what-is-pooled).
+A fixed key cannot change when you [resume](runs.md#resuming) a run.
+A key's role says what it means for [a comparison](comparing.md#what-is-pooled):
 
 | Role | The key |
 |---|---|
-| learnt | is part of the run's experiment |
+| learnt | changes what the model learns |
 | seed | tells apart the runs that are pooled |
 | indirect | counts only through what it leads to, such as the tokens or the width |
-| speed | changes speed, and at most the rounding |
-| shown | changes only what is shown or stored; a callback that does more than watch is part of the experiment |
-
-| Key | Value | Meaning | Role | Fixed |
-|---|---|---|---|---|
+| speed | changes the speed, and at most the rounding |
+| shown | changes only what is shown or stored; the exception is a callback that changes the training |
 """
+_HEADINGS = {
+    "": "## The run\n",
+    "model.": "## The model and its recipe\n",
+    "data.": "## The text\n",
+    "trainer.": "## The trainer\n\nYou can also give [most of Lightning's other arguments](training.md#the-trainer).\n",
+}
+_TABLE_HEAD = "| Key | Value | Meaning | Role | Fixed |\n|---|---|---|---|---|\n"
 
 
 # Hydra's keys have no fields of ours.
@@ -68,7 +72,7 @@ def key_table() -> str:
         table[fact] = [key for key, facts in keys.items() if getattr(facts, fact)]
     hints = {prefix + each.name: each.type for prefix, kind in _SECTIONS.items() for each in dataclasses.fields(kind)}
     table["text"] = [key for key in keys if key in hints and _may_be_text(hints[key])]
-    heading = "# `make docs` writes this file from the fields of lm.training.Config. Change them, and not it.\n"
+    heading = "# `make docs` writes this file from the fields of lm.training.Config. Do not edit it.\n"
     return heading + yaml.safe_dump(table, sort_keys=False, default_flow_style=None, width=110)
 
 
@@ -92,18 +96,19 @@ def configured_values() -> dict[str, Any]:
 
 
 def settings_page() -> str:
-    """Returns the text of docs/settings.md."""
+    """Returns the text of docs/reference/settings.md."""
     keys = declared_keys()
     values = configured_values()
     from_groups = [name for name in keys if name not in values]
-    rows = []
+    tables = dict.fromkeys(_HEADINGS, _TABLE_HEAD)
     for name in [*from_groups, *values]:
         value = f"`{json.dumps(values[name])}`".replace('"', "") if name in values else ""
         fixed = "yes" if keys[name].fixed else ""
-        rows.append(f"| `{name}` | {value} | {keys[name].meaning} | {keys[name].role} | {fixed} |\n")
-    return _INTRODUCTION + "".join(rows)
+        section = name[: name.rfind(".") + 1]
+        tables[section] += f"| `{name}` | {value} | {keys[name].meaning} | {keys[name].role} | {fixed} |\n"
+    return "\n".join([_INTRODUCTION, *(f"{_HEADINGS[section]}\n{table}" for section, table in tables.items())])
 
 
 if __name__ == "__main__":
     atomic.write_text(FILE, key_table())
-    atomic.write_text(Path("docs/settings.md"), settings_page())
+    atomic.write_text(Path("docs/reference/settings.md"), settings_page())

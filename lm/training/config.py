@@ -148,7 +148,7 @@ class Recipe(ScheduleSettings, OptimizerSettings, LossSettings, BatchSettings, D
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """Holds every setting of a run. Past `from_settings`, no part reads them in another form."""
+    """Holds every setting of a run. `lm.compose` makes one."""
 
     backend: BackendName = setting("what runs the layers: `fused`, `cudnn` or `unrolled`", Role.SPEED)
     seed: Whole = setting("seeds the first weights, the dropout masks and the order of the text", Role.SEED, fixed=True)

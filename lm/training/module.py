@@ -279,7 +279,7 @@ class LanguageModelModule(LightningModule):
 
     @property
     def figures(self) -> dict[str, float] | None:
-        """All validation figures of the present weights, by their names in results.json, or None."""
+        """All validation metrics of the present weights, by their names in results.json, or None."""
         return self.ledger.figures
 
     @property

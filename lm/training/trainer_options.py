@@ -15,7 +15,7 @@ from lm.system import hardware, validation
 from lm.system.errors import UserError, unknown_key
 from lm.system.fields import Count, Finite, Natural, Positive, Role, setting
 
-# The arguments that cannot be honoured. docs/training.md shows this table.
+# The arguments that cannot be honoured. docs/reference/training.md shows this table.
 REFUSED = {
     "gradient_clip_val": "clipping belongs to the recipe, which logs the norms before it; use model.clip",
     "gradient_clip_algorithm": "the recipe clips the global norm; use model.clip",

@@ -35,7 +35,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Signature:
-    """The sizes and options that a cell declares. docs/cells.md explains the fields."""
+    """The sizes and options that a cell declares. docs/reference/cells.md explains the fields."""
 
     gates: int
     states: int
