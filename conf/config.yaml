@@ -1,5 +1,5 @@
 # Every key, with the value it has unless a file of a group below, or the command line, sets it.
-# docs/settings.md says what each means.
+# docs/reference/settings.md says what each means.
 defaults:
   - _self_
   - backend: fused
@@ -122,7 +122,7 @@ data:
   symbols: null
   seed: null
 
-# Lightning's arguments. Others of them can be given too; docs/training.md lists the few that cannot.
+# Lightning's arguments. Others of them can be given too; docs/reference/training.md lists the few that cannot.
 trainer:
   max_epochs: null
   max_steps: null
@@ -182,7 +182,7 @@ hydra:
       Choose from each group with GROUP=OPTION:
 
       $APP_CONFIG_GROUPS
-      Change any setting with KEY=VALUE (docs/settings.md explains each):
+      Change any setting with KEY=VALUE (docs/reference/settings.md explains each):
 
       $CONFIG
       `python -m lm --help` lists what can be done with a trained model.

@@ -1,4 +1,4 @@
-"""`bench train`: whole training steps of `train.py`, beside plain trainers and the machine's best product."""
+"""`bench train`: whole training steps of `train.py`, beside plain trainers and the machine's peak rate."""
 
 import statistics
 import tempfile
@@ -107,19 +107,19 @@ def _notes(row: _Row) -> list[str]:
             notes.append(f"{model}: {name}'s recurrent layer ran in {result['rnn_dtype']}")
         if "share_of_bfloat16_product" in result:
             notes.append(
-                f"{model}: {name} reached {result['share_of_bfloat16_product']:.0%} of the best bfloat16 product"
+                f"{model}: {name} reached {result['share_of_bfloat16_product']:.0%} of the best bfloat16 matmul"
             )
     for dtype, rates in (("float32", row["products"]), ("bfloat16", row["bfloat16_products"])):
         if rates:
             listed = "; ".join(f"{name} {gflops:,.0f}" for name, gflops in rates.items())
-            notes.append(f"{model}: {dtype} products, GFLOP/s: {listed}")
+            notes.append(f"{model}: {dtype} matmuls, GFLOP/s: {listed}")
     for name, why in row["failures"].items():
         notes.append(f"{model}: {name} did not run: {why}")
     return notes
 
 
 def _text(rows: list[_Row]) -> str:
-    header = ["model", "trainer", "words/s", "spread", "vs plain", "GFLOP/s", "of best product", "peak MiB"]
+    header = ["model", "trainer", "words/s", "spread", "vs plain", "GFLOP/s", "of best matmul", "peak MiB"]
     body = []
     notes = []
     for row in rows:
@@ -137,7 +137,7 @@ def _plot(rows: list[_Row], names: list[str], output: Output) -> None:
             bars = axes.bar(np.arange(len(rows)) + offset, shares, width, label=name)
             axes.bar_label(bars, fmt="%.0f", fontsize="small")
         axes.set_xticks(range(len(rows)), [row["model"] for row in rows])
-        axes.set(ylabel="% of the machine's best float32 product")
+        axes.set(ylabel="% of the machine's best float32 matmul")
         axes.figure.legend(loc="outside upper center", ncols=len(names), fontsize="small", frameon=False)
 
 

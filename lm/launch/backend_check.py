@@ -26,7 +26,7 @@ def ready_backend(config: Config, device: torch.device) -> list[str]:
         notes.append(f"{config.model.cell} names no forget gate, so model.forget_bias adds nothing.")
     if device.type == "cuda":
         if bfloat16 and torch.cuda.get_device_capability(device) < (8, 0):
-            raise UserError("this GPU has no bfloat16 products; use trainer.precision=16-mixed")
+            raise UserError("this GPU has no bfloat16; use trainer.precision=16-mixed")
         own_share = dataclasses.replace(config.model, batch_size=config.model.batch_size // config.trainer.world_size)
         arithmetic = Arithmetic(config.trainer.autocast_type, config.tf32)
         check_backend(own_share, config.backend, device, config.cuda_graph, arithmetic)

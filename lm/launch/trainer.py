@@ -89,7 +89,7 @@ def _shortest_epoch(options: TrainerOptions, data: TextDataModule, max_epochs: i
 
 
 def leading_callbacks(options: TrainerOptions, loop: dict[str, Any]) -> list[Callback]:
-    """Returns the callbacks that give `max_time` and `val_check_interval` the meaning of docs/settings.md."""
+    """Returns the callbacks that give `max_time` and `val_check_interval` the meaning of docs/reference/training.md."""
     callbacks: list[Callback] = [LogAtLastStep()]
     if options.seconds:
         callbacks.append(ProcessTimer(timedelta(seconds=options.seconds), verbose=False))

@@ -45,7 +45,9 @@ def check_own_parts(architecture: Architecture, conditions: Conditions) -> None:
 
 
 @contextlib.contextmanager
-def _failures_of(name: str, when: str = "", cure: str = "mend it, as docs/architectures.md says") -> Iterator[None]:
+def _failures_of(
+    name: str, when: str = "", cure: str = "mend it, as docs/reference/architectures.md says"
+) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the class is anyone's

@@ -12,7 +12,7 @@ def test_every_key_has_a_field_with_its_meaning_and_a_value():
 
 
 def test_the_table_in_the_docs_and_the_table_of_keys_are_those_of_the_fields():
-    assert (ROOT / "docs/settings.md").read_text() == settings_page(), "run `make docs`"
+    assert (ROOT / "docs/reference/settings.md").read_text() == settings_page(), "run `make docs`"
     assert FILE.read_text() == key_table(), "run `make docs`"
 
 

@@ -1,4 +1,4 @@
-# The sweeper of experiment=optuna and experiment=study. docs/studies.md explains each key.
+# The sweeper of experiment=optuna and experiment=study. docs/reference/searches.md explains each key.
 _target_: hydra_plugins.wordlm_search.SearchSweeper
 direction: ${direction:${monitor},${monitor_mode}}
 study_name: wordlm

@@ -1,4 +1,4 @@
-"""The built-in layers, one file each. docs/architectures.md gives their interface.
+"""The built-in layers, one file each. docs/reference/architectures.md gives their interface.
 
 A saved model holds only the arguments that were given, so a constructor's defaults must never change.
 """
