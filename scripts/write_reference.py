@@ -26,7 +26,7 @@ API_INTRODUCTION = """# Python API
 
 The names on this page are public. So are the settings, the commands' flags, the logged tags, the cells in
 `lm.rnn.cells`, and the classes in `lm.callbacks` that `conf/callbacks/` names.
-A change to one comes with its upgrade step in [the changelog](../../CHANGELOG.md).
+A change to one comes with its upgrade step in [the changelog](../../CHANGELOG.md). Everything else is internal.
 
 Scoring imports neither Lightning nor Hydra. [The layers](layers.md) describes the options of `lm.rnn`.
 """

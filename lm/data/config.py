@@ -80,7 +80,7 @@ class DataConfig:
         "the most words in the vocabulary, with `<eos>` and `<unk>`", Role.INDIRECT, default=None, fixed=True
     )
     min_count: Count | None = setting(
-        "a word seen fewer times becomes `<unk>`; usually 2 by default",
+        "rarer words become `<unk>`; by default 2, or 1 if your splits already share one vocabulary",
         Role.INDIRECT,
         default=None,
         fixed=True,

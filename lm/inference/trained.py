@@ -60,7 +60,10 @@ def _check_text(name: str, value: object) -> None:
 
 @dataclass(eq=False, repr=False)
 class TrainedModel:
-    """A saved model with its vocabulary and tokenizer. Several threads may use it at once."""
+    """A saved model with its vocabulary and tokenizer. Several threads may use it at once.
+
+    `vocabulary.words` lists its words in the order of their ids, and `vocabulary.encode(words)` returns their ids.
+    """
 
     model: Predictor
     vocabulary: Vocabulary
@@ -294,7 +297,7 @@ class TrainedModel:
         seed: int | None = None,
         no_unk: bool = False,
     ) -> str:
-        """Samples the text that follows the prompt. Each `<eos>` counts as a word and becomes a line break."""
+        """Samples text, and returns it without the prompt. Each `<eos>` counts as a word and becomes a line break."""
         sampling = Sampling(temperature, top_k, top_p, seed, no_unk)
         text = "".join(self.continuation_text(prompt, words, sampling))
         return text if self.tokenizer.has_characters else text.removeprefix(" ")

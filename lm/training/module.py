@@ -264,7 +264,7 @@ class LanguageModelModule(LightningModule):
 
     @property
     def recent_losses(self) -> list[float]:
-        """The mean loss of a token in each of the `recent` steps. The list is complete when `log_due` is true."""
+        """A token's mean loss in each `recent` step, over all processes. It is complete when `log_due` is true."""
         return self.ledger.steps.losses
 
     @property

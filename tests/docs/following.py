@@ -98,7 +98,7 @@ class Reader:
         if "data" not in given:
             added |= {"data": "data=text", "data.path": f"data.path={self.text}"}
         if "experiment=slurm" in words:  # There is no cluster, so the settings are only composed.
-            return ["--cfg", "hydra", given["experiment"], given["hydra.launcher.partition"]]
+            return ["--cfg", "hydra", *(word for word in words if word.startswith(("experiment", "hydra")))]
         if "experiment=study" in words or "experiment=optuna" in words:
             added["hydra.sweeper.n_trials"] = "hydra.sweeper.n_trials=2"
         return list((given | added).values())

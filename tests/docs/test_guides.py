@@ -224,9 +224,9 @@ def test_sharing(reader, run, text, tmp_path):
 def test_cells(reader, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     reader.follow("docs/guides/cells.md")
-    assert sorted(values("model.cell", "outputs/cells")) == sorted(["gru", "lstm", "mycells.ugrnn"] * 2)
+    assert sorted(values("model.cell", "outputs/three-cells")) == sorted(["gru", "lstm", "mycells.ugrnn"] * 2)
     assert results(tmp_path / "outputs/ugrnn")["valid_ppl"] in [
-        run.figure("valid_ppl") for run in finished("outputs/cells")
+        run.figure("valid_ppl") for run in finished("outputs/three-cells")
     ]
     assert "stock is a Python loop" in reader.printed
     assert reader.names["output"].shape == (35, 20, 65)
@@ -280,7 +280,7 @@ def test_training_from_python(reader):
     reader.shorter.append("model.hidden_size=16")
     reader.follow("docs/guides/python.md")
     assert reader.names["results"] == results(Path("outputs/dropout-0.3"))
-    assert lm.load("outputs/mine").perplexity() < 19, "better than a guess among the 19 words"
+    assert lm.load("outputs/my-model").perplexity() < 19, "better than a guess among the 19 words"
 
 
 @pytest.mark.slow
