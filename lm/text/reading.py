@@ -17,6 +17,8 @@ from lm.system.errors import UserError
 from lm.text.archives import AnyPath, Member
 
 _BLOCK_BYTES = 1 << 20
+# xopen's peek fills a file's buffer, which is then the first block. That must be large enough to judge a layout by.
+_BUFFER_BYTES = _BLOCK_BYTES
 _LONGEST_WORD = 1 << 26
 _LONGEST_MARK = 4
 # The library also knows UTF-7's and GB18030's marks, but those can start other text: "+/v8" is one.
@@ -109,12 +111,12 @@ def _end_of_piece(pending: str, newest: str) -> int:
 def _open_nameless(source: AnyPath | bytes | None, name: str) -> Iterator[io.BufferedReader]:
     """Opens the source as a file that has no name, because xopen would trust an extension over the content."""
     if isinstance(source, bytes):
-        yield io.BufferedReader(io.BytesIO(source))
+        yield io.BufferedReader(io.BytesIO(source), _BUFFER_BYTES)
         return
     if isinstance(source, Member):
         with source.open("rb") as member:
             member.name = ""
-            yield io.BufferedReader(member)
+            yield io.BufferedReader(member, _BUFFER_BYTES)
         return
     with ExitStack() as stack:
         if source is None:
@@ -125,7 +127,7 @@ def _open_nameless(source: AnyPath | bytes | None, name: str) -> Iterator[io.Buf
             raise UserError(f"{name} does not exist; give the path of a text file")
         else:
             descriptor = stack.enter_context(source.open("rb")).fileno()
-        yield stack.enter_context(open(descriptor, "rb", closefd=False))
+        yield stack.enter_context(open(descriptor, "rb", _BUFFER_BYTES, closefd=False))
 
 
 def _decompressed(file: io.BufferedReader, name: str) -> BinaryIO:

@@ -12,7 +12,7 @@ from lm.data.corpus import load_corpus
 from lm.system.errors import UserError
 from lm.text.layout import Layout
 from lm.text.reading import read_text
-from tests.support import book, sentences, write_lines
+from tests.support import book, output, refusal, sentences, write_lines
 
 ROWS = [("1", "He wrote, it seems; late."), ("2", 'She said "no" twice.')]
 TABLES = {
@@ -242,3 +242,10 @@ def test_babylms_folders_are_read_as_splits(text, tmp_path):
             write_lines(place / f"a.{extension}", lines[:9])
             write_lines(place / f"b.{extension}", lines[9:])
     assert token_hashes(tmp_path / "nested") == token_hashes(tmp_path / "flat") == token_hashes(text)
+
+
+def test_a_book_that_starts_with_a_long_table_of_contents_is_prose(run, tmp_path, capsys):
+    contents = [f"CHAPTER {'I' * (number % 7 + 1)} {'IN WHICH ' * (number % 5)}IT RAINS" for number in range(200)]
+    path = write_lines(tmp_path / "book.txt", [*contents, "", book(100)])
+    assert output(capsys, "evaluate", run, "--text", path, "--prose").startswith("ppl")
+    assert "without the full stops" in refusal("evaluate", run, "--text", write_lines(path, contents), "--prose")
