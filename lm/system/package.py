@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-VERSION = "0.3.0"
+VERSION = "0.4.0"
 
 FOLDER = Path(__file__).resolve().parents[1]  # lm/
 # A wheel holds conf/ and callbacks/ inside the package; a checkout has them beside it.
