@@ -127,7 +127,7 @@ def _open_nameless(source: AnyPath | bytes | None, name: str) -> Iterator[io.Buf
             raise UserError(f"{name} does not exist; give the path of a text file")
         else:
             descriptor = stack.enter_context(source.open("rb")).fileno()
-        yield stack.enter_context(open(descriptor, "rb", _BUFFER_BYTES, closefd=False))
+        yield stack.enter_context(io.BufferedReader(io.FileIO(descriptor, closefd=False), _BUFFER_BYTES))
 
 
 def _decompressed(file: io.BufferedReader, name: str) -> BinaryIO:
