@@ -3,6 +3,7 @@
 It is meant for sharing, so it holds no word outside the vocabulary, and no path.
 """
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -85,10 +86,12 @@ def save(
         "code_hashes": {path: provenance.code_hash(path) for path in model.architecture.imported_paths},
     }
     new = folder.with_name(f".{folder.name}.new")
+    shutil.rmtree(new, ignore_errors=True)  # A save that was killed may have left a partial file there.
     try:
         vocabulary.save(new / "vocab.txt")
         _write_weights(new / WEIGHTS, model)
-        shutil.copymode(new / "vocab.txt", new / WEIGHTS)  # safetensors lets only the owner read its file.
+        with contextlib.suppress(OSError):  # Some network drives have no modes.
+            shutil.copymode(new / "vocab.txt", new / WEIGHTS)  # safetensors lets only the owner read its file.
         description["weights_hash"] = hash_of_file(new / WEIGHTS)
         with atomic.replacing(new / "config.json") as file:
             file.write(_DESCRIPTION.sealed(json.dumps(description, indent=2).encode()))

@@ -243,6 +243,12 @@ def test_whoever_may_read_a_models_vocabulary_may_read_its_weights(run):
     assert (run / "model/weights.safetensors").stat().st_mode == (run / "model/vocab.txt").stat().st_mode
 
 
+def test_what_a_killed_save_has_left_stays_out_of_the_model(run, tmp_path):
+    write_lines(tmp_path / ".model.new/.tmp123", ["half of the weights"])
+    LanguageModelModule.load_from_checkpoint(run / "checkpoints/last.ckpt").save_model(tmp_path / "model")
+    assert {path.name for path in (tmp_path / "model").iterdir()} == {"config.json", "vocab.txt", "weights.safetensors"}
+
+
 def test_weights_that_cannot_be_written_leave_the_old_model(run, model_copy):
     module = LanguageModelModule.load_from_checkpoint(run / "checkpoints/last.ckpt")
     before = snapshot(model_copy)
