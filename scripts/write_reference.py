@@ -99,7 +99,8 @@ def _usage_of(action: argparse.Action) -> str:
     if action.nargs == 0:
         return flags
     if action.choices:
-        return f"{flags} with one of " + ", ".join(f"`{choice}`" for choice in action.choices)
+        how_many = {"+": "one or more of", "?": "nothing, or one of"}.get(str(action.nargs), "one of")
+        return f"{flags} with {how_many} " + ", ".join(f"`{choice}`" for choice in action.choices)
     value = " ".join(action.metavar) if isinstance(action.metavar, tuple) else action.metavar or action.dest.upper()
     if action.nargs in ("*", "+"):
         value += " ..."

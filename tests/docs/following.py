@@ -53,7 +53,8 @@ class Reader:
         for _, code in blocks:
             if found := _FILE_NAME.match(code):
                 write_lines(Path(found[1]), [code])
-                self.modules.append(Path(found[1]).stem)
+                if found[1].endswith(".py"):
+                    self.modules.append(Path(found[1]).stem)
         for language, code in blocks:
             if language == "sh":
                 self.type(code)
@@ -74,7 +75,7 @@ class Reader:
                 subprocess.run(["bash", "-ec", part], check=True)
 
     def _run_ours(self, before, words, file):
-        words = [path for word in words for path in (sorted(glob.glob(word)) if "*" in word else [word])]
+        words = [path for word in words for path in ("*" in word and sorted(glob.glob(word))) or [word]]
         if words[0] == "board":
             _open_board(words)
             return

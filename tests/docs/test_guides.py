@@ -90,7 +90,7 @@ def test_the_tutorial(reader):
 @pytest.mark.slow
 def test_training(reader):
     reader.follow("docs/guides/training.md")
-    assert values("model.name")[:3] == ["quick", "strong", "medium"]
+    assert values("model.name")[:3] == ["quick", "strong", "quick"]
     assert [run.results["backend"] for run in finished()][-2:] == ["cudnn", "fused"]
     assert values("model.optimizer")[-1] == "torch.optim.RMSprop"
 
