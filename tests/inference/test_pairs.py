@@ -87,4 +87,4 @@ def test_a_pair_may_be_two_lines(run, tmp_path, capsys):
     assert summary((f"{bad}\n{good}" for good, bad, _ in PAIRS), "--alternate", "bad-first") == expected
     assert "add --alternate good-first or bad-first" in refusal("pairs", run, tmp_path / "pairs.txt")
     assert "has no partner" in refusal("pairs", run, write_lines(tmp_path / "odd", "abc"), "--alternate", "bad-first")
-    assert "line 1: give each pair" in refusal("pairs", run, write_lines(tmp_path / "same", ["True\ta", "True\tb"]))
+    assert "line 1: this pair lacks" in refusal("pairs", run, write_lines(tmp_path / "same", ["True\ta", "True\tb"]))

@@ -131,4 +131,4 @@ def test_without_a_block_each_layer_reads_the_one_before(text, tmp_path):
         x, _ = block.layer(x, block.layer.initial_state(1))
     torch.testing.assert_close(network(ids).raw, x)
     assert results(run)["parameters"] - results(run)["non_embedding_parameters"] == 19 * (8 + 1)
-    assert "there is no model.mlp" in refusal("train", *arguments(tmp_path / "b", text, *overrides, "model.mlp=1"))
+    assert "model.mlp cannot apply" in refusal("train", *arguments(tmp_path / "b", text, *overrides, "model.mlp=1"))

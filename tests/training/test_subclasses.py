@@ -382,7 +382,7 @@ def test_a_subclasss_own_validation_steers_the_schedule(text):
     assert trainer.optimizers[0].param_groups[0]["lr"] == 0.25
 
     Flat.tag = "other"
-    with pytest.raises(lm.UserError, match="must log perplexity/valid"):
+    with pytest.raises(lm.UserError, match="needs perplexity/valid; log it"):
         plain_trainer(max_epochs=1).fit(*parts(Flat, text, *overrides))
 
 
