@@ -75,7 +75,7 @@ class Reader:
                 subprocess.run(["bash", "-ec", part], check=True)
 
     def _run_ours(self, before, words, file):
-        words = [path for word in words for path in ("*" in word and sorted(glob.glob(word))) or [word]]
+        words = [path for word in words for path in _expanded(word)]
         if words[0] == "board":
             _open_board(words)
             return
@@ -103,6 +103,13 @@ class Reader:
         if "experiment=study" in words or "experiment=optuna" in words:
             added["hydra.sweeper.n_trials"] = "hydra.sweeper.n_trials=2"
         return list((given | added).values())
+
+
+def _expanded(word):
+    """Expands a `*` as the shell does: a pattern that matches nothing stays as it is."""
+    if "*" not in word:
+        return [word]
+    return sorted(glob.glob(word)) or [word]
 
 
 def _open_board(words):
